@@ -1,0 +1,1 @@
+"""Packaging, launching, and checks of the machine and the model folder."""

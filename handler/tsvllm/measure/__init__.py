@@ -1,0 +1,1 @@
+"""Loading, comparing and tuning servers."""
