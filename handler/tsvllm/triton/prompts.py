@@ -1,0 +1,36 @@
+"""From a request's text or chat to token ids, through vLLM's own renderer."""
+
+import argparse
+from typing import Any
+
+from vllm.renderers import ChatParams
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from tsvllm.triton.request import Request
+
+try:
+    from vllm.renderers.chat_utils import load_chat_template
+except ModuleNotFoundError:  # where older releases have it
+    from vllm.entrypoints.chat_utils import load_chat_template
+
+
+class Prompts:
+    def __init__(self, renderer: Any, args: argparse.Namespace) -> None:
+        self._renderer = renderer
+        options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
+        self._chat = ChatParams(
+            chat_template=load_chat_template(args.chat_template),
+            chat_template_content_format=args.chat_template_content_format,
+            chat_template_kwargs=options | {"tokenize": is_mistral_tokenizer(renderer.tokenizer)},
+        )
+
+    async def token_ids(self, request: Request) -> list[int]:
+        renderer = self._renderer
+        if request.messages is None:
+            prompt, params = {"prompt": request.text}, renderer.default_cmpl_tok_params
+        else:
+            _, prompt = await renderer.render_messages_async(request.messages, self._chat)
+            # The template has written the special tokens already.
+            params = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
+        (tokens,) = await renderer.tokenize_prompts_async([prompt], params)
+        return tokens["prompt_token_ids"]
