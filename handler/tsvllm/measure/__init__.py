@@ -1,1 +1,1 @@
-"""Loading, comparing and tuning servers."""
+"""Measures servers: `tsvllm bench` and `tsvllm tune`."""

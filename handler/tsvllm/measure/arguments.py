@@ -1,0 +1,154 @@
+"""Turns the words of `bench` and `tune` into loads, a workload and a config."""
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tsvllm.config import Config, load_target
+from tsvllm.config.document import plain_key
+from tsvllm.config.options import parse_options
+from tsvllm.errors import ConfigError
+from tsvllm.measure.prompt_file import read_prompts
+from tsvllm.measure.workload import Load, Workload, default_requests
+
+Value = TypeVar("Value")
+INPUT_LEN, OUTPUT_LEN, CLIENTS = 256, 128, 16
+
+
+def _checked(
+    convert: Callable[[str], Value], allowed: Callable[[Value], bool], expected: str
+) -> Callable[[str], Value]:
+    def parse(text: str) -> Value:
+        try:
+            if allowed(value := convert(text.strip())):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, not '{text}'")
+
+    return parse
+
+
+def listed(parse: Callable[[str], Value]) -> Callable[[str], list[Value]]:
+    return lambda text: list(dict.fromkeys(parse(item) for item in text.split(",")))
+
+
+count = _checked(int, lambda n: n > 0, "a whole number above 0")
+count_or_zero = _checked(int, lambda n: n >= 0, "a whole number")
+positive = _checked(float, lambda n: 0 < n < math.inf, "a number above 0")
+endpoint = _checked(str, lambda name: name in ("completions", "chat"), "completions or chat")
+json_object = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+load_numbers = _checked(
+    lambda text: tuple(int(part) for part in text.split(",")),
+    lambda numbers: len(numbers) in (3, 4) and min(numbers) > 0,
+    "CLIENTS,IN,OUT or CLIENTS,IN,OUT,REQUESTS, each above 0",
+)
+
+
+def add_workload_options(parser: argparse.ArgumentParser, clients_help: str) -> Any:
+    group = parser.add_argument_group("workload")
+    add = group.add_argument
+    add("--clients", type=listed(count), metavar="N,...", help=clients_help)
+    add("--input-len", type=count, metavar="N", help=f"tokens in a random prompt ({INPUT_LEN})")
+    add("--output-len", type=count, metavar="N", help=f"tokens in a reply ({OUTPUT_LEN})")
+    add("--prompts", type=Path, metavar="FILE", help="JSON Lines, in place of random prompts")
+    add("--endpoint", type=listed(endpoint), metavar="NAME", help="completions (default) or chat")
+    add("--requests", type=count, metavar="N", help="in each run (4 a client, at least 16)")
+    add("--warmup", type=count_or_zero, metavar="N", help="requests not measured (one a client)")
+    add("--seed", type=int, default=0, help="of the prompts and arrival times (0)")
+    add("--extra-body", type=json_object, default={}, metavar="JSON", help="added to each request")
+    add("--model-name", metavar="NAME", help="the served name or adapter to ask for (the first)")
+    add("--timeout", type=positive, default=600, metavar="S", help="for one request (600)")
+    add("--api-key", default=os.environ.get("VLLM_API_KEY"), metavar="KEY", help="or VLLM_API_KEY")
+    return group
+
+
+def refuse(args: argparse.Namespace, beside: str, *options: str) -> None:
+    for option in options:
+        if getattr(args, option) not in (None, []):
+            raise ConfigError(f"--{option.replace('_', '-')} does not go with {beside}")
+
+
+def config_of(args: argparse.Namespace, setting: dict[str, Any] | None = None) -> Config:
+    # Options of vLLM's HTTP server are dropped: each server gets a free port on loopback.
+    return load_target(args.config, parse_options(args.vllm_options) | (setting or {}), {})
+
+
+def workload_of(args: argparse.Namespace) -> Workload:
+    prompts = []
+    if args.prompts:
+        refuse(args, "--prompts", "input_len")
+        prompts = read_prompts(args.prompts)
+    return Workload(args.seed, prompts, args.extra_body)
+
+
+def load_of(
+    args: argparse.Namespace,
+    workload: Workload,
+    clients: int | None,
+    route: str,
+    rate: float | None = None,
+) -> Load:
+    requests = args.requests or max(default_requests(clients, rate), len(workload.prompts))
+    if clients and not rate and requests < clients:
+        raise ConfigError(f"{requests} requests cannot keep {clients} clients busy")
+    input_len = None if workload.prompts else args.input_len or INPUT_LEN
+    return Load(clients, input_len, args.output_len or OUTPUT_LEN, requests, rate, route)
+
+
+def endpoints_of(args: argparse.Namespace, workload: Workload) -> list[str]:
+    chat = any(isinstance(prompt.content, list) for prompt in workload.prompts)
+    if chat and "completions" in (args.endpoint or ()):
+        raise ConfigError(f'{args.prompts} has "messages", which only --endpoint chat takes')
+    return args.endpoint or ["chat" if chat else "completions"]
+
+
+def loads_of(args: argparse.Namespace, workload: Workload) -> list[Load]:
+    routes = endpoints_of(args, workload)
+    if not args.load:
+        levels = product(
+            routes, args.clients or [None if args.rate else CLIENTS], args.rate or [None]
+        )
+        return [load_of(args, workload, clients, route, rate) for route, clients, rate in levels]
+    refuse(args, "--load", "clients", "rate", "input_len", "output_len", "prompts")
+    loads = []
+    for route, (clients, tokens_in, tokens_out, *requests) in product(routes, args.load):
+        lengths = {"input_len": tokens_in, "output_len": tokens_out}
+        own = vars(args) | lengths | {"requests": requests[0] if requests else args.requests}
+        loads.append(load_of(argparse.Namespace(**own), workload, clients, route))
+    if len({load.label for load in loads}) < len(loads):
+        raise ConfigError("two --load options have the same clients and lengths; use --rounds")
+    return loads
+
+
+def settings_of(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Every combination of the swept values, each in the form that a config would give it."""
+    axes: dict[str, list[str]] = {}
+    for sweep in args.sweep:
+        name, _, text = sweep.partition("=")
+        key = plain_key(name)
+        values = _split_values(text)
+        if not key or not all(values):
+            raise ConfigError(f"--sweep takes OPTION=VALUE,VALUE,..., not '{sweep}'")
+        if key in axes:
+            raise ConfigError(f"--sweep names '{key}' twice")
+        axes[key] = list(dict.fromkeys(values))
+    settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    return [{key: config_of(args, each).engine[key] for key in each} for each in settings]
+
+
+def _split_values(text: str) -> list[str]:
+    """Splits at the commas that lie outside JSON values."""
+    values, depth = [""], 0
+    for character in text:
+        depth += (character in "{[") - (character in "}]")
+        if character == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += character
+    return [value.strip() for value in values]

@@ -1,0 +1,63 @@
+"""The CPU time and memory of a server's processes, by the part that each plays."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+# A mark in a process's command line, and the part that it stands for.
+_PARTS = (
+    ("VLLM::EngineCore", "engine"),
+    ("VLLM::Worker", "engine"),
+    ("VLLM::APIServer", "front end"),
+    ("org.pytorch.serve", "java"),
+    ("model_service_worker.py", "worker"),
+    ("vllm-rs", "rust front end"),
+)
+
+
+def listener(port: int) -> psutil.Process | None:
+    """The process of this machine that listens on a port, if we may see it."""
+    with suppress(psutil.Error, OSError):
+        for socket in psutil.net_connections("tcp"):
+            if socket.status == psutil.CONN_LISTEN and socket.pid and socket.laddr[1:] == (port,):
+                return psutil.Process(socket.pid)
+    return None
+
+
+class ProcessTree:
+    def __init__(self, root: psutil.Process, root_part: str) -> None:
+        self._root = root
+        self._root_part = root_part
+        self._seen = {root}
+
+    def members(self) -> list[psutil.Process]:
+        """Remembers them, so that one whose parent has died is still found."""
+        self._seen = {process for process in self._seen if process.is_running()}
+        with suppress(psutil.Error):
+            self._seen.update(self._root.children(recursive=True))
+        return list(self._seen)
+
+    def cpu_seconds(self) -> dict[str, float]:
+        return self._total(lambda process: sum(process.cpu_times()[:2]))
+
+    def memory_mb(self) -> dict[str, float]:
+        return self._total(lambda process: _memory_bytes(process) / 1e6)
+
+    def _total(self, read: Callable[[psutil.Process], float]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for process in self.members():
+            with suppress(psutil.Error):
+                command = " ".join(process.cmdline())
+                unmarked = self._root_part if process == self._root else "other"
+                part = next((part for mark, part in _PARTS if mark in command), unmarked)
+                totals[part] = totals.get(part, 0) + read(process)
+        return dict(sorted(totals.items()))
+
+
+def _memory_bytes(process: psutil.Process) -> int:
+    """PSS, which counts a shared library once among its users; RSS where there is none."""
+    with suppress(psutil.AccessDenied, OSError):
+        if pss := getattr(process.memory_full_info(), "pss", 0):
+            return pss
+    return process.memory_info().rss
