@@ -56,6 +56,9 @@ INPUT_IDS = Tensor("input_ids", "INT32", many=True)
 OUTPUT_IDS = Tensor("output_ids", "INT32", many=True)
 PROGRESS = Tensor("progress", "STRING")
 
+# Our YAML, in an exported model's version folder.
+SETTINGS_FILE = "model_config.yaml"
+
 
 def model_config(
     name: str,

@@ -1,0 +1,174 @@
+"""vLLM's engine as a decoupled Triton model: with text in and out, or as an ensemble's step."""
+
+import asyncio
+import json
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from typing import Any
+
+import uvloop
+
+from tsvllm.errors import RequestError
+from tsvllm.triton import tensors
+from tsvllm.triton.backend import host
+from tsvllm.triton.decoding import progress_reports
+from tsvllm.triton.generation import Generation, client_errors
+from tsvllm.triton.prompts import Prompts
+from tsvllm.triton.request import read_request
+from tsvllm.triton.tensors import Values
+from tsvllm.worker.engine import engine_arguments, start_engine
+
+# Triton does not announce a cancellation; it has to be asked.
+_POLL_S = 0.2
+
+
+class TextEngine:
+    """Triton's thread hands each request to one long-lived loop, which owns the engine."""
+
+    outputs: tuple[tensors.Tensor, ...] = tensors.OUTPUTS
+
+    def __init__(self, args: Mapping[str, str]) -> None:
+        if args["model_instance_kind"] == "GPU":
+            os.environ["CUDA_VISIBLE_DEVICES"] = _visible_device(args["model_instance_device_id"])
+        config = host.settings(args)
+        arguments = engine_arguments(config)
+        self._limits = config.limits
+        self._engine = start_engine(arguments)
+        self._running: set[asyncio.Task[None]] = set()
+        # Each call to Triton waits for its answer, so all are made off the loop, in order.
+        self._caller = ThreadPoolExecutor(1, "triton-calls")
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        try:
+            self._prompts = Prompts(self._engine.renderer, arguments)
+            self._adapters = self._wait(self._load_adapters(arguments.lora_modules or []))
+        except BaseException:
+            self.close()
+            raise
+
+    def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _load_adapters(self, modules: list[Any]) -> dict[str, Any]:
+        from vllm.lora.request import LoRARequest
+
+        adapters = {x.name: LoRARequest(x.name, i, x.path) for i, x in enumerate(modules, 1)}
+        for adapter in adapters.values():
+            await self._engine.add_lora(adapter)
+        return adapters
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                inputs, parameters = host.read_inputs(request), host.read_parameters(request)
+            except RequestError as error:
+                sender.send(host.error_response(error), host.FINAL)
+            else:
+                self._loop.call_soon_threadsafe(self._admit, sender, inputs, parameters)
+
+    def _admit(self, sender: Any, inputs: Values, parameters: dict[str, Any]) -> None:
+        most = self._limits.max_in_flight
+        if len(self._running) >= most:
+            busy = RequestError(f"{most} requests are running already (limits.max_in_flight)", 429)
+            self._caller.submit(_fail, sender, busy)
+            return
+        task = self._loop.create_task(self._serve(sender, inputs, parameters))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def _serve(self, sender: Any, inputs: Values, parameters: dict[str, Any]) -> None:
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        work = asyncio.create_task(self._answer(sender, inputs, parameters))
+        try:
+            await self._watch(work, sender)
+            # Only here does a request end, so it cannot end twice.
+            self._caller.submit(self._send, sender, work.result(), host.FINAL)
+            return
+        except asyncio.CancelledError:
+            failure: Exception = RequestError("the model is being unloaded", 503)
+        except EngineDeadError:
+            failure = RequestError("vLLM's engine has died; load the model again", 503)
+        except Exception as error:
+            failure = error
+        work.cancel()
+        with suppress(Exception, asyncio.CancelledError):
+            await work
+        self._caller.submit(_fail, sender, failure)
+
+    async def _watch(self, work: "asyncio.Task[Values]", sender: Any) -> None:
+        timeout = self._limits.request_timeout_s
+        deadline = self._loop.time() + timeout
+        while not (await asyncio.wait([work], timeout=_POLL_S))[0]:
+            if self._loop.time() > deadline:
+                raise RequestError(f"no end after {timeout:g} s (limits.request_timeout_s)", 504)
+            if await self._call(sender.is_cancelled):
+                raise RequestError("Request was cancelled", host.CANCELLED)
+
+    async def _answer(self, sender: Any, inputs: Values, parameters: dict[str, Any]) -> Values:
+        """Sends every reply but the last, which it returns."""
+        with client_errors():
+            request = read_request(inputs, parameters, self._limits)
+            generation = Generation(self._engine, request, self._adapters, self._limits)
+            async with aclosing(self._replies(generation, inputs)) as replies:
+                async for reply in replies:
+                    if not generation.finished:
+                        # While this waits, vLLM merges new tokens into one next reply.
+                        await self._call(self._send, sender, reply, 0)
+        return reply
+
+    async def _replies(
+        self, generation: Generation, inputs: Values
+    ) -> AsyncGenerator[Values, None]:
+        token_ids = await self._prompts.token_ids(generation.request)
+        async with aclosing(generation.steps(token_ids)) as steps:
+            async for _ in steps:
+                yield generation.reply()
+
+    async def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await self._loop.run_in_executor(self._caller, function, *args)
+
+    def _send(self, sender: Any, reply: Values, flags: int) -> None:
+        sender.send(host.response(reply, self.outputs), flags)
+
+    async def _drain(self) -> None:
+        if self._running:
+            await asyncio.wait(self._running, timeout=self._limits.drain_timeout_s)
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def close(self) -> None:
+        self._wait(self._drain())
+        self._caller.shutdown()
+        self._engine.shutdown()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+
+class TokenEngine(TextEngine):
+    """The middle of an ensemble: token ids in, token ids out."""
+
+    outputs = (tensors.OUTPUT_IDS, tensors.PROGRESS)
+
+    async def _replies(
+        self, generation: Generation, inputs: Values
+    ) -> AsyncGenerator[Values, None]:
+        async with aclosing(progress_reports(generation, inputs["input_ids"])) as reports:
+            async for token_ids, progress in reports:
+                yield {"output_ids": token_ids, "progress": [json.dumps(progress)]}
+
+
+def _fail(sender: Any, error: Exception) -> None:
+    sender.send(host.error_response(error), host.FINAL)
+
+
+def _visible_device(number: str) -> str:
+    """Triton counts among the devices that it was allowed to see."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return allowed.split(",")[int(number)] if allowed else number

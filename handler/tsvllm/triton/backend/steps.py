@@ -1,0 +1,81 @@
+"""The first and last steps of an ensemble. They load the tokenizer, but no weights."""
+
+import argparse
+import asyncio
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tsvllm.triton import tensors
+from tsvllm.triton.backend import host
+from tsvllm.triton.decoding import Decoder
+from tsvllm.triton.generation import client_errors
+from tsvllm.triton.prompts import Prompts
+from tsvllm.triton.request import read_request
+from tsvllm.triton.tensors import Tensor, Values
+from tsvllm.worker.engine import engine_arguments
+
+# How long after a request's time limit its last tokens may still be waiting in Triton's queue.
+_GRACE_S = 600
+
+
+class Step:
+    """A model with exactly one reply for each request."""
+
+    outputs: tuple[Tensor, ...]
+
+    def __init__(self, args: Mapping[str, str]) -> None:
+        config = host.settings(args)
+        self._limits = config.limits
+        self._arguments = engine_arguments(config)
+        self._renderer = _renderer(self._arguments)
+
+    def _reply(self, inputs: Values) -> Values:
+        raise NotImplementedError
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._response(request) for request in requests]
+
+    def _response(self, request: Any) -> Any:
+        try:
+            with client_errors():
+                return host.response(self._reply(host.read_inputs(request)), self.outputs)
+        except Exception as error:
+            return host.error_response(error)
+
+    def close(self) -> None:
+        self._renderer.shutdown()
+
+
+class Preprocess(Step):
+    outputs = (tensors.INPUT_IDS,)
+
+    def __init__(self, args: Mapping[str, str]) -> None:
+        super().__init__(args)
+        self._prompts = Prompts(self._renderer, self._arguments)
+        self._loop = asyncio.new_event_loop()
+
+    def _reply(self, inputs: Values) -> Values:
+        request = read_request(inputs, {}, self._limits)
+        return {"input_ids": self._loop.run_until_complete(self._prompts.token_ids(request))}
+
+
+class Postprocess(Step):
+    outputs = tensors.OUTPUTS
+
+    def __init__(self, args: Mapping[str, str]) -> None:
+        super().__init__(args)
+        self._decoder = Decoder(self._renderer.tokenizer, self._limits.request_timeout_s + _GRACE_S)
+
+    def _reply(self, inputs: Values) -> Values:
+        return self._decoder.reply(inputs["output_ids"], json.loads(inputs["progress"][0]))
+
+
+def _renderer(arguments: argparse.Namespace) -> Any:
+    from vllm import AsyncEngineArgs
+    from vllm.config import VllmConfig
+    from vllm.renderers import renderer_from_config
+
+    model = AsyncEngineArgs.from_cli_args(arguments).create_model_config()
+    model.quantization = None  # or vLLM would ask for a device that can run it
+    return renderer_from_config(VllmConfig(model_config=model))

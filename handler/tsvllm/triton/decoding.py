@@ -1,0 +1,114 @@
+"""Carries an ensemble's token ids from its engine to its postprocessing, and makes text of them.
+
+One character can span several tokens, so a step's tokens cannot be decoded alone. Postprocessing
+keeps one of vLLM's own detokenizers for each sequence, and so gives exactly the engine's text.
+"""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+from tsvllm.errors import RequestError
+from tsvllm.triton.generation import Generation
+from tsvllm.triton.tensors import Values
+
+Progress = dict[str, Any]
+_TEXT_OPTIONS = (
+    *("stop", "include_stop_str_in_output", "min_tokens", "max_tokens", "detokenize"),
+    *("skip_special_tokens", "spaces_between_special_tokens"),
+)
+
+
+async def progress_reports(
+    generation: Generation, prompt: list[int]
+) -> AsyncGenerator[tuple[list[int], Progress], None]:
+    """For each step, the new tokens of all sequences, and what Decoder needs to know of them."""
+    params, request = generation.params, generation.request
+    options = {name: getattr(params, name) for name in _TEXT_OPTIONS}
+    opening = {"prompt": prompt, "options": options}
+    # The engine needs text only to find stop strings and to name the tokens of logprobs.
+    params.detokenize &= bool(params.stop) or "logprobs" in request.extras
+    number = 0
+    async with aclosing(generation.steps(prompt)) as steps:
+        async for _ in steps:
+            progress = {
+                "request": generation.id,
+                "number": number,
+                "last": generation.finished,
+                "echo": request.echo,
+                "sequences": [_describe(part) for part in generation.new],
+                "extras": generation.extras(),
+            }
+            token_ids = [token for part in generation.new if part for token in part.token_ids]
+            yield token_ids, progress | (opening if number == 0 else {})
+            number += 1
+
+
+def _describe(part: Any) -> tuple[int, bool, bool]:
+    """How many new tokens a sequence has, if it has ended, and if a stop token ended it."""
+    if part is None:
+        return 0, False, False
+    by_token = part.finish_reason == "stop" and not isinstance(part.stop_reason, str)
+    return len(part.token_ids), part.finish_reason is not None, by_token
+
+
+@dataclass
+class _Stream:
+    detokenizers: list[Any]
+    started: float
+    steps: int = 0
+
+
+class Decoder:
+    def __init__(self, tokenizer: Any, lifetime_s: float) -> None:
+        self._tokenizer = tokenizer
+        self._lifetime_s = lifetime_s
+        self._streams: dict[str, _Stream] = {}
+
+    def reply(self, token_ids: list[int], progress: Progress) -> Values:
+        key = progress["request"]
+        if progress["number"] == 0:
+            self._forget_old_streams()
+            self._streams[key] = self._open(progress)
+        stream = self._streams.get(key)
+        if stream is None or stream.steps != progress["number"]:
+            problem = "postprocessing missed a part of this stream; it must have one instance only"
+            raise RequestError(problem, 500)
+        stream.steps += 1
+        if progress["last"]:
+            del self._streams[key]
+        tokens, texts = iter(token_ids), []
+        for detokenizer, (count, ended, by_token) in zip(
+            stream.detokenizers, progress["sequences"], strict=True
+        ):
+            detokenizer.update(list(islice(tokens, count)), by_token)
+            texts.append(progress["echo"] + detokenizer.get_next_output_text(ended, delta=True))
+        return {"text_output": texts, **progress["extras"]}
+
+    def _open(self, progress: Progress) -> _Stream:
+        params = SamplingParams(**progress["options"])
+        request = SimpleNamespace(
+            request_id=progress["request"],
+            prompt_token_ids=progress["prompt"],
+            prompt_embeds=None,
+            sampling_params=params,
+        )
+        tokenizer = self._tokenizer if params.detokenize else None
+        detokenizers = [
+            IncrementalDetokenizer.from_new_request(tokenizer, request)
+            for _ in progress["sequences"]
+        ]
+        return _Stream(detokenizers, time.monotonic())
+
+    def _forget_old_streams(self) -> None:
+        """When a request fails in the engine, Triton does not tell the steps after it."""
+        oldest = time.monotonic() - self._lifetime_s
+        while self._streams and next(iter(self._streams.values())).started < oldest:
+            del self._streams[next(iter(self._streams))]

@@ -1,0 +1,125 @@
+"""Takes our YAML to a Triton model repository, and says what has no equivalent there."""
+
+import argparse
+import dataclasses
+import json
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tsvllm.config import Config, Limits, dump_config, vllm_args
+from tsvllm.errors import ConfigError
+from tsvllm.triton.repository import forms, placement
+from tsvllm.triton.repository.owned import write_owned
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
+# What our Python-backend models honour, besides the engine's own options.
+_OUR_OPTIONS = {"lora_modules", "chat_template", "chat_template_content_format"}
+_OUR_OPTIONS |= {"default_chat_template_kwargs"}
+_OUR_LIMITS = {"max_in_flight", "request_timeout_s", "drain_timeout_s", "max_n"}
+_OUR_LIMITS |= {"max_json_depth", "max_json_values"}
+# These have one legal value, which only says how TorchServe must run the handler.
+_FIXED_KEYS = ("asyncCommunication", "batchSize")
+
+
+def default_name(config: Config) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", config.served_names[0]).strip("_.-")[:200] or "model"
+
+
+def export(config: Config, root: Path, form: str, name: str) -> list[str]:
+    """Writes the model into the repository at `root`, and returns the notes for the user."""
+    if not _NAME.fullmatch(name):
+        raise ConfigError(
+            f"--name {name!r} must start with a letter or digit, then have those or '_.-'"
+        )
+    args = vllm_args.parse(config)
+    groups, notes = placement.instance_groups(config)
+    portable = _with_full_paths(config)
+    if form == "vllm":
+        engine, others = _model_json(portable, args)
+        # The model is there only because a config needs one; `enable_lora`, only if it was set.
+        kept = {k: v for k, v in portable.engine.items() if k in {*others, "model", "enable_lora"}}
+        settings = dump_config(replace(portable, engine=kept, adapters={}))
+        adapters = {module.name: module.path for module in args.lora_modules or ()}
+        files = forms.vllm_files(forms.Model(name, groups, settings), engine, adapters)
+        notes += _without_equivalent(config, options=(), limits=())
+    else:
+        make = forms.python_files if form == "python" else forms.ensemble_files
+        files = make(forms.Model(name, groups, dump_config(portable)))
+        notes += _without_equivalent(config, _OUR_OPTIONS, _OUR_LIMITS)
+    if others := [alias for alias in config.engine.get("served_model_name", ()) if alias != name]:
+        notes.append(f"served_model_name: Triton answers to {name}, not to {', '.join(others)}")
+    paths = [portable.engine.get(key) for key in vllm_args.PATH_OPTIONS]
+    for path in (*paths, *portable.adapters.values()):
+        if isinstance(path, str) and config.find(path):
+            notes.append(f"{path} is not copied; Triton must find it at that path")
+    write_owned(root, name, files)
+    return notes
+
+
+def _with_full_paths(config: Config) -> Config:
+    def full(path: str) -> str:
+        return str(config.find(path) or path)
+
+    paths = {
+        key: full(value)
+        for key, value in config.engine.items()
+        if key in vllm_args.PATH_OPTIONS and isinstance(value, str)
+    }
+    if paths["model"] != config.engine["model"]:
+        paths_and_names = {**paths, "served_model_name": config.served_names}
+        config = config.with_engine(**paths_and_names)
+    adapters = {name: full(path) for name, path in config.adapters.items()}
+    return replace(config.with_engine(**paths), adapters=adapters)
+
+
+def _keyword(option: str) -> str | None:
+    """The keyword of AsyncEngineArgs that an option sets; None for one of vLLM's API server."""
+    from vllm import AsyncEngineArgs
+
+    keywords = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    return next((k for k in (option, option.removeprefix("no_")) if k in keywords), None)
+
+
+def _model_json(config: Config, args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+    """The keywords for Triton's backend, and the options that are none."""
+    engine, others = {}, []
+    for option, value in config.engine.items():
+        if keyword := _keyword(option):
+            # No parser reads these values, so they must be final: 4000, not "4k".
+            parsed = getattr(args, keyword)
+            engine[keyword] = parsed if _is_json(parsed) and not isinstance(value, dict) else value
+        elif option != "lora_modules":
+            others.append(option)
+    if args.lora_modules:
+        engine["enable_lora"] = True
+    return engine, others
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _without_equivalent(
+    config: Config, options: Collection[str], limits: Collection[str]
+) -> list[str]:
+    keys = [key for key in config.torchserve if key not in (*placement.KEYS, *_FIXED_KEYS)]
+    keys += [
+        f"handler.vllm_engine_config.{option}"
+        for option in config.engine
+        if not _keyword(option) and option not in (*options, "lora_modules")
+    ]
+    keys += [
+        f"handler.limits.{key}"
+        for key, value in dataclasses.asdict(config.limits).items()
+        if value != getattr(Limits(), key) and key not in limits
+    ]
+    carried = ("format_version", "vllm_engine_config", "adapters", "limits")
+    keys += [f"handler.{key}" for key in config.document()["handler"] if key not in carried]
+    return [f"{key} has no equivalent in Triton, and has no effect there" for key in keys]
