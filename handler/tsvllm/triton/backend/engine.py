@@ -1,6 +1,7 @@
 """vLLM's engine as a decoupled Triton model: with text in and out, or as an ensemble's step."""
 
 import asyncio
+import gc
 import json
 import os
 import threading
@@ -149,6 +150,9 @@ class TextEngine:
         self._engine.shutdown()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        # Left to the interpreter's exit, the engine's destructor would print a traceback.
+        del self._engine
+        gc.collect()
 
 
 class TokenEngine(TextEngine):
