@@ -1,7 +1,7 @@
 """Applies each load to each server, in rounds, for each engine setting."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tsvllm.config import Config, vllm_args
@@ -12,7 +12,7 @@ from tsvllm.measure.page import cell
 from tsvllm.measure.results import Results
 from tsvllm.measure.stats import Figures, grouped
 from tsvllm.measure.targets import Server, Target
-from tsvllm.measure.workload import Load, Words, Workload
+from tsvllm.measure.workload import Load, Workload
 
 # What is compared with each peer, as ours divided by theirs.
 COMPARED = ("tokens_per_s", "requests_per_s", "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms")
@@ -121,13 +121,9 @@ class Bench:
 
     def _measure(self, targets: list[Target], setting: str) -> None:
         assert isinstance(targets[0], Server)
-        words = Words() if self._workload.prompts else targets[0].words()
-        workload = replace(self._workload, words=words)
+        workload = self._workload.fitted_to(targets[0].count_tokens)
         for load in self._plan.loads:
-            count = self._plan.warmup
-            count = min(max(2, load.clients or 0), load.requests) if count is None else count
-            if count:
-                warmup = replace(load, requests=count, rate=None, clients=load.clients or count)
+            if warmup := load.warmup(self._plan.warmup):
                 self._round(targets, workload, setting, warmup, 0)
             for number in range(1, self._plan.rounds + 1):
                 self._round(targets, workload, setting, load, number)

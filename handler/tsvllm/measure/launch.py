@@ -21,7 +21,7 @@ from tsvllm.measure.targets import Access, EngineAlone, Server, Target
 OURS = "tsvllm"
 PEERS = ("vllm", "vllm-rust", "engine")
 _DEVICE_SHARE = 0.9
-_STARTUP_TIMEOUT_S = 1800
+STARTUP_TIMEOUT_S = 1800
 
 
 def anchored(config: Config) -> Config:
@@ -140,7 +140,7 @@ class Launcher:
 
     @contextmanager
     def running(
-        self, names: Sequence[str], config: Config, timeout_s: float = _STARTUP_TIMEOUT_S
+        self, names: Sequence[str], config: Config, timeout_s: float = STARTUP_TIMEOUT_S
     ) -> Iterator[tuple[list[Target], dict[str, str]]]:
         """Gives the servers that started, and why each of the others did not."""
         # An engine sizes its cache from the free memory, which another's start would upset.

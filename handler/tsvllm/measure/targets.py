@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -16,7 +17,7 @@ from tsvllm.measure.client import Client
 from tsvllm.measure.driver import drive
 from tsvllm.measure.processes import ProcessTree, listener
 from tsvllm.measure.stats import Figures
-from tsvllm.measure.workload import Body, Load, Words
+from tsvllm.measure.workload import Body, Load
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Server(Target):
         self.api = Api(url, access.key)
         self.model = ""
         self.max_model_len: int | None = None
-        self.deadline_s: float | None = None  # cuts a run short with asyncio.TimeoutError
+        self.deadline: float | None = None  # a `monotonic` time; raises asyncio.TimeoutError
 
     def ready(self) -> bool:
         if self.child:
@@ -91,8 +92,8 @@ class Server(Target):
             self.tree = ProcessTree(process, "front end")
         return True
 
-    def words(self) -> Words:
-        return Words.fitted(lambda text: self.api.count_tokens(self.model, text))
+    def count_tokens(self, text: str) -> int | None:
+        return self.api.count_tokens(self.model, text)
 
     def counters(self) -> dict[str, float]:
         return self.api.counters()
@@ -104,7 +105,8 @@ class Server(Target):
             try:
                 await client.connect(min(load.clients or 1, len(requests)))
                 driving = drive(client.send, requests, load, self.access.seed)
-                return await asyncio.wait_for(driving, self.deadline_s)
+                left_s = self.deadline and self.deadline - time.monotonic()
+                return await asyncio.wait_for(driving, left_s)
             finally:
                 client.close()
 

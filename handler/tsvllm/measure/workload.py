@@ -3,7 +3,7 @@
 import random
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Body = dict[str, Any]
@@ -46,6 +46,13 @@ class Load:
         if self.clients:
             parts.append(f"{self.clients} client{'s' * (self.clients > 1)}")
         return ", ".join([*parts, self.shape])
+
+    def warmup(self, requests: int | None) -> "Load | None":
+        """What goes before this load: unless told otherwise, one request from each client."""
+        if requests is None:
+            requests = min(max(2, self.clients or 0), self.requests)
+        clients = self.clients or requests
+        return replace(self, requests=requests, rate=None, clients=clients) if requests else None
 
 
 def default_requests(clients: int | None, rate: float | None = None) -> int:
@@ -94,6 +101,9 @@ class Workload:
     prompts: Sequence[Prompt] = ()
     extra_body: Body = field(default_factory=dict)
     words: Words = Words()
+
+    def fitted_to(self, count_tokens: Callable[[str], int | None]) -> "Workload":
+        return self if self.prompts else replace(self, words=Words.fitted(count_tokens))
 
     def bodies(self, load: Load, draw: str) -> list[Body]:
         """Requests without a model name. The same seed, load and `draw` give the same prompts."""

@@ -1,0 +1,91 @@
+"""An OpenAI server with no model, which records what it is asked and misbehaves when told."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def event(data) -> bytes:
+    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
+
+
+def token(text="x", finish_reason=None) -> bytes:
+    return event({"choices": [{"text": text, "finish_reason": finish_reason}], "usage": None})
+
+
+def usage(tokens, cached=0) -> bytes:
+    counts = {"prompt_tokens": 7, "completion_tokens": tokens}
+    counts["prompt_tokens_details"] = {"cached_tokens": cached}
+    return event({"choices": [], "usage": counts})
+
+
+DONE = b"data: [DONE]\n\n"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, data):
+        body = json.dumps(data).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def stream(self, *events, whole=True):
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for data in (*events, b"") if whole else events:
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+        self.close_connection = not whole
+
+    def answer(self, body):
+        tokens = body.get("max_tokens") or body["max_completion_tokens"]
+        self.stream(*[token()] * tokens, usage(tokens), DONE)
+
+    def do_GET(self):
+        if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
+            self.reply(401, {"error": {"message": "wrong key"}})
+        elif self.path == "/v1/models":
+            self.reply(200, {"data": [{"id": "fake"}]})
+        else:
+            self.reply(404, {})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            self.reply(404, {})
+            return
+        with self.server.lock:
+            self.server.requests.append(body | {"path": self.path, "peer": self.client_address})
+            self.server.order.append(self.server.url)
+            number = len(self.server.requests)
+        self.server.behave(self, body, number)
+
+
+class FakeOpenAI(ThreadingHTTPServer):
+    """`behave(handler, body, number)` answers each request; the first has the number 1."""
+
+    request_queue_size = 128
+
+    def __init__(self, behave=None, key=None, order=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.behave = behave or (lambda handler, body, _: handler.answer(body))
+        self.key = key
+        self.order = [] if order is None else order
+        self.requests = []
+        self.lock = threading.Lock()
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
