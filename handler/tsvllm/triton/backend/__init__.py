@@ -3,8 +3,7 @@
 import locale
 from contextlib import suppress
 
-# Unlike `python`, Triton's interpreter stays with ASCII when no locale is set, and then torch
-# cannot read its own files.
+# Triton's interpreter ignores the locale and opens files as ASCII, which fails on torch's own.
 if locale.setlocale(locale.LC_CTYPE) in ("C", "POSIX"):
     with suppress(locale.Error):
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")

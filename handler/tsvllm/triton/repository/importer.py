@@ -170,9 +170,10 @@ class _Importer:
 
     def locate(self, name: str, source: Path) -> str:
         """Triton reads a relative path from wherever it was started, which nothing records."""
-        bases = (Path.cwd(), source.parent, self.folder, self.folder.parent)
+        bases = (Path.cwd(), source.parent, self.folder)
         found = next(filter(None, (Config({}, folder=base).find(name) for base in bases)), None)
-        if found is None:
+        # A Triton model is often named after its hub id.
+        if found is None or found == self.folder.resolve():
             if name.startswith(("/", ".")):
                 self.note(source, f"{name} does not exist on this machine")
             return name
