@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -16,38 +15,13 @@ from tsvllm.config import Config, dump_config, vllm_args
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import progress
 from tsvllm.measure.child import Child, free_ports
+from tsvllm.measure.paths import anchored
 from tsvllm.measure.targets import Access, EngineAlone, Server, Target
 
 OURS = "tsvllm"
 PEERS = ("vllm", "vllm-rust", "engine")
 _DEVICE_SHARE = 0.9
 STARTUP_TIMEOUT_S = 1800
-
-
-def anchored(config: Config) -> Config:
-    """The same config with its relative paths made absolute, to be saved in another folder."""
-
-    def found(path: str) -> str:
-        return str(config.find(path) or path)
-
-    engine = config.engine | {
-        key: found(value)
-        for key, value in config.engine.items()
-        if key in vllm_args.PATH_OPTIONS and isinstance(value, str)
-    }
-    if engine["model"] != config.engine["model"]:
-        engine["served_model_name"] = config.served_names
-    entry = config.entry
-    if entry:
-        file, colon, name = entry.partition(":")
-        entry = found(file) + colon + name
-    return replace(
-        config,
-        engine=engine,
-        adapters={name: found(path) for name, path in config.adapters.items()},
-        entry=entry,
-        extra_files=tuple(map(found, config.extra_files)),
-    )
 
 
 def sharing_device(config: Config, engines: int) -> Config:

@@ -58,9 +58,11 @@ def _prompt(record: Any, where: str) -> Prompt:
 
 
 def _content(fields: dict[str, Any], where: str) -> str | list[Any]:
-    if ("prompt" in fields) == ("messages" in fields):
+    if "prompt" in fields and "messages" in fields:
+        raise ConfigError(f"{_FORM}, not both", where=where)
+    if "prompt" not in fields and "messages" not in fields:
         found = ", ".join(map(repr, fields)) or "no key"
-        raise ConfigError(f"{_FORM}, not both; this one has {found}", where=where)
+        raise ConfigError(f"{_FORM}; this one has {found}", where=where)
     if "prompt" in fields:
         if not isinstance(fields["prompt"], str) or not fields["prompt"]:
             raise ConfigError('"prompt" must be text, and not empty', where=where)

@@ -9,8 +9,8 @@ from typing import Any
 from tsvllm.config import Config, dump_config
 from tsvllm.config.rbln import compiled_settings
 from tsvllm.measure.bench import setting_label
-from tsvllm.measure.launch import anchored
 from tsvllm.measure.levels import Level, Setting
+from tsvllm.measure.paths import anchored
 from tsvllm.measure.results import write_whole
 from tsvllm.measure.search import CONFIRM, LADDER, SEARCH, Search, Space
 from tsvllm.measure.stats import Figures, middle
