@@ -1,0 +1,93 @@
+package tsvllm;
+
+import io.netty.channel.ChannelHandlerContext;
+import io.netty.channel.ChannelInboundHandlerAdapter;
+import io.netty.handler.codec.http.HttpContent;
+import io.netty.handler.codec.http.HttpHeaders;
+import io.netty.handler.codec.http.HttpMethod;
+import io.netty.handler.codec.http.HttpRequest;
+import io.netty.handler.codec.http.HttpUtil;
+import io.netty.util.ReferenceCountUtil;
+import java.util.Set;
+import org.pytorch.serve.util.ConfigManager;
+import org.pytorch.serve.util.ConnectorType;
+import org.pytorch.serve.util.TokenAuthorization.TokenType;
+
+/** Checks a request's key and size from its head, before any of its body is kept. */
+final class Doorman extends ChannelInboundHandlerAdapter {
+    /** Passed down the pipeline in place of a request, so that replies keep their order. */
+    static final class TurnedAway {
+        final HttpRequest head;
+        final Refusal refusal;
+
+        TurnedAway(HttpRequest head, Refusal refusal) {
+            this.head = head;
+            this.refusal = refusal;
+        }
+    }
+
+    private static final Set<String> PROBES =
+            Set.of("/health", "/live", "/ping", "/v2/health/live", "/v2/health/ready");
+    private static final int MAX_BYTES = ConfigManager.getInstance().getMaxRequestSize();
+
+    private final ConnectorType port;
+    private HttpRequest head;
+    private long received;
+    private boolean shut;
+
+    Doorman(ConnectorType port) {
+        this.port = port;
+    }
+
+    @Override
+    public void channelRead(ChannelHandlerContext ctx, Object message) {
+        Refusal refusal = shut ? null : check(message);
+        if (refusal != null) {
+            shut = true;
+            ctx.fireChannelRead(new TurnedAway(head, refusal));
+        }
+        if (shut) {
+            ReferenceCountUtil.release(message);
+        } else {
+            ctx.fireChannelRead(message);
+        }
+    }
+
+    private Refusal check(Object message) {
+        if (message instanceof HttpRequest) {
+            head = (HttpRequest) message;
+            received = 0;
+            if (head.decoderResult().isFailure()) {
+                return new Refusal(400, "bad_http", "The HTTP head is malformed or too long.");
+            }
+            if (!mayEnter()) {
+                return new Refusal(401, "key", Keys.ADVICE);
+            }
+        }
+        if (message instanceof HttpContent) {
+            received += ((HttpContent) message).content().readableBytes();
+        }
+        if (Math.max(received, HttpUtil.getContentLength(head, 0L)) > MAX_BYTES) {
+            String limit = MAX_BYTES + " bytes (limits.max_body_bytes, max_request_size).";
+            return new Refusal(413, "too_large", "The body is over " + limit);
+        }
+        return null;
+    }
+
+    private boolean mayEnter() {
+        boolean bodyless =
+                HttpUtil.getContentLength(head, 0L) == 0
+                        && !HttpUtil.isTransferEncodingChunked(head);
+        String path = head.uri().split("\\?", 2)[0];
+        boolean get = head.method() == HttpMethod.GET || head.method() == HttpMethod.HEAD;
+        HttpHeaders headers = head.headers();
+        String bearer = headers.get("authorization");
+        if (port == ConnectorType.MANAGEMENT_CONNECTOR) {
+            // Listing is open, as far as TorchServe's own tokens let it be.
+            return bodyless && get && !Management.oursNeedsToken(path)
+                    || Keys.admit(bearer, headers.get("x-api-key"), TokenType.MANAGEMENT);
+        }
+        return bodyless && (get && PROBES.contains(path) || Cors.isPreflight(head))
+                || Keys.admit(bearer, headers.get("x-api-key"), TokenType.INFERENCE);
+    }
+}

@@ -1,0 +1,169 @@
+package tsvllm;
+
+import static java.nio.charset.StandardCharsets.ISO_8859_1;
+
+import io.netty.buffer.ByteBufUtil;
+import io.netty.handler.codec.http.FullHttpRequest;
+import io.netty.handler.codec.http.HttpMethod;
+import io.netty.handler.codec.http.QueryStringDecoder;
+import java.util.List;
+import java.util.Locale;
+import java.util.Map;
+import org.pytorch.serve.util.messages.InputParameter;
+import org.pytorch.serve.util.messages.RequestInput;
+
+/** Finds the model and the replica for one request to the inference port. */
+final class Router {
+    private static final int PEEK_INLINE_BYTES = 128 << 10;
+
+    private final Exchange exchange;
+    private final FullHttpRequest request;
+    private final QueryStringDecoder uri;
+    private final String path;
+    private final boolean multipart;
+
+    Router(Exchange exchange, FullHttpRequest request, QueryStringDecoder uri) {
+        this.exchange = exchange;
+        this.request = request;
+        this.uri = uri;
+        this.path = uri.path();
+        String type = request.headers().get("content-type", "");
+        this.multipart = type.toLowerCase(Locale.ROOT).startsWith("multipart/");
+    }
+
+    /** False leaves the request to TorchServe. */
+    boolean claim(boolean sharesManagementPort) throws Refusal {
+        switch (path) {
+            case "/live":
+            case "/v2/health/live":
+                exchange.reply(200, "", "");
+                return true;
+            case "/health":
+            case "/v2/health/ready":
+                if (!Fleet.healthy()) {
+                    throw new Refusal(503, "unhealthy", "No request can be served now.");
+                }
+                exchange.reply(200, "", "");
+                return true;
+            case "/ping":
+                if (Fleet.healthy() || Fleet.ours(true).isEmpty()) {
+                    return false;
+                }
+                exchange.reply(503, "application/json", "{\n  \"status\": \"Unhealthy\"\n}\n");
+                return true;
+            case "/metrics":
+                Gather.metrics(exchange);
+                return true;
+            default:
+                break;
+        }
+        if (Fleet.draining) {
+            throw Refusal.draining();
+        }
+        StockRoute stock = StockRoute.parse(uri, sharesManagementPort);
+        return stock != null ? claimStock(stock) : claimRoot();
+    }
+
+    private boolean claimStock(StockRoute route) throws Refusal {
+        Deployment deployment = route.deployment();
+        // During the first load, TorchServe's queue holds the request, as its users expect.
+        if (deployment == null || !deployment.everReady || request.method() == HttpMethod.OPTIONS) {
+            return false;
+        }
+        int sniffed = Math.min(5, request.content().readableBytes());
+        String start = request.content().toString(0, sniffed, ISO_8859_1);
+        if (multipart && !route.rest.contains("audio/") || start.matches("(body|data)=")) {
+            deployment.pick(Balancer.NO_CONVERSATION);
+            return false; // a real form, which TorchServe takes apart
+        }
+        dispatch(List.of(deployment), ":rest", route.rest);
+        return true;
+    }
+
+    private boolean claimRoot() throws Refusal {
+        List<Deployment> serving = Fleet.ours(true);
+        if (serving.isEmpty()) {
+            throw new Refusal(503, "not_ready", "No tsvllm model is loaded yet.");
+        }
+        if (path.equals("/v1/models") && request.method() == HttpMethod.GET && serving.size() > 1) {
+            Gather.models(exchange, serving);
+            return true;
+        }
+        String[] segments = path.split("/");
+        if (path.startsWith("/v2/models/") && segments.length > 3) {
+            serving = List.of(byTritonName(serving, segments[3]));
+        }
+        dispatch(serving, ":path", path);
+        return true;
+    }
+
+    private static Deployment byTritonName(List<Deployment> serving, String name) throws Refusal {
+        for (Deployment each : serving) {
+            if (each.model.getModelName().equals(name) || each.status.names.contains(name)) {
+                return each;
+            }
+        }
+        throw new Refusal(400, "unknown_model", "Request for unknown model: '" + name + "'");
+    }
+
+    private void dispatch(List<Deployment> candidates, String pathHeader, String target)
+            throws Refusal {
+        RequestInput input = new RequestInput(exchange.jobId);
+        Map<String, String> headers = input.getHeaders();
+        for (Map.Entry<String, String> header : request.headers()) {
+            headers.put(header.getKey().toLowerCase(Locale.ROOT), header.getValue());
+        }
+        headers.put(":method", request.method().name());
+        headers.put(":query", uri.rawQuery());
+        headers.put(":id", exchange.id);
+        headers.put(pathHeader, target);
+        byte[] body = ByteBufUtil.getBytes(request.content());
+        input.addParameter(new InputParameter("body", body));
+
+        Deployment only = candidates.get(0);
+        if (candidates.size() == 1 && only.replicas.size() * only.status.ranks <= 1) {
+            exchange.forward(only.pick(Balancer.NO_CONVERSATION), input);
+        } else if (body.length <= PEEK_INLINE_BYTES) {
+            choose(candidates, new Peek(body, multipart), input);
+        } else {
+            Pipeline.SLOW_WORK.execute(
+                    () -> {
+                        Peek peek = new Peek(body, multipart);
+                        exchange.executor().execute(() -> choose(candidates, peek, input));
+                    });
+        }
+    }
+
+    private void choose(List<Deployment> candidates, Peek peek, RequestInput input) {
+        try {
+            Slot slot = byModel(candidates, peek.model).pick(peek.conversation());
+            if (slot.link.slots.size() > 1) {
+                input.getHeaders().putIfAbsent("x-data-parallel-rank", String.valueOf(slot.rank));
+            }
+            exchange.forward(slot, input);
+        } catch (Refusal refusal) {
+            exchange.fail(refusal);
+        }
+    }
+
+    private Deployment byModel(List<Deployment> candidates, String model) throws Refusal {
+        boolean unnamed = model == null || model.isEmpty();
+        for (Deployment each : candidates) {
+            if (unnamed ? each.status.routes.contains(path) : each.status.names.contains(model)) {
+                return each;
+            }
+        }
+        // A model that is still loading may be the one; any other gives vLLM's own 404.
+        return candidates.stream()
+                .filter(each -> !each.everReady)
+                .findFirst()
+                .orElseGet(() -> fallback(candidates));
+    }
+
+    private Deployment fallback(List<Deployment> candidates) {
+        return candidates.stream()
+                .filter(each -> each.status.routes.contains(path) && !each.readySlots().isEmpty())
+                .findFirst()
+                .orElse(candidates.get(0));
+    }
+}
