@@ -14,6 +14,7 @@ import psutil
 from prometheus_client import REGISTRY
 
 from tsvllm.config import Config, vllm_args
+from tsvllm.worker import keeper
 
 # One thread for good: a child can be tied to the life of the thread that started it.
 _BUILDER = ThreadPoolExecutor(1, "engine-builder")
@@ -84,8 +85,9 @@ class Service:
         found = set()
         for child in set(psutil.Process().children(recursive=True)) - self._others:
             with suppress(psutil.Error):
-                # Python's resource tracker starts with the first engine and serves later ones.
-                if "resource_tracker" not in " ".join(child.cmdline()):
+                # Python's resource tracker and our keeper serve later engines too.
+                command = " ".join(child.cmdline())
+                if "resource_tracker" not in command and keeper.__file__ not in command:
                     found.add(child)
         return found
 
@@ -110,6 +112,23 @@ class Service:
         """How many data-parallel engines, each with a KV cache of its own, a request may pick."""
         parallel = self.engine.vllm_config.parallel_config
         return 1 if parallel.local_engines_only else parallel.data_parallel_size
+
+    def has_route(self, method: str, path: str) -> bool:
+        """vLLM adds only the routes that the model can serve."""
+        scope = {"type": "http", "method": method, "path": path, "root_path": "", "headers": []}
+        return any(route.matches(dict(scope))[0].name == "FULL" for route in self.app.routes)
+
+    def settings(self) -> dict[str, Any]:
+        """What vLLM made of the config."""
+        config = self.engine.vllm_config
+        return {
+            "tasks": self.tasks,
+            "dtype": str(config.model_config.dtype).removeprefix("torch."),
+            "max_model_len": config.model_config.max_model_len,
+            "max_num_seqs": config.scheduler_config.max_num_seqs,
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "enable_prefix_caching": config.cache_config.enable_prefix_caching,
+        }
 
     def fault(self, stall_s: float) -> str | None:
         """Why the engine counts as dead, if it does. Call this often."""

@@ -1,0 +1,83 @@
+"""Refuses a body that is too large or too costly, before it costs anyone anything."""
+
+import json
+from itertools import accumulate
+from typing import Any
+
+from tsvllm.config import Limits
+from tsvllm.errors import RequestError
+
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
+# Fields that hold one prompt or a list of them.
+_PROMPT_FIELDS = ["prompt", "prompt_embeds", "input", "texts", "inputs", "documents", "queries"]
+_PROMPT_FIELDS += ["items", "text_1", "text_2", "data_1", "data_2"]
+
+
+class Refusal(RequestError):
+    """A request that a limit or a key kept from the model. `reason` labels it in the metrics."""
+
+    def __init__(self, reason: str, message: str, status: int = 400, retry_s: int = 0) -> None:
+        super().__init__(message, status, headers={"retry-after": str(retry_s)} if retry_s else {})
+        self.reason = reason
+
+
+def _over(what: str, key: str, limits: Limits, status: int = 400) -> Refusal:
+    return Refusal(key, f"{what}: the limit is {getattr(limits, key)} (limits.{key}).", status)
+
+
+def check_size(body: bytes, limits: Limits) -> None:
+    if len(body) > limits.max_body_bytes:
+        raise _over(f"The body has {len(body)} bytes", "max_body_bytes", limits, 413)
+
+
+def parse_json(body: bytes, limits: Limits) -> Any:
+    """The parsed body, or None for a broken one, which vLLM will describe."""
+    try:
+        if (encoding := json.detect_encoding(body)) != "utf-8":
+            body = body.decode(encoding).encode(errors="surrogatepass")
+        _check_shape(body, limits)
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _check_shape(body: bytes, limits: Limits) -> None:
+    """Counts without parsing: a parse cannot be interrupted, and would stall every stream."""
+    if body.count(b",") < limits.max_json_values and (
+        body.count(b"[") + body.count(b"{") <= min(limits.max_json_depth, limits.max_json_objects)
+    ):
+        return
+    bare = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    pieces = bare.split(b'"', 4 * limits.max_json_values)
+    skeleton = b"".join(pieces[::2])
+    if skeleton.count(b",") >= limits.max_json_values:
+        raise _over("The JSON has too many values", "max_json_values", limits)
+    brackets = skeleton.translate(None, _ALL_BUT_BRACKETS)
+    enough = brackets[: 2 * limits.max_json_objects + limits.max_json_depth]
+    if max(accumulate(map(_STEP.__getitem__, enough)), default=0) > limits.max_json_depth:
+        raise _over("The JSON is nested too deeply", "max_json_depth", limits)
+    if brackets.count(b"[") + brackets.count(b"{") > limits.max_json_objects:
+        raise _over("The JSON has too many objects and lists", "max_json_objects", limits)
+
+
+def check_work(payload: dict[str, Any], path: str, limits: Limits) -> None:
+    try:
+        n = float(payload.get("n") or 1)  # vLLM also takes "128" and 128.0
+    except OverflowError:
+        n = float("inf")
+    except (TypeError, ValueError):
+        n = 1
+    if n > limits.max_n:
+        raise _over("'n' is too large", "max_n", limits)
+    if path.startswith(("/v1/responses", "/v1/messages")):
+        return  # their lists are one conversation
+    fields = ["messages"] if path.endswith("/batch") else _PROMPT_FIELDS
+    prompts = max(_count_prompts(payload.get(field)) for field in fields)
+    if prompts > 1 and prompts * max(1, n) > limits.max_prompts:
+        raise _over("The request has too many prompts, times 'n'", "max_prompts", limits)
+
+
+def _count_prompts(value: object) -> int:
+    """A list of token ids is one prompt."""
+    return len(value) if isinstance(value, list) and value and type(value[0]) is not int else 1
