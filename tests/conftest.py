@@ -1,8 +1,30 @@
 import pytest
 
-from models import make_tiny_model
+from models import SMOLLM, make_tiny_model
+from servers import Server, write_config
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return make_tiny_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    """The tiny model with room for a request that outlasts a test."""
+    return make_tiny_model(tmp_path_factory.mktemp("models") / "long", max_length=32768)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, long_model):
+    folder = tmp_path_factory.mktemp("tiny")
+    with Server(folder, write_config(folder / "tiny.yaml", long_model)) as server:
+        yield server.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def smollm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm")
+    config = write_config(folder / "smollm.yaml", SMOLLM, "smollm2", max_model_len=2048)
+    with Server(folder, config) as server:
+        yield server.wait_ready()

@@ -2,9 +2,10 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tsvllm import __version__
+from tsvllm.config.options import FLAG
 from tsvllm.deploy import commands as deploy
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import commands as measure
@@ -18,18 +19,35 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="tsvllm", description="Serve any vLLM model through TorchServe, with the OpenAI API."
     )
     parser.add_argument("--version", action="version", version=f"tsvllm {__version__}")
-    parser.set_defaults(takes_vllm_options=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for group in (deploy, measure, triton):
         group.add_commands(commands)
-    args, rest = parser.parse_known_args(argv)
-    if rest and not args.takes_vllm_options:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    args.vllm_options = rest
+    words = list(sys.argv[1:] if argv is None else argv)
+    vllm_options: list[str] = []
+    command = commands.choices.get(words[0]) if words else None
+    if command and command.get_default("takes_vllm_options"):
+        words, vllm_options = _split(words, command._option_string_actions)
+    args = parser.parse_args(words)
+    args.vllm_options = vllm_options
     try:
         return args.run(args)
-    except TsvllmError as error:
+    except (TsvllmError, OSError) as error:
         print(f"tsvllm: {error}", file=sys.stderr)
-        return error.exit_code
+        return getattr(error, "exit_code", 1)
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _split(words: list[str], own_flags: Collection[str]) -> tuple[list[str], list[str]]:
+    """Parts ours from vLLM's. Left to argparse, an unknown flag's value would become a target."""
+    ours: list[str] = []
+    theirs: list[str] = []
+    side = ours
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if FLAG.fullmatch(flag):
+            side = ours if flag.replace("_", "-") in own_flags else theirs
+            side.append(flag.replace("_", "-") + equals + value if side is ours else word)
+        else:
+            side.append(word)
+    return ours, theirs

@@ -37,14 +37,14 @@ _SHORT = {
     "sc": "speculative_config",
     "asc": "api_server_count",
 }
-_FLAG = re.compile(r"--?[A-Za-z]\S*")
+FLAG = re.compile(r"--?[A-Za-z]\S*")
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
     groups: list[tuple[str, list[str]]] = []
     for word in words:
         flag, equals, value = re.sub(r"^-O([0-3])$", r"-O=\1", word).partition("=")
-        if _FLAG.fullmatch(flag):
+        if FLAG.fullmatch(flag):
             groups.append((flag, [value] if equals else []))
         elif groups:
             groups[-1][1].append(word)

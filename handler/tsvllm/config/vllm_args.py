@@ -151,7 +151,9 @@ def command_line(config: Config) -> list[str]:
     words = []
     for key, value in effective_options(config).items():
         if key not in actions:
-            raise config.error(f"unknown vLLM option '{key}'. {nearest(key, actions)}", *ENGINE, key)
+            raise config.error(
+                f"unknown vLLM option '{key}'. {nearest(key, actions)}", *ENGINE, key
+            )
         try:
             option = _words(key, value, actions[key])
             _parser().parse_args(option)

@@ -1,0 +1,262 @@
+"""Starts real servers for the tests, and looks at their processes."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+START_TIMEOUT_S = 400
+# One engine process with one thread: it starts sooner, and many can share two cores.
+LEAN = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+SMALL_CACHE = {"kv_cache_memory_bytes": 256 * 1024**2, "gpu_memory_utilization": 0.05}
+
+
+def wait_for(condition, timeout_s=30, what=None):
+    """Returns the first true value. The limit is patience, never a target for speed."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, what() if what else "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+def free_ports(count=5):
+    """The first of `count` free ports in a row, below those that clients are given."""
+    while True:
+        first = random.SystemRandom().randrange(10000, 20000, 10)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+
+
+def write_config(path, model, name="tiny", top=None, handler=None, **engine):
+    options = {"model": str(model), "served_model_name": name, "dtype": "float32"}
+    handler = {"vllm_engine_config": options | SMALL_CACHE | engine} | (handler or {})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml.safe_dump((top or {}) | {"handler": handler}))
+    return path
+
+
+def tsvllm(*words, env=None, **options):
+    command = [BIN / "tsvllm", *map(str, words)]
+    environment = os.environ | LEAN | (env or {})
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=False, **options
+    )
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def assert_all_end(processes):
+    wait_for(lambda: not any(map(alive, processes)), 10, lambda: list(filter(alive, processes)))
+
+
+def events(response):
+    """The `data` of each event of a stream, parsed unless it is [DONE]."""
+    for line in response.iter_lines():
+        if line.startswith("data: "):
+            yield "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
+
+
+def endless(**fields):
+    """A completion that runs for far longer than a test waits."""
+    return {"prompt": "Once", "max_tokens": 30000, "ignore_eos": True} | fields
+
+
+class Endpoint:
+    """Anything that speaks the OpenAI API at `url`."""
+
+    def __init__(self, url, key=None, verify=True):
+        self.url, self.key = url, key
+        self.auth = {"authorization": f"Bearer {key}"} if key else {}
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(
+            base_url=url, headers=self.auth, timeout=120, verify=verify, limits=limits
+        )
+
+    @property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+
+    def get(self, path, **options):
+        return self.http.get(self.url + path, **options)
+
+    def post(self, path, body=None, **options):
+        return self.http.post(self.url + path, json=body, **options)
+
+    def stream(self, path, body):
+        return self.http.stream("POST", self.url + path, json=body | {"stream": True})
+
+    def complete(self, **fields):
+        body = {"prompt": "Once", "max_tokens": 4, "temperature": 0} | fields
+        return self.post("/v1/completions", body)
+
+    def health(self):
+        try:
+            return self.get("/health", timeout=10).status_code
+        except httpx.TransportError:
+            return None
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for sample in self.samples()
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+class Process(Endpoint):
+    """A server that is our child, as a context manager that ends it."""
+
+    def __init__(self, command, folder, port, env=None, key=None, scheme="http", verify=True):
+        super().__init__(f"{scheme}://127.0.0.1:{port}", key, verify)
+        self.port, self.folder = port, folder
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "output.txt").open("w") as output:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=folder,
+                env=os.environ | LEAN | (env or {}),
+                stdout=output,
+                stderr=output,
+            )
+
+    @property
+    def output(self):
+        return (self.folder / "output.txt").read_text()
+
+    def wait_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.output[-3000:]
+            return self.health() == 200
+
+        wait_for(ready, START_TIMEOUT_S, lambda: self.output[-3000:])
+        return self
+
+    def family(self):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def named(self, fragment):
+        found = []
+        for process in self.family():
+            with suppress(psutil.Error):
+                found += [process] if fragment in " ".join(process.cmdline()) else []
+        return found
+
+    @property
+    def engine(self):
+        [engine] = self.named("VLLM::EngineCore")
+        return engine
+
+    @property
+    def worker(self):
+        [worker] = self.named("model_service_worker.py")
+        return worker
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        family = self.family() if self.process.poll() is None else []
+        self.process.send_signal(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        self.process.kill()
+        self.process.wait()
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        self.http.close()
+
+
+class Server(Process):
+    """`tsvllm serve`."""
+
+    def __init__(self, folder, *arguments, command=(BIN / "tsvllm", "serve"), **options):
+        port = free_ports()
+        self.config, self.state, self.grpc_port = arguments[0], folder / "state", port + 3
+        words = [*arguments, "--port", port, "--grpc-port", port + 3, "--state-dir", self.state]
+        super().__init__([*command, *words], folder, port, **options)
+        self.admin = Endpoint(f"http://127.0.0.1:{port + 1}", self.key)
+
+    @property
+    def log(self):
+        return (self.state / "logs" / "tsvllm.log").read_text()
+
+    def describe(self, name):
+        return self.admin.get(f"/models/{name}?customized=true").json()[0]["customizedMetadata"]
+
+
+_PEER = """
+import runpy, sys
+from pathlib import Path
+from tsvllm.config import load_config, vllm_args
+sys.argv[1:2] = vllm_args.command_line(load_config(Path(sys.argv[1])))
+runpy.run_module("vllm.entrypoints.launchers.api_server.entry", run_name="__main__")
+"""
+
+
+class Peer(Process):
+    """`vllm serve` on the same config."""
+
+    def __init__(self, folder, config, env=None):
+        port = free_ports(1)
+        command = [sys.executable, "-c", _PEER, config, "--host", "127.0.0.1", "--port", port]
+        super().__init__(command, folder, port, env)
+
+
+class Stock(Process):
+    """`torchserve --start`, run in `folder`, on ports of its own."""
+
+    def __init__(self, folder, *flags, properties="", env=None, prefix="", key=None):
+        port = free_ports()
+        self.grpc_port = port + 3
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tmp").mkdir()
+        ports = [
+            f"{name}_address=http://127.0.0.1:{port + offset}"
+            for offset, name in enumerate(["inference", "management", "metrics"])
+        ]
+        ports += [f"grpc_inference_port={port + 3}", f"grpc_management_port={port + 4}"]
+        (folder / "config.properties").write_text("\n".join([properties, *ports]))
+        # The worker's socket needs a short path; the pid file only a folder of its own.
+        self.env = {"TMPDIR": str(folder / "tmp"), "TEMP": str(folder / "tmp")} | (env or {})
+        command = [BIN / "torchserve", "--start", "--foreground", *flags]
+        super().__init__(command, folder, port, self.env, key)
+        self.root, self.url = self.url, self.url + prefix
+        self.admin = Endpoint(f"http://127.0.0.1:{port + 1}")
+
+    def stop(self):
+        command = [BIN / "torchserve", "--stop"]
+        subprocess.run(command, cwd=self.folder, env=os.environ | self.env, check=True)
