@@ -51,7 +51,7 @@ def snapshot(folder="repo"):
 
 
 def test_import_carries_engine_adapters_and_instances(triton):
-    engine = MODEL | {"max_model_len": 2048, "enable_lora": "true", "revision": "1.10"}
+    engine = MODEL | {"max_num_seqs": 64.0, "enable_lora": "true", "revision": "1.10"}
     write(
         {
             "repo/chat/config.pbtxt": 'name: "chat" backend: "vllm" # a comment\n'
@@ -113,6 +113,13 @@ def test_import_takes_the_version_that_triton_serves_and_finds_its_files(triton)
     )
     assert "weights: not imported" not in triton("import", "repo", "--out", "elsewhere")
     assert load_config(Path("elsewhere/m.yaml")).model == str(Path("repo/m/1/weights").resolve())
+
+
+def test_a_hub_id_is_not_taken_for_the_model_folder_of_that_name(triton, monkeypatch):
+    write({"repo/gpt2/config.pbtxt": VLLM, "repo/gpt2/1/model.json": {"model": "gpt2"}})
+    monkeypatch.chdir("repo")
+    triton("import", ".", "--out", "../out")
+    assert load_config(Path("../out/gpt2.yaml")).model == "gpt2"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -47,7 +47,7 @@ def test_sampling_parameters_replace_the_others():
         ({"text_input": "a", "sampling_parameters": {}}, "a string that holds JSON"),
         ({"text_input": "a", "sampling_parameters": "[]"}, "must hold a JSON object"),
         ({"text_input": "a", "sampling_parameters": "[" * 65 + "]" * 65}, "max_json_depth"),
-        ({"text_input": "a", "sampling_parameters": json.dumps([0] * 101)}, "max_json_values"),
+        ({"text_input": "a", "sampling_parameters": json.dumps([0] * 200)}, "max_json_values"),
         ({"text_input": "a", "messages": "[]"}, "exactly one of"),
         ({"messages": "[]"}, "at least one message"),
         ({"messages": '[{"role": "user"}]'}, r"'messages\[0\]'"),

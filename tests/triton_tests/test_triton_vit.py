@@ -8,8 +8,10 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from triton_server import ROOT, TRITON_VENV, run_triton
+from triton_server import TRITON_VENV, Triton
 from tritonclient.utils import InferenceServerException
+
+from servers import ROOT
 
 EXAMPLE = ROOT / "examples/triton_vit"
 MODEL = "google/vit-base-patch16-224"
@@ -22,8 +24,8 @@ def address(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vit")
     build = [TRITON_VENV / "bin/python", EXAMPLE / "build.py", folder / "repository"]
     subprocess.run([*build, "--backend-directory", folder], check=True)
-    with run_triton(folder / "repository", folder / "triton.log") as triton:
-        yield triton.url.removeprefix("http://")
+    with Triton(folder) as triton:
+        yield triton.wait_ready().url.removeprefix("http://")
     (folder / "repository/vit_onnx/1/model.onnx").unlink()  # 350 MB, and pytest keeps old runs
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from tsvllm.config import Limits
 from tsvllm.errors import RequestError
 from tsvllm.triton.tensors import EXTRAS, INPUTS, Tensor, Values
+from tsvllm.worker import guards
 
 _INPUTS = {tensor.name: tensor for tensor in INPUTS}
 _KINDS = {"STRING": (str, "a string"), "BOOL": (bool, "true or false")}
@@ -102,17 +103,11 @@ def _messages(chat: Any) -> list[dict[str, Any]]:
 
 def read_packed(text: str, name: str, limits: Limits) -> Any:
     """Parses JSON that came inside a string, where the limits on the body could not see it."""
-    value = _parse(text, f"'{name}'")
-    level, count = [value], 0
-    for _ in range(limits.max_json_depth + 1):
-        level = [node for node in level if isinstance(node, (dict, list))]
-        if not level:
-            return value
-        count += sum(map(len, level))
-        if count > limits.max_json_values:
-            raise RequestError(f"'{name}' holds too many values (limits.max_json_values)")
-        level = [x for node in level for x in (node.values() if isinstance(node, dict) else node)]
-    raise RequestError(f"'{name}' is nested too deeply (limits.max_json_depth)")
+    try:
+        guards.parse_json(text.encode(), limits)
+    except RequestError as error:
+        raise RequestError(f"'{name}': {error}") from None
+    return _parse(text, f"'{name}'")
 
 
 def _parse(text: str | bytes, what: str) -> Any:

@@ -19,13 +19,17 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}")
 _OUR_OPTIONS = {"lora_modules", "chat_template", "chat_template_content_format"}
 _OUR_OPTIONS |= {"default_chat_template_kwargs"}
 _OUR_LIMITS = {"max_in_flight", "request_timeout_s", "drain_timeout_s", "max_n"}
-_OUR_LIMITS |= {"max_json_depth", "max_json_values"}
+_OUR_LIMITS |= {"max_json_depth", "max_json_objects", "max_json_values"}
 # These have one legal value, which only says how TorchServe must run the handler.
 _FIXED_KEYS = ("asyncCommunication", "batchSize")
 
 
 def default_name(config: Config) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]+", "_", config.served_names[0]).strip("_.-")[:200] or "model"
+    """The name that `tsvllm serve` gives too, so that a client calls both alike."""
+    name = config.served_names[0]
+    folder = None if config.engine.get("served_model_name") else config.find(name)
+    words = re.split(r"[^A-Za-z0-9_.-]+|\.{2,}", folder.name if folder else name)
+    return "-".join(words).strip("-._")[:200] or "model"
 
 
 def export(config: Config, root: Path, form: str, name: str) -> list[str]:

@@ -157,6 +157,8 @@ class _Importer:
                 raise ConfigError(f"'{key}' is set twice, in two spellings", where=str(path))
             elif key in vllm_args.PATH_OPTIONS and isinstance(value, str):
                 engine[key] = self.locate(value, path)
+            elif isinstance(value, float) and value.is_integer():
+                engine[key] = int(value)  # vLLM takes 2048.0 as a keyword, but not as an option
             else:
                 engine[key] = option_value(key, value)
         if known is None:
