@@ -1,3 +1,6 @@
+import http.server
+import threading
+
 import pytest
 
 from models import SMOLLM, make_tiny_model
@@ -28,3 +31,19 @@ def smollm(tmp_path_factory):
     config = write_config(folder / "smollm.yaml", SMOLLM, "smollm2", max_model_len=2048)
     with Server(folder, config) as server:
         yield server.wait_ready()
+
+
+@pytest.fixture
+def website():
+    """A server of our own that notes each visit."""
+    visits = []
+
+    class Note(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            visits.append(self.path)
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Note) as site:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{site.server_port}", visits
+        site.shutdown()

@@ -7,6 +7,18 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_3_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "torch_dtype": "bfloat16",
+}
 
 
 def make_tiny_model(folder: Path, max_length=4096, seed=0) -> Path:
@@ -45,4 +57,53 @@ def make_tiny_model(folder: Path, max_length=4096, seed=0) -> Path:
     weights = {k: torch.randn(rows, width, generator=random) * 0.2 for k, rows in matrices.items()}
     weights |= {name: torch.ones(width) for name in norms}
     save_file({f"{k}.weight": v for k, v in weights.items()}, folder / "model.safetensors")
+    return folder
+
+
+def make_adapter(folder: Path, width, layers, seed=0) -> Path:
+    """A LoRA adapter with seeded random weights on each layer's output projection."""
+    import torch
+    from safetensors.torch import save_file
+
+    folder.mkdir(parents=True)
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    random = torch.Generator().manual_seed(seed)
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{part}.weight": 0.2
+        * torch.randn(shape, generator=random)
+        for layer in range(layers)
+        for part, shape in (("A", (8, width)), ("B", (width, 8)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    return folder
+
+
+def make_thinking_tokenizer(folder: Path) -> Path:
+    """SmolLM2's tokenizer, with two idle special tokens renamed for vLLM's reasoning parser."""
+    source = Path(snapshot_download(SMOLLM, allow_patterns=["tokenizer*.json"]))
+    folder.mkdir(parents=True)
+    for file in source.glob("tokenizer*.json"):
+        text = file.read_text().replace("<repo_name>", "<think>").replace("<reponame>", "</think>")
+        (folder / file.name).write_text(text)
+    return folder
+
+
+def make_compiled_folder(folder: Path, files=("prefill", "decoder_batch_4"), **changes) -> Path:
+    """What Rebellions' compiler leaves behind, with stand-ins for the compiled graphs."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(LLAMA_3_8B))
+    compiled = {
+        "cls_name": "RBLNLlamaForCausalLMConfig",
+        "_compile_cfgs": [{"compiled_model_name": name} for name in files],
+        "batch_size": 4,
+        "max_seq_len": 8192,
+        "kvcache_block_size": 8192,
+        "kvcache_num_blocks": 4,
+        "prefill_chunk_size": 128,
+        "num_devices": 4,
+    }
+    (folder / "rbln_config.json").write_text(json.dumps(compiled | changes))
+    for name in files:
+        (folder / f"{name}.rbln").write_text("graph")
     return folder

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -85,7 +86,7 @@ def events(response):
 
 def endless(**fields):
     """A completion that runs for far longer than a test waits."""
-    return {"prompt": "Once", "max_tokens": 30000, "ignore_eos": True} | fields
+    return {"prompt": "Once", "max_tokens": 30000, "ignore_eos": True, "temperature": 0} | fields
 
 
 class Endpoint:
@@ -243,15 +244,15 @@ class Stock(Process):
         port = free_ports()
         self.grpc_port = port + 3
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tmp").mkdir()
         ports = [
             f"{name}_address=http://127.0.0.1:{port + offset}"
             for offset, name in enumerate(["inference", "management", "metrics"])
         ]
         ports += [f"grpc_inference_port={port + 3}", f"grpc_management_port={port + 4}"]
         (folder / "config.properties").write_text("\n".join([properties, *ports]))
-        # The worker's socket needs a short path; the pid file only a folder of its own.
-        self.env = {"TMPDIR": str(folder / "tmp"), "TEMP": str(folder / "tmp")} | (env or {})
+        # The pid file and the sockets need a folder of their own, with a short path.
+        self.temp = tempfile.TemporaryDirectory()
+        self.env = {"TMPDIR": self.temp.name, "TEMP": self.temp.name} | (env or {})
         command = [BIN / "torchserve", "--start", "--foreground", *flags]
         super().__init__(command, folder, port, self.env, key)
         self.root, self.url = self.url, self.url + prefix
@@ -260,3 +261,20 @@ class Stock(Process):
     def stop(self):
         command = [BIN / "torchserve", "--stop"]
         subprocess.run(command, cwd=self.folder, env=os.environ | self.env, check=True)
+
+
+def connect(server, body, path="/v1/completions", headers="", receive_buffer=None):
+    """Sends a request on a bare socket, and leaves the reply unread."""
+    data = json.dumps(body).encode()
+    client = socket.socket()
+    if receive_buffer:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+    client.settimeout(60)
+    client.connect(("127.0.0.1", server.port))
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n{headers}\r\n"
+    client.sendall(head.encode() + data)
+    return client
+
+
+def wait_for_metric(server, name, value, timeout_s=15):
+    wait_for(lambda: server.metric(name) == value, timeout_s, lambda: (name, server.metric(name)))

@@ -1,0 +1,5 @@
+handler:
+  vllm_engine_config:
+    model: sentence-transformers/all-MiniLM-L6-v2
+    served_model_name: [embedder]
+    gpu_memory_utilization: 0.1

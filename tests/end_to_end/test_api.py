@@ -1,0 +1,248 @@
+"""What a client sees, on both the root routes and TorchServe's own."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import grpc
+import httpx
+import openai
+import pytest
+
+import grpc_client
+from servers import (
+    ROOT,
+    Server,
+    connect,
+    endless,
+    events,
+    wait_for,
+    wait_for_metric,
+)
+
+PREFIX = "/predictions/tiny/1.0"
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+COMPLETION = {"prompt": "Hi", "max_tokens": 3}
+KOREAN = "안녕하세요, 한국어로 답해 주세요 🙂"
+
+
+def test_a_newcomer_runs_one_script_and_chats(tmp_path):
+    with Server(tmp_path, "--max-num-seqs=4", command=[ROOT / "scripts" / "serve"]) as server:
+        server.wait_ready()
+        [curl] = wait_for(lambda: re.findall(r"^curl .*", server.output, re.MULTILINE))
+        pasted = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
+        assert json.loads(pasted)["choices"][0]["message"]["content"]
+        assert str(server.state) in server.output
+        assert server.describe("smollm2")["engine"]["max_num_seqs"] == 4
+
+        chat = server.openai.chat.completions.create
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        answer = chat(model="smollm2", messages=question, max_tokens=10, temperature=0)
+        assert "Paris" in answer.choices[0].message.content
+
+        request = {"model": "smollm2", "messages": [{"role": "user", "content": KOREAN}]}
+        request["extra_body"] = {"structured_outputs": {"choice": ["네, 좋아요 🙂"]}}
+        assert chat(**request).choices[0].message.content == "네, 좋아요 🙂"
+        pieces = [chunk.choices[0].delta.content or "" for chunk in chat(**request, stream=True)]
+        assert "".join(pieces) == "네, 좋아요 🙂"
+
+
+@pytest.mark.parametrize("prefix", ["", PREFIX])
+def test_every_route_answers(tiny, prefix):
+    assert tiny.get(f"{prefix}/v1/models").json()["data"][0]["id"] == "tiny"
+    assert tiny.get(f"{prefix}/health").status_code == 200
+    assert tiny.get(f"{prefix}/version").json()["version"].startswith("0.3")
+    assert "vllm:num_requests_running" in tiny.get(f"{prefix}/metrics").text
+    tokens = tiny.post(f"{prefix}/tokenize", {"prompt": KOREAN}).json()["tokens"]
+    assert tiny.post(f"{prefix}/detokenize", {"tokens": tokens}).json()["prompt"] == KOREAN
+    client = tiny.openai.with_options(base_url=f"{tiny.url}{prefix}/v1")
+    assert client.completions.create(model="tiny", **COMPLETION).usage.completion_tokens == 3
+    stream = client.responses.create(model="tiny", input="Hi", max_output_tokens=3, stream=True)
+    assert next(event.type for event in stream) == "response.created"
+    message = tiny.post(f"{prefix}/v1/messages", CHAT | {"model": "tiny"}).json()
+    assert message["usage"]["output_tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/predictions/tiny", "/predictions/tiny/1.0", "/invocations", "/models/tiny/invoke"),
+        *("/tiny/predict", "/v1/models/tiny:predict", "/v2/models/tiny/infer"),
+    ],
+)
+def test_a_request_with_no_path_goes_by_its_body(tiny, path):
+    assert tiny.post(path, CHAT).json()["object"] == "chat.completion"
+    assert tiny.post(path, COMPLETION).json()["object"] == "text_completion"
+    assert "'messages' or 'prompt'" in tiny.post(path, {}).json()["error"]["message"]
+
+
+def test_the_payload_may_be_a_form_field(tiny):
+    for form in ({"data": {"body": json.dumps(CHAT)}}, {"files": {"data": json.dumps(CHAT)}}):
+        assert tiny.http.post("/predictions/tiny", **form).json()["object"] == "chat.completion"
+
+
+def test_grpc(tiny):
+    assert json.loads(grpc_client.predict(tiny.grpc_port, "tiny", CHAT))["usage"]["total_tokens"]
+    streamed = COMPLETION | {"stream": True}
+    assert grpc_client.predict(tiny.grpc_port, "tiny", streamed).endswith(b"[DONE]\n\n")
+    assert len(list(grpc_client.stream(tiny.grpc_port, "tiny", streamed))) > 1
+    with pytest.raises(grpc.RpcError, match="'messages' or 'prompt'"):
+        grpc_client.predict(tiny.grpc_port, "tiny", {})
+
+
+def test_management_and_metrics_ports(tiny):
+    assert tiny.admin.get("/models").json()["models"] == [{"modelName": "tiny", "modelUrl": "tiny"}]
+    described = tiny.describe("tiny")
+    assert (described["state"], described["engine"]["max_model_len"]) == ("ready", 32768)
+    assert tiny.get("/ping").json() == {"status": "Healthy"}
+    assert "openapi" in tiny.get("/api-description").json()
+    tiny.complete()
+    page = f"http://127.0.0.1:{tiny.port + 2}/metrics"
+    wait_for(lambda: 'HandlerTime{ModelName="tiny"' in httpx.get(page).text)
+    assert 'ts_inference_requests_total{model_name="tiny"' in httpx.get(page).text
+
+
+def test_one_scrape_has_vllms_series_and_ours(tiny):
+    labels = {"route": "/v1/completions", "status": "200"}
+    before = tiny.metric("tsvllm_requests_total", **labels)
+    for _ in range(2):
+        usage = tiny.complete(prompt="cache me " * 300).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= 512
+    assert tiny.metric("tsvllm_requests_total", **labels) == before + 2
+    assert {sample.name for sample in tiny.samples()} >= {
+        *("vllm:num_requests_waiting", "vllm:time_to_first_token_seconds_count"),
+        *("vllm:request_time_per_output_token_seconds_count", "vllm:kv_cache_usage_perc"),
+        *("vllm:prefix_cache_hits_total", "tsvllm_refusals_total", "tsvllm_cancels_total"),
+        *("tsvllm_engine_rebuilds_total", "tsvllm_worker_deaths_total"),
+    }
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", f"{PREFIX}/v1/completions"])
+def test_plain_curl_is_understood(tiny, path):
+    body = json.dumps({"prompt": "a=b & 100% c+d", "max_tokens": 1, "echo": True})
+    reply = subprocess.run(
+        ["curl", "-s", tiny.url + path, "-d", body], capture_output=True, check=True
+    )
+    assert json.loads(reply.stdout)["choices"][0]["text"].startswith("a=b & 100% c+d")
+
+
+def test_method_and_query_reach_the_handler(tiny):
+    reply = tiny.get("/v1/completions")
+    assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
+    assert tiny.get("/v1/responses/resp_1").status_code == 404
+    assert "starting_after" in tiny.get("/v1/responses/resp_1?starting_after=x").text
+
+
+def test_a_route_that_the_model_lacks_is_named(tiny):
+    reply = tiny.post("/v1/embeddings", {"input": "Hi"})
+    assert reply.status_code == 404
+    assert "cannot serve /v1/embeddings" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_larger_than_torchserves_limit_arrives(tiny, stream):
+    prompts = ["x" * 8 + " " * 30000] * 230
+    reply = tiny.complete(prompt=prompts, echo=True, max_tokens=1, stream=stream)
+    assert len(reply.content) > 6_553_500
+    chunks = list(events(reply))[:-1] if stream else [reply.json()]
+    assert sum(len(chunk["choices"]) for chunk in chunks) == 230
+
+
+def test_bad_requests_harm_no_running_one_and_no_idle_connection(tiny):
+    def run(index):
+        with tiny.stream("/v1/completions", endless(max_tokens=800, temperature=0, prompt=str(index))) as reply:
+            return list(events(reply))
+
+    patient = httpx.Limits(keepalive_expiry=None)
+    with httpx.Client(base_url=tiny.url, limits=patient) as idle, ThreadPoolExecutor(16) as pool:
+        connection = idle.get("/version").extensions["network_stream"]
+        running = [pool.submit(run, index) for index in range(16)]
+        wait_for_metric(tiny, "tsvllm_in_flight", 16)
+        for body in (b"{", b"", b"[]", b'{"prompt": 5}', b"\xff", b'{"prompt": "\\ud800"}'):
+            assert tiny.http.post("/v1/completions", content=body).status_code == 400
+        assert tiny.complete(prompt="word " * 40000, stream=True).status_code == 400
+        assert tiny.complete(model="other").status_code == 404
+        assert tiny.get("/v1/nothing").json()["error"]["code"] == 404
+        for result in running:
+            *_, last, done = result.result()
+            assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+        assert idle.get("/version").extensions["network_stream"] is connection
+    assert tiny.admin.get("/tsvllm/status").json()["models"][0]["workers"][0]["open"] == 0
+
+
+def test_pipelined_requests_are_answered_in_order(tiny):
+    with connect(tiny, endless(max_tokens=200)) as client:
+        client.sendall(b"GET /version HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n")
+        replies = client.makefile("rb").read()
+    assert 0 < replies.index(b"text_completion") < replies.index(b'{"version"')
+
+
+@pytest.mark.parametrize("head", [b"GET /%zz HTTP/1.1", b"GET /" + b"a" * 9000, b"\x16\x03\x01 x"])
+def test_broken_http_gets_400(tiny, head):
+    with socket.create_connection(("127.0.0.1", tiny.port), 30) as client:
+        client.sendall(head + b"\r\nHost: x\r\n\r\n")
+        assert client.recv(100).startswith(b"HTTP/1.1 400")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"stream": True}, {}, {"stream": True, "logprobs": 1}, {"logprobs": 1}],
+    ids=["fast stream", "fast whole", "vllm stream", "vllm whole"],
+)
+def test_the_engine_drops_the_request_of_a_client_that_leaves(tiny, fields):
+    before = tiny.metric("tsvllm_cancels_total")
+    finished = tiny.metric("vllm:request_generation_tokens_sum")
+    with connect(tiny, endless(**fields)):
+        wait_for_metric(tiny, "vllm:num_requests_running", 1)
+    assert_engine_is_idle(tiny)
+    assert tiny.metric("tsvllm_cancels_total") == before + 1
+    assert tiny.metric("vllm:request_generation_tokens_sum") < finished + endless()["max_tokens"]
+
+
+def assert_engine_is_idle(server):
+    """vLLM's gauges move only with a step, so a request of our own makes one."""
+
+    def idle():
+        server.complete(max_tokens=1)
+        return not any(server.metric(f"vllm:num_requests_{s}") for s in ("running", "waiting"))
+
+    wait_for_metric(server, "tsvllm_in_flight", 0, 5)
+    wait_for(idle, 5)
+
+
+def test_queued_requests_are_dropped_too(tiny):
+    with ExitStack() as clients:
+        for _ in range(2):
+            clients.enter_context(connect(tiny, endless(n=100, temperature=0.5)))
+        wait_for(lambda: tiny.metric("vllm:num_requests_waiting") > 0)
+    assert_engine_is_idle(tiny)
+
+
+def test_a_grpc_client_that_leaves_is_dropped(tiny):
+    stream = grpc_client.stream(tiny.grpc_port, "tiny", endless(stream=True))
+    next(stream)
+    stream.close()
+    assert_engine_is_idle(tiny)
+
+
+def test_the_openai_client_sees_errors_as_its_own(tiny):
+    with pytest.raises(openai.NotFoundError, match="does not exist"):
+        tiny.openai.completions.create(model="other", prompt="Hi")
+
+
+def test_vllms_own_benchmark_runs_unchanged(tiny, long_model):
+    run = "import sys; from vllm.benchmarks import serve; import vllm.utils.argparse_utils as a; "
+    run += "p = a.FlexibleArgumentParser(); serve.add_cli_args(p); serve.main(p.parse_args())"
+    options = ["--base-url", tiny.url, "--model", "tiny", "--tokenizer", str(long_model)]
+    options += ["--random-input-len=256", "--random-output-len=16", "--num-prompts=32"]
+    result = subprocess.run(
+        [sys.executable, "-c", run, *options, "--max-concurrency=16"],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert re.search(r"Successful requests:\s+32\b", result.stdout), result.stderr[-2000:]

@@ -1,0 +1,143 @@
+"""The same requests to `vllm serve` and to us, on the newest and the oldest vLLM that run here."""
+
+import json
+import random
+import re
+
+import pytest
+
+from parity import comparable
+from servers import ROOT, Peer, Server, write_config
+
+WORDS = ["the", "a", " 한국어", "🙂", '"', "\\", "\n", " and", "\u2028", "e", "</s>", "\x00"]
+CHAT = {"messages": [{"role": "user", "content": "안녕"}], "max_tokens": 5, "temperature": 0}
+TEXT = {"prompt": "Once upon", "max_tokens": 5, "temperature": 0}
+OLDEST = ROOT / ".venv-vllm-oldest"
+
+
+@pytest.fixture(scope="module", params=["installed", "oldest"])
+def pair(request, tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("parity")
+    config = write_config(folder / "tiny.yaml", tiny_model, max_model_len=512)
+    env = {"PYTHONPATH": str(OLDEST)} if request.param == "oldest" else {}
+    with (
+        Server(folder / "ours", config, env=env) as ours,
+        Peer(folder / "peer", config, env) as peer,
+    ):
+        ours.wait_ready()
+        if request.param == "oldest":
+            assert ours.get("/version").json()["version"].startswith("0.30"), "run scripts/test"
+        yield ours, peer.wait_ready()
+
+
+GOOD = [
+    ("/v1/completions", TEXT),
+    ("/v1/completions", TEXT | {"prompt": ["a", "b"], "logprobs": 2, "echo": True}),
+    ("/v1/completions", TEXT | {"request_id": "mine", "return_token_ids": True}),
+    ("/v1/chat/completions", CHAT),
+    ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 2, "unheard_of": 1}),
+    ("/v1/messages", CHAT | {"model": "tiny"}),
+    ("/v1/responses", {"input": "Hi", "max_output_tokens": 5, "temperature": 0}),
+]
+BAD = [
+    ("/v1/completions", TEXT | {"prompt": "word " * 600}),
+    ("/v1/completions", TEXT | {"max_tokens": "many"}),
+    ("/v1/completions", TEXT | {"max_tokens": 600}),
+    ("/v1/completions", TEXT | {"temperature": -1}),
+    ("/v1/completions", TEXT | {"prompt": ""}),
+    ("/v1/completions", TEXT | {"prompt": [99999999]}),
+    ("/v1/completions", TEXT | {"model": "other"}),
+    ("/v1/completions", TEXT | {"logit_bias": {"x": 1}}),
+    ("/v1/chat/completions", CHAT | {"messages": "Hi"}),
+    ("/v1/chat/completions", CHAT | {"model": "other"}),
+    ("/v1/chat/completions", CHAT | {"response_format": {"type": "json_schema"}}),
+    ("/v1/chat/completions", {}),
+    ("/v1/messages", CHAT | {"model": "other"}),
+    ("/v1/responses", {"input": "word " * 600}),
+]
+
+
+def both(pair, path, **options):
+    return [comparable(server.http.post(path, **options)) for server in pair]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_replies_and_errors_are_the_same(pair, stream):
+    for path, body in GOOD + BAD:
+        ours, theirs = both(pair, path, json=body | {"stream": stream})
+        assert ours == theirs, (path, body)
+        assert (ours.status == 200) == ((path, body) in GOOD) or stream, (path, body)
+
+
+def test_other_routes_are_the_same(pair):
+    for path, body in [
+        ("/tokenize", CHAT),
+        ("/detokenize", {"tokens": [5, 900]}),
+        ("/tokenize", {}),
+    ]:
+        ours, theirs = both(pair, path, json=body)
+        assert ours == theirs, path
+    for path in ("/v1/models", "/version", "/health"):
+        ours, theirs = (comparable(server.get(path)) for server in pair)
+        assert ours == theirs, path
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b'{"prompt": "a",}', b"\xff\xfe\xfd"])
+def test_broken_bodies_get_the_same_error(pair, body):
+    headers = {"content-type": "application/json"}
+    ours, theirs = both(pair, "/v1/completions", content=body, headers=headers)
+    assert ours == theirs
+    assert ours.status == 400
+
+
+def random_request(rng):
+    text = "".join(rng.choices(WORDS, k=rng.randint(1, 8)))
+    body = {"max_tokens": rng.choice([1, 2, 3, 20, 60]), "stream": rng.random() < 0.85}
+    body |= rng.choice([{"temperature": 0}, {"temperature": 1.5, "seed": rng.randrange(99)}])
+    # Ids from 3 to 300 are special tokens and bare bytes: pieces of characters, quotes, controls.
+    odd_tokens = {str(rng.randrange(3, 300)): 100 for _ in range(12)}
+    optional = {
+        "stop": [rng.choice(["e", "in", "ing ", "tion"])],
+        "include_stop_str_in_output": True,
+        "skip_special_tokens": False,
+        "min_tokens": 1,
+        "top_k": 40,
+        "repetition_penalty": 1.2,
+        "logit_bias": rng.choice([odd_tokens, odd_tokens, {"2": 12}]),
+        "request_id": 'a"text":"b',
+    }
+    if body["stream"]:
+        optional["stream_options"] = {"include_usage": True}
+    body |= {key: value for key, value in optional.items() if rng.random() < 0.35}
+    if rng.random() < 0.5:
+        return "/v1/completions", body | {"prompt": text}
+    return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]}
+
+
+def test_the_fast_path_equals_vllm_on_random_requests(pair):
+    rng = random.Random(7)
+    before = pair[0].metric("tsvllm_fast_path_requests_total")
+    for _ in range(120):
+        path, body = random_request(rng)
+        ours, theirs = both(pair, path, json=body)
+        assert ours == theirs, body
+        assert ours.status == 200
+    assert pair[0].metric("tsvllm_fast_path_requests_total") == before + 120
+
+
+def test_a_fast_event_is_byte_for_byte_vllms(pair):
+    def shapes(server, path, body):
+        reply = server.post(path, body | {"stream": True, "max_tokens": 100, "request_id": "x"})
+        text = re.sub(r'"created":\d+', "", reply.text)
+        return set(re.sub(r'"(text|content)":"(?:[^"\\]|\\.)*"', r"\1", text).split("\n\n"))
+
+    for path, body in (("/v1/completions", TEXT), ("/v1/chat/completions", CHAT)):
+        assert shapes(pair[0], path, body) == shapes(pair[1], path, body)
+
+
+@pytest.mark.parametrize("extra", [{"logprobs": 0}, {"n": 2, "temperature": 1}, {"unheard_of": 1}])
+def test_an_unknown_option_takes_vllms_path(pair, extra):
+    before = pair[0].metric("tsvllm_fast_path_requests_total")
+    reply = pair[0].post("/v1/completions", TEXT | {"stream": True} | extra)
+    assert json.loads(reply.text.split("\n")[0][6:])["choices"]
+    assert pair[0].metric("tsvllm_fast_path_requests_total") == before

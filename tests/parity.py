@@ -1,0 +1,65 @@
+"""Reduces a reply to what two servers must agree on."""
+
+import re
+from typing import NamedTuple
+
+from servers import events
+
+_BY_CHANCE = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "signature"}
+# Cached counts depend on which requests came before.
+_BY_HISTORY = {"prompt_tokens_details", "input_tokens_details", "cache_read_input_tokens"}
+_DELTA_TEXT = ("text", "content", "delta", "reasoning", "arguments")
+_DELTA_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset", "token_ids", "content")
+
+
+class Comparable(NamedTuple):
+    status: int
+    content_type: str | None
+    body: object
+
+
+def comparable(reply):
+    content_type = reply.headers.get("content-type")
+    if "event-stream" in (content_type or ""):
+        body = _merged([_steady(event) for event in events(reply)])
+    else:
+        body = _steady(reply.json()) if "json" in (content_type or "") else reply.text
+    return Comparable(reply.status_code, content_type, body)
+
+
+def _steady(value):
+    if isinstance(value, dict):
+        skipped = _BY_CHANCE | _BY_HISTORY | {"sequence_number"}
+        return {key: _steady(item) for key, item in value.items() if key not in skipped}
+    if isinstance(value, list):
+        return [_steady(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"0x[0-9a-f]{6,}", "0x", value)
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def _merged(stream):
+    """vLLM joins tokens into one event when it falls behind, so where events part is chance."""
+    merged = {}
+    for event in stream:
+        choices = event.get("choices") if isinstance(event, dict) else None
+        if choices:
+            kind = f"choice {choices[0]['index']}"
+        else:
+            kind = event.get("type", "other") if isinstance(event, dict) else event
+        part = event | {"choices": choices[0]} if choices else event
+        merged[kind] = _join(merged.get(kind), part, None)
+    return dict(sorted(merged.items()))
+
+
+def _join(earlier, later, key):
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {
+            name: _join(earlier.get(name), item, name) for name, item in later.items()
+        }
+    if earlier and later and key == "tool_calls":
+        return [_join(earlier[0], later[0], None)]
+    grows = _DELTA_TEXT if isinstance(later, str) else _DELTA_LISTS
+    if key in grows and type(earlier) is type(later) and later is not None:
+        return earlier + later
+    return earlier if later is None else later

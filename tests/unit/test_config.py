@@ -1,0 +1,152 @@
+import codecs
+import random
+import subprocess
+import sys
+
+import pytest
+
+from servers import ROOT
+from tsvllm.config import dump_config, load_config, load_target
+from tsvllm.config.options import parse_options
+from tsvllm.errors import ConfigError
+
+CLEAN = """\
+minWorkers: 1
+maxWorkers: 2
+asyncCommunication: true
+handler:
+  limits:
+    max_in_flight: 8
+  vllm_engine_config:
+    model: 내 모델/v 1
+    served_model_name: [one]
+    max_model_len: 4096
+    gpu_memory_utilization: 0.5
+    enforce_eager: true
+"""
+HABITS = [
+    ("\n", "\r\n"),
+    ("4096", '"4096"'),
+    ("0.5", "'0.5'"),
+    (": 8", ': "8"'),
+    ("Communication: true", "Communication: yes"),
+    ("eager: true", 'eager: "True"'),
+    ("[one]", "one"),
+    ("max_model_len", "max-model-len"),
+    ("max_in_flight", "max-in-flight"),
+    ("vllm_engine_config", "vllm-engine-config"),
+    ("minWorkers", "---\n# a comment\nminWorkers"),
+]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **options):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(tmp_path / "c.yaml", **options)
+
+    return load
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_any_mix_of_habits_gives_the_clean_files_config(load, seed):
+    rng, text = random.Random(seed), CLEAN
+    for old, new in rng.sample(HABITS, rng.randint(1, len(HABITS))):
+        text = text.replace(old, new)
+    assert load(text.encode(rng.choice(ENCODINGS))) == load(CLEAN)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_a_damaged_file_is_refused_clearly_or_survives_a_round_trip(load, seed):
+    rng, data = random.Random(seed), bytearray(CLEAN.encode())
+    junk = [b"\t", b"[", b"{", b": ", b"\n", b"&a ", b"*a", b"!!", b"\xff", b"'", b"- ", b"~", b""]
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(data))
+        data[at : at + rng.randrange(4)] = rng.choice([*junk, codecs.BOM_UTF8])
+    try:
+        config = load(bytes(data))
+    except ConfigError as error:
+        assert "c.yaml" in str(error)
+    else:
+        assert load(dump_config(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (
+            "minWorkers",
+            "minWorker",
+            "c.yaml:1: unknown key 'minWorker'. The nearest valid key is 'minWorkers'",
+        ),
+        ("max_in_flight", "max_inflight", "c.yaml:6: .*'max_in_flight'"),
+        ("maxWorkers: 2", "maxWorkers: two", "c.yaml:2: 'maxWorkers' must be a whole number"),
+        ("    enforce", "\tenforce", "c.yaml:12: YAML does not allow a tab"),
+        ("enforce_eager: true", "max-model-len: 5", "c.yaml:12: .* is set twice; line 10"),
+        ("    enforce", "  enforce", "c.yaml:12: .*belongs under 'handler.vllm_engine_config'"),
+        ("enforce_eager: true", "maxWorkers: 1", "c.yaml:12: .*belongs at the top level"),
+        ("enforce_eager: true", "port: 8000", "c.yaml:12: .*inference_address"),
+        ("enforce_eager: true", "api_key: k", "c.yaml:12: .*VLLM_API_KEY"),
+        (
+            "Communication: true",
+            "Communication: false",
+            "c.yaml:3: asyncCommunication must be true",
+        ),
+        ("maxWorkers: 2", "batchSize: 4", "c.yaml:2: batchSize must be 1"),
+        ("    model: 내 모델/v 1\n", "", "no model"),
+        ("  limits:", "  format_version: 2\n  limits:", "c.yaml:5: .*format_version 1"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, old, new, said):
+    with pytest.raises(ConfigError, match=said):
+        load(CLEAN.replace(old, new))
+
+
+def test_paths_are_tried_beside_the_file_and_under_home(load, tmp_path, monkeypatch):
+    assert load(CLEAN).model == "내 모델/v 1"
+    (tmp_path / "내 모델" / "v 1").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for text in (CLEAN, CLEAN.replace("model: ", "model: ~/")):
+        assert load(text).model == str(tmp_path / "내 모델" / "v 1")
+
+
+def test_a_vllm_serve_config_is_a_target(load):
+    server = {}
+    config = load("model: a/b\nport: 9000\nmax-model-len: 99\n", server=server)
+    assert (config.engine, server) == ({"model": "a/b", "max_model_len": 99}, {"port": "9000"})
+
+
+def test_the_keys_of_torchserves_stock_vllm_examples_load(load):
+    config = load(
+        """
+        maxBatchDelay: 100
+        deviceType: "gpu"
+        handler:
+            model_path: "weights/base"
+            vllm_engine_config: {enable_lora: true, max_loras: 4, tensor_parallel_size: 4}
+            adapters: {summary: "weights/adapter"}
+        """
+    )
+    assert (config.model, config.adapters) == ("weights/base", {"summary": "weights/adapter"})
+    assert config.devices_per_worker == 4
+
+
+def test_vllms_options_go_on_top_of_the_file():
+    words = "--dtype half --max-model-len=99 --no-enable-prefix-caching -tp 2 -cc.mode 0"
+    config = load_target(str(ROOT / "model_config.yaml"), parse_options(words.split()))
+    assert (
+        config.engine.items()
+        >= {
+            "dtype": "half",
+            "max_model_len": 99,
+            "enable_prefix_caching": False,
+            "tensor_parallel_size": 2,
+        }.items()
+    )
+    assert config.engine["compilation_config"] == {"mode": 0}
+
+
+def test_the_command_line_imports_neither_torch_nor_vllm():
+    code = "import sys, tsvllm.cli; print({'torch', 'vllm'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,88 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from servers import tsvllm, write_config
+from tsvllm.config import load_config
+
+
+@pytest.fixture
+def package(tmp_path, tiny_model):
+    shutil.copytree(tiny_model, tmp_path / "my model")
+
+    def package(*options, name="org/tiny", expect=0, **settings):
+        write_config(tmp_path / "c.yaml", "my model", name, **settings)
+        result = tsvllm("package", "c.yaml", *options, cwd=tmp_path, env={"TMPDIR": str(tmp_path)})
+        assert result.returncode == expect, result.stderr
+        return result.stderr if expect else tmp_path / result.stdout.strip()
+
+    return package
+
+
+def listing(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+
+
+def test_weights_are_linked_however_large(package, tmp_path):
+    with (tmp_path / "my model" / "more.bin").open("wb") as sparse:
+        sparse.truncate(16 << 30)
+    folder = package("--version", "2.0")
+    assert folder == tmp_path / "model_store" / "org-tiny"
+    assert load_config(folder / "model_config.yaml").model == str(tmp_path / "my model")
+    assert sum(path.lstat().st_size for path in folder.rglob("*")) < 100_000
+    manifest = json.loads((folder / "MAR-INF" / "MANIFEST.json").read_text())["model"]
+    assert (manifest["modelVersion"], manifest["handler"]) == ("2.0", "openai_handler.py")
+
+
+def test_a_copy_stands_alone(package, tmp_path):
+    moved = package("--copy").rename(tmp_path / "elsewhere")
+    shutil.rmtree(tmp_path / "my model")
+    config = load_config(moved / "model_config.yaml")
+    assert (config.find(config.engine["model"]) / "model.safetensors").is_file()
+
+
+def test_torchserves_keys_are_filled_in(package):
+    folder = package(top={"minWorkers": 2}, tensor_parallel_size=2, pipeline_parallel_size=2)
+    keys = yaml.safe_load((folder / "model_config.yaml").read_text())
+    expected = {
+        "asyncCommunication": True,
+        "maxWorkers": 2,
+        "parallelType": "custom",
+        "parallelLevel": 4,
+    }
+    assert keys.items() >= expected.items()
+
+
+def test_packaging_again_leaves_no_stale_file_and_spares_what_is_linked(package, tmp_path):
+    (tmp_path / "extra.py").touch()
+    before = listing(tmp_path / "my model")
+    assert "extra.py" in listing(package("--extra-files", "extra.py"))
+    assert "extra.py" not in listing(package())
+    assert listing(tmp_path / "my model") == before
+    assert [path.name for path in (tmp_path / "model_store").iterdir()] == ["org-tiny"]
+
+
+def test_a_failure_leaves_the_earlier_folder_whole(package, tmp_path):
+    folder = package()
+    before = listing(folder.parent)
+    (tmp_path / "model_config.yaml").touch()
+    assert "clashes" in package("--extra-files", "model_config.yaml", expect=2)
+    assert listing(folder.parent) == before
+
+
+def test_it_deletes_nothing_that_it_did_not_make(package, tmp_path):
+    (tmp_path / "org-tiny").mkdir()  # where the archiver would stage, and empty unasked
+    (tmp_path / "org-tiny" / "mine").touch()
+    folder = package()
+    assert (tmp_path / "org-tiny" / "mine").exists()
+    (folder / "notes.txt").touch()
+    assert "notes.txt" in package(expect=2)
+    (tmp_path / "model_store" / "theirs").mkdir()
+    assert "did not make it" in package("--name", "theirs", expect=2)
+
+
+@pytest.mark.parametrize("option", ["--name=../up", "--name=a..b", "--version=a/b", "--name=한"])
+def test_an_illegal_name_is_refused(package, option):
+    assert "not legal" in package(option, expect=2)
