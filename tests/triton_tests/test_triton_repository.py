@@ -60,7 +60,7 @@ def test_import_carries_engine_adapters_and_instances(triton):
             "repo/chat/1/multi_lora.json": {"sql": "org/sql"},
         }
     )
-    assert triton("import", "repo") == "chat: wrote chat.yaml\n"
+    assert triton("import", "repo").endswith("chat: wrote chat.yaml\n")  # and no notes
     config = load_config(Path("chat.yaml"))
     assert config.engine == engine | {"enable_lora": True, "served_model_name": ["chat"]}
     assert config.adapters == {"sql": "org/sql"}
@@ -213,9 +213,9 @@ def test_damaged_files_are_imported_or_refused_by_name(capsys):
 def test_the_vllm_form_holds_final_values_that_vllm_takes(triton):
     from vllm import AsyncEngineArgs
 
-    write({"weights/config.json": {}, "sql/adapter_config.json": {}})
+    write({"weights/config.json": {}, "질의/adapter_config.json": {}})
     options = {"model": "weights", "max-model-len": "4k", "no_enable_prefix_caching": True}
-    write_config(options | {"tool_call_parser": "hermes"}, adapters={"sql": "sql"})
+    write_config(options | {"tool_call_parser": "hermes"}, adapters={"sql": "질의"})
     output = triton("export", "in.yaml", "repo", "--as", "vllm")
     engine = json.loads(Path("repo/m/1/model.json").read_text())
     assert engine == {
@@ -227,10 +227,11 @@ def test_the_vllm_form_holds_final_values_that_vllm_takes(triton):
     }
     assert AsyncEngineArgs(**engine).max_model_len == 4000
     adapters = json.loads(Path("repo/m/1/multi_lora.json").read_text())
-    assert adapters == {"sql": str(Path("sql").resolve())}
+    assert adapters == {"sql": str(Path("질의").resolve())}
     assert pbtxt.read(Path("repo/m/config.pbtxt"))["backend"] == "vllm"
     assert "tool_call_parser has no equivalent" in output
     assert "weights is not copied" in output
+    assert "질의 is not ASCII" in output
 
 
 def test_import_after_export_gives_the_same_settings(triton):

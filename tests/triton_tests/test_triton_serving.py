@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpc
 from generate_client import ASK_EXTRAS, KOREAN, events, generate, joined, post, sampling
-from triton_adapter import make_adapter
 from triton_server import Triton
 
+from models import make_adapter
 from servers import assert_all_end, wait_for, write_config
 from tsvllm.cli import main
 
@@ -30,7 +30,7 @@ everywhere = pytest.mark.parametrize("target", ["torchserve", "python", "ensembl
 @pytest.fixture(scope="module")
 def triton(long_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
-    make_adapter(folder / "adapter")
+    make_adapter(folder / "adapter", width=64, layers=1)
     engine = {"max_num_seqs": 16, "enable_log_requests": True}
     handlers = {
         "python": {"adapters": {"odd": "adapter"}, "limits": {"max_in_flight": MAX_IN_FLIGHT}},

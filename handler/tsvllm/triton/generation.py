@@ -87,7 +87,13 @@ class Generation:
             if len(images) > most:
                 raise RequestError(f"'image' takes at most {most} images, not {len(images)}")
             prompt["multi_modal_data"] = {"image": await asyncio.to_thread(_decode, images)}
-        (rendered,) = await self.engine.renderer.render_cmpl_async([prompt])
+        try:
+            (rendered,) = await self.engine.renderer.render_cmpl_async([prompt])
+        except AssertionError as error:
+            if not images:
+                raise
+            problem = f"the prompt needs the model's placeholder for each 'image': {error}"
+            raise RequestError(problem) from error
         return rendered
 
     def reply(self) -> Values:

@@ -59,6 +59,8 @@ def export(config: Config, root: Path, form: str, name: str) -> list[str]:
     for path in (*paths, *portable.adapters.values()):
         if isinstance(path, str) and config.find(path):
             notes.append(f"{path} is not copied; Triton must find it at that path")
+            if not path.isascii():
+                notes.append(f"{path} is not ASCII, and Triton 2.51 cannot open such a path")
     write_owned(root, name, files)
     return notes
 
