@@ -154,7 +154,9 @@ def test_a_reply_larger_than_torchserves_limit_arrives(tiny, stream):
 
 def test_bad_requests_harm_no_running_one_and_no_idle_connection(tiny):
     def run(index):
-        with tiny.stream("/v1/completions", endless(max_tokens=800, temperature=0, prompt=str(index))) as reply:
+        with tiny.stream(
+            "/v1/completions", endless(max_tokens=800, temperature=0, prompt=str(index))
+        ) as reply:
             return list(events(reply))
 
     patient = httpx.Limits(keepalive_expiry=None)

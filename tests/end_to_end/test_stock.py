@@ -83,7 +83,7 @@ def test_it_warns_once_of_what_is_lost(guide):
 def test_plain_curl_is_told_which_header_to_add(guide):
     for body in ('{"prompt": "Hi"}', '{"prompt": "a=b&c"}'):
         headers = {"content-type": "application/x-www-form-urlencoded"}
-        reply = guide.http.post("/v1/completions", content=body, headers=headers)
+        reply = guide.http.post(f"{guide.url}/v1/completions", content=body, headers=headers)
         assert reply.status_code == 400
         assert "Content-Type: application/json" in reply.json()["error"]["message"]
 

@@ -39,7 +39,8 @@ class Progress:
             match = _LINE.match(line)
             text = match["text"] if match else line
             plain = _VLLM_PREFIX.sub("", text, count=1)
-            if _EXCEPTION.fullmatch(plain):
+            # After a failed import, TorchServe fails again on a built-in handler of that name.
+            if _EXCEPTION.fullmatch(plain) and "ts.torch_handler" not in plain:
                 self.last_exception = plain
             if self._verbose:
                 say(line)

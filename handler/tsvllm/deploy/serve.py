@@ -139,8 +139,10 @@ class _Run:
             return False  # the next pause says why
         except LoadFailed as error:
             self._pause(0.2, loading=True)
-            crash = self.progress.last_exception if "worker exited" in str(error) else ""
-            raise TsvllmError(f"{error} {crash}".strip() + f"\nThe log is {self.log}") from None
+            cause = str(error)
+            if "load: the worker " in cause and self.progress.last_exception:
+                cause = f"{name} did not load: {self.progress.last_exception}"
+            raise TsvllmError(f"{cause}\nThe log is {self.log}") from None
 
     def _announce(self, settings: dict[str, object]) -> None:
         listen = self.listen
@@ -173,9 +175,7 @@ class _Run:
             models = self.admin.call("POST", "/tsvllm/drain")["models"]
             timeout_s = max((model["drain_timeout_s"] for model in models), default=0)
             if waiting := sum(map(open_requests, models)):
-                say(
-                    f"Stopping: {waiting} open requests get {timeout_s:g} s. Signal again to cut them."
-                )
+                say(f"Stopping: {waiting} requests get {timeout_s:g} s. Signal again to cut them.")
             self._wait_until_idle(timeout_s, self.signals)
             self.server.end_workers()
             self._wait_until_idle(1, self.signals)

@@ -1,21 +1,19 @@
 """A cheaper way for plain completions and chats. Its bytes are the same as vLLM's.
 
 vLLM's own service still validates, renders, and writes the first and last events. What is skipped
-is FastAPI around it, and for each token in between, five layers of objects and generators: the
-token's text goes into a template cut from vLLM's first event, straight from its output loop.
+is FastAPI around it, a thread for a short prompt (`fast_render`), and for each token in between,
+five layers of objects and generators (`fast_tokens`).
 """
 
-import json
-import re
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from contextvars import ContextVar
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
 from typing import Any
 
+from tsvllm.worker import fast_render
 from tsvllm.worker.call import Call
+from tsvllm.worker.fast_tokens import Tap, note_new_states
 from tsvllm.worker.reply import EVENT_STREAM, JSON, Reply
 from tsvllm.worker.routes import CHAT, COMPLETIONS
-from tsvllm.worker.wire import INT
 
 # The releases whose routes and output loop this file was checked against.
 KNOWN_VLLM = ("0.30.", "0.31.", "0.32.")
@@ -37,32 +35,25 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 _PLAIN_STREAM_OPTIONS: list[object] = [None, {}, {"include_usage": True}, {"include_usage": False}]
 _SERVER_OPTIONS = ["middleware", "sse_keep_alive_interval", "enable_server_load_tracking"]
 _SERVER_OPTIONS += ["enable_log_outputs", "enable_force_include_usage"]
-_TOKEN_EVENT = re.compile(
-    rb'(data: \{.*?"choices":\[\{"index":0,(?:"text"|"delta":\{"content"):)'
-    rb'"(?:[^"\\]|\\.)*"'
-    rb'((?:[]},]|"\w+":null)+\n\n)'
-)
-# Collects the engine's state of each request that the current task adds.
-_STATES: ContextVar[list[Any] | None] = ContextVar("states", default=None)
 
 
 class FastPath:
     def __init__(self, app: Any, engine: Any) -> None:
-        from pydantic_core import to_json
         from starlette.requests import Request
         from starlette.responses import JSONResponse
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
         self._app = app
-        self._to_json, self._request_type, self._response_type = to_json, Request, JSONResponse
+        self._request_type, self._response_type = Request, JSONResponse
         self._services: dict[str, tuple[Any, Any]] = {}
         if completion := getattr(app.state, "openai_serving_completion", None):
             self._services[COMPLETIONS] = (CompletionRequest, completion.create_completion)
         chat = getattr(app.state, "openai_serving_chat", None)
         if chat and getattr(chat, "parser_cls", True) is None:  # a parser needs every token
             self._services[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)
-        _note_new_states(engine.output_processor)
+        note_new_states(engine.output_processor)
+        fast_render.install(engine)
 
     @staticmethod
     def fits(vllm_version: str, args: Any) -> bool:
@@ -79,6 +70,7 @@ class FastPath:
         except Exception:
             return False  # vLLM's path words the error
         raw = self._request_type(call.scope() | {"app": self._app})
+        fast_render.allow_if_short(call)
         try:
             result = await create(request, raw)
         except Exception as error:
@@ -96,58 +88,13 @@ class FastPath:
 
     async def _stream(self, events: AsyncGenerator[str, None], reply: Reply) -> None:
         reply.start(200, f"{EVENT_STREAM}; charset=utf-8", {})
-        states: list[Any] = []
-        _STATES.set(states)
-        tapped = None
-        try:
+        with closing(Tap(reply)) as tap:
             async with aclosing(events):
                 async for event in events:
                     data = event.encode()
                     reply.write(data, last=data == b"data: [DONE]\n\n")
-                    if tapped is None and len(states) == 1 and self._tap(states[0], data, reply):
-                        tapped = states[0]
-            reply.write(b"", last=True)
-        finally:
-            if tapped is not None:
-                del tapped.make_request_output  # or the state would wait for a garbage collection
-
-    def _tap(self, state: Any, event: bytes, reply: Reply) -> bool:
-        if state.queue.output is not None or state.stream_interval > 1:
-            return False
-        template = _TOKEN_EVENT.fullmatch(event)
-        if template is None or (head := reply.chunk_head()) is None:
-            return False
-        before, after = template.groups()
-        state.make_request_output = _token_writer(state, reply, head, before, after, self._to_json)
-        return True
-
-
-def _token_writer(
-    state: Any, reply: Reply, head: bytes, before: bytes, after: bytes, to_json: Any
-) -> Callable[..., Any]:
-    make_output = state.make_request_output
-    next_text = state.detokenizer.get_next_output_text
-    send, pack, frame_size = reply.send, INT.pack, len(before) + len(after)
-    written: list[int] = []
-
-    def write(
-        new_token_ids: list[int], pooling_output: Any, finish_reason: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if finish_reason is not None:
-            # vLLM counts `usage` from the ids that it is given.
-            token_ids = [*written, *new_token_ids]
-            return make_output(token_ids, pooling_output, finish_reason, *args, **kwargs)
-        written.extend(new_token_ids)
-        text = next_text(False, True)
-        try:
-            value = to_json(text)
-        except ValueError:  # an error here would end every stream
-            value = json.dumps(text).encode()
-        if not reply.ended:
-            send(b"".join((head, pack(frame_size + len(value)), before, value, after)))
-        return None
-
-    return write
+                    tap.learn(data)
+        reply.write(b"", last=True)
 
 
 def _is_plain(call: Call) -> bool:
@@ -157,14 +104,3 @@ def _is_plain(call: Call) -> bool:
     return payload.get("stream_options") in _PLAIN_STREAM_OPTIONS and all(
         payload[field] in _NEUTRAL.get(field, ()) for field in payload.keys() - _KNOWN_FIELDS
     )
-
-
-def _note_new_states(processor: Any) -> None:
-    add_request = processor.add_request
-
-    def add_and_note(request: Any, *args: Any, **kwargs: Any) -> None:
-        add_request(request, *args, **kwargs)
-        if (states := _STATES.get()) is not None:
-            states.append(processor.request_states[request.request_id])
-
-    processor.add_request = add_and_note

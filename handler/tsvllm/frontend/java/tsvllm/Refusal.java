@@ -30,7 +30,7 @@ final class Refusal extends Exception {
     /** In Triton's shape on its routes, and OpenAI's on all others. */
     String json(String path) {
         JsonObject body = new JsonObject();
-        if (path.startsWith("/v2") && !path.matches("/v2/(embed|rerank)")) {
+        if (path.matches("/v2(/health/.*|/models/.*(?<!/infer|/explain))?")) {
             body.addProperty("error", getMessage());
             return body.toString();
         }

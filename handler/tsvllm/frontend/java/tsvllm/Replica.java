@@ -60,9 +60,10 @@ final class Replica {
         Status failure = link != null ? link.status : null;
         if (failure == null || !failure.state.equals("failed") || failure == lastFailure) {
             failure = new Status();
+            // TorchServe kills a worker whose socket closes, so 137 says little.
             failure.cause =
                     exitCode == 137
-                            ? "the worker was killed, perhaps for lack of memory"
+                            ? "the worker crashed, or was killed (as when memory runs out)"
                             : "the worker exited with code " + exitCode;
             Plugin.LOG.warn("{}: {}", deployment.model.getModelName(), failure.cause);
         }
