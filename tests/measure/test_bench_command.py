@@ -95,6 +95,16 @@ def test_rounds_alternate_with_the_same_prompts_for_both_and_new_ones_each_time(
     assert len(results["ratios"][0]["tokens_per_s"]) == 3
 
 
+def test_several_whole_loads_run_in_one_command():
+    with FakeOpenAI() as server:
+        assert main(f"bench --url {server.url} --load 2,5,1 --load 1,9,4,3,chat".split()) == 0
+    runs = json.loads(Path("tsvllm-bench.json").read_text())["runs"]
+    assert [(run["load"], run["output_tokens"]) for run in runs] == [
+        ("2 clients, completions, 5 in, 1 out", 16),
+        ("1 client, chat, 9 in, 4 out", 12),
+    ]
+
+
 def test_the_seed_decides_the_prompts():
     with FakeOpenAI() as server:
         for seed in (1, 1, 2):

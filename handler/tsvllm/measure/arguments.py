@@ -18,6 +18,7 @@ from tsvllm.measure.workload import Load, Workload, default_requests
 
 Value = TypeVar("Value")
 INPUT_LEN, OUTPUT_LEN, CLIENTS = 256, 128, 16
+LOAD_FORM = "CLIENTS,IN,OUT[,REQUESTS][,ENDPOINT]"
 
 
 def _checked(
@@ -43,11 +44,15 @@ count_or_zero = _checked(int, lambda n: n >= 0, "a whole number")
 positive = _checked(float, lambda n: 0 < n < math.inf, "a number above 0")
 endpoint = _checked(str, lambda name: name in ("completions", "chat"), "completions or chat")
 json_object = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
-load_numbers = _checked(
-    lambda text: tuple(int(part) for part in text.split(",")),
-    lambda numbers: len(numbers) in (3, 4) and min(numbers) > 0,
-    "CLIENTS,IN,OUT or CLIENTS,IN,OUT,REQUESTS, each above 0",
-)
+
+
+def whole_load(text: str) -> tuple[list[int], list[str]]:
+    """The numbers of one `--load`, and its own endpoint if it names one."""
+    parts = text.split(",")
+    own = [endpoint(parts.pop())] if parts[-1].strip().isalpha() else []
+    if len(parts) not in (3, 4):
+        raise argparse.ArgumentTypeError(f"expected {LOAD_FORM}, not '{text}'")
+    return [count(part) for part in parts], own
 
 
 def add_workload_options(parser: argparse.ArgumentParser, clients_help: str) -> Any:
@@ -117,10 +122,11 @@ def loads_of(args: argparse.Namespace, workload: Workload) -> list[Load]:
         return [load_of(args, workload, clients, route, rate) for route, clients, rate in levels]
     refuse(args, "--load", "clients", "rate", "input_len", "output_len", "prompts")
     loads = []
-    for route, (clients, tokens_in, tokens_out, *requests) in product(routes, args.load):
+    for (clients, tokens_in, tokens_out, *requests), own_route in args.load:
         lengths = {"input_len": tokens_in, "output_len": tokens_out}
         own = vars(args) | lengths | {"requests": requests[0] if requests else args.requests}
-        loads.append(load_of(argparse.Namespace(**own), workload, clients, route))
+        for route in own_route or routes:
+            loads.append(load_of(argparse.Namespace(**own), workload, clients, route))
     if len({load.label for load in loads}) < len(loads):
         raise ConfigError("two --load options have the same clients and lengths; use --rounds")
     return loads

@@ -3,7 +3,14 @@
 import argparse
 from pathlib import Path
 
-from tsvllm.measure.arguments import add_workload_options, count, listed, load_numbers, positive
+from tsvllm.measure.arguments import (
+    LOAD_FORM,
+    add_workload_options,
+    count,
+    listed,
+    positive,
+    whole_load,
+)
 
 _MORE = "Any other option is an option of `vllm serve`, and goes on top of the config."
 
@@ -65,10 +72,10 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--load",
-        type=load_numbers,
+        type=whole_load,
         action="append",
         default=[],
-        metavar="CLIENTS,IN,OUT[,REQUESTS]",
+        metavar=LOAD_FORM,
         help="a whole load; repeatable",
     )
 

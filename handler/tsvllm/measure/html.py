@@ -16,6 +16,7 @@ h1 { margin-bottom: .1em } h2 { font-size: 1.05em; margin: 1.8em 0 .4em }
 .scroll { overflow-x: auto } table { border-collapse: collapse; font-size: 14px }
 th, td { padding: .25em .7em; border-bottom: 1px solid #e0e4ea; text-align: right }
 th { vertical-align: bottom } td { font-variant-numeric: tabular-nums } .text { text-align: left }
+td:nth-child(-n+2) { white-space: nowrap }
 .charts { display: grid; gap: 0 2em;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 440px), 1fr)) }
 figure { margin: 0 } svg { width: 100%; font-size: 12px }

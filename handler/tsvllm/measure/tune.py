@@ -24,7 +24,7 @@ def space_of(config: Config, clients: Sequence[int] | None, requests: int | None
     ladder = sorted(clients or [n for n in LADDER if n <= (requests or n)])
     folder = config.find(config.engine["model"])
     if folder and (compiled := compiled_settings(folder)):
-        fixed = Setting(compiled["max_num_seqs"], compiled.get("max_num_batched_tokens"))
+        fixed = Setting(compiled.get("max_num_seqs", 1), compiled.get("max_num_batched_tokens"))
         return Space(fixed, ladder, fixed=True)
 
     def own(key: str, default: int) -> int:

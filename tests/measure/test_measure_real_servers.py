@@ -1,0 +1,91 @@
+"""`bench` and `tune` through real TorchServe and real vLLM. No test here judges a speed."""
+
+import json
+import os
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from servers import alive, tsvllm, write_config
+from tsvllm.config import load_config
+
+
+@pytest.fixture
+def measure(tmp_path):
+    """Runs a command in `tmp_path`, and checks that it leaves no process behind."""
+
+    def run(words, code=0):
+        mark = {"MEASURED_IN": str(tmp_path)}
+        done = tsvllm(*words.split(), "--report", "out", cwd=tmp_path, env=mark)
+        assert done.returncode == code, done.stdout + done.stderr
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                assert not (
+                    alive(process) and process.environ().get("MEASURED_IN") == str(tmp_path)
+                )
+        assert "<svg" in (tmp_path / "out.html").read_text()
+        return json.loads((tmp_path / "out.json").read_text()), done.stdout
+
+    return run
+
+
+def test_our_server_vllm_and_the_bare_engine_get_the_same_work(measure, tiny, tiny_model, tmp_path):
+    write_config(tmp_path / "c.yaml", tiny_model)
+    peers = "--against vllm --against engine --rounds 2"
+    loads = "--load 4,40,8,12 --endpoint completions,chat"
+    results, shown = measure(f"bench c.yaml --url {tiny.url} {peers} {loads}")
+    assert len(results["runs"]) == 3 * 2 * 2
+    assert {(run["completed"], run["output_tokens"]) for run in results["runs"]} == {(12, 96)}
+    plain, chat = (
+        {run["input_tokens"] for run in results["runs"] if run["endpoint"] == route}
+        for route in ("completions", "chat")
+    )
+    assert plain == {12 * 40}
+    assert len(chat) == 1
+    assert [len(entry["tokens_per_s"]) for entry in results["ratios"]] == [2] * 4
+    parts = {run["server"]: run["memory_mb"].keys() for run in results["runs"]}
+    assert parts[tiny.url] >= {"java", "worker", "engine"}
+    assert parts["vllm"] >= {"front end", "engine"} <= parts["engine"]
+    assert all("queue_mean_ms" in run for run in results["runs"] if run["server"] != "engine")
+    assert "Ours divided by the peer's" in shown
+
+
+def test_the_prefix_cache_is_hit_only_where_it_is_on(measure, tiny, tiny_model, tmp_path):
+    write_config(tmp_path / "c.yaml", tiny_model, load_format="dummy")
+    lengths = "--input-len 1024 --output-len 4 --rounds 1"
+    results, _ = measure(f"bench c.yaml --url {tiny.url} --kv-cache {lengths}")
+    assert len(results["turns"]) == 2 * 2 * 8
+    for turn in results["turns"]:
+        if turn["prefix_cache"] == "off" or turn["turn"] == 1:
+            assert turn["cached_tokens"] == 0
+        else:
+            seen = 1024 if turn["scene"] == "document" else 128 * (turn["turn"] - 1)
+            assert turn["cached_tokens"] == seen
+    assert len({(row["who"], row["prompt_tokens"]) for row in results["growth"]}) == 3 * 4
+    assert all(row["prefill_ms"] > 0 for row in results["growth"])
+
+
+def test_a_tuned_config_serves_its_clients_and_refuses_more(measure, tiny_model, tmp_path):
+    config = write_config(tmp_path / "c.yaml", os.path.relpath(tiny_model, tmp_path))
+    config.write_text("# mine\n" + config.read_text())
+    before = config.read_text()
+    workload = "--input-len 16 --output-len 8"
+    results, shown = measure(f"tune c.yaml --ttft-p95 6e4 --tpot-p95 6e4 --clients 1,4 {workload}")
+    tuned = load_config(tmp_path / "c.tuned.yaml")
+    held = tuned.limits.max_in_flight
+    assert held == results["verdict"]["choice"]["clients"]
+    assert f"Chosen: max_num_seqs={tuned.engine['max_num_seqs']} " in shown
+    assert (config.read_text(), tuned.source.read_text()[:7]) == (before, "# mine\n")
+    assert sum(run["cached_tokens"] for run in results["runs"]) == 0
+
+    # The first value is below what vLLM takes, and must not cost the second its turn.
+    sweep = f"--sweep max_num_batched_tokens=-5,64 --clients {held},{held * 8} --requests 64"
+    results, _ = measure(f"bench c.tuned.yaml {sweep} {workload}", code=1)
+    refused, started = results["servers"]
+    assert "greater than or equal to 1" in refused["error"]
+    assert started["setting"] == "max_num_batched_tokens=64"
+    within, beyond = results["runs"]
+    assert (within["completed"], within["failed"]) == (64, 0)
+    assert beyond["completed"] + beyond["failed"] == 64
+    assert [error[:8] for error in beyond["errors"]] == ["HTTP 429"]
