@@ -27,11 +27,19 @@ class Device:
 
 
 @cache
-def exact_run(device: Device, setting: Setting, clients: int) -> dict:
-    now, unsent = 0.0, default_requests(clients) - clients
-    waiting = deque(Sample(now) for _ in range(clients))
+def exact_run(device: Device, setting: Setting, clients: int, overloaded=False) -> dict:
+    """Overloaded, requests come at random, three times as fast, and the excess is turned away."""
+    rate = 3 * exact_run(device, setting, clients)["requests_per_s"] if overloaded else None
+    now, due, rng = 0.0, 0.0, random.Random(0)
+    waiting = deque(Sample(now) for _ in range(0 if rate else clients))
+    unsent = default_requests(clients) - len(waiting)
     running, done = [], []
-    while waiting or running:
+    while waiting or running or unsent:
+        while rate and unsent and (due <= now or not (waiting or running)):
+            if len(waiting) + len(running) < clients:
+                waiting.append(Sample(due))
+                now, unsent = max(now, due), unsent - 1
+            due += rng.expovariate(rate)
         while waiting and len(running) < setting.max_num_seqs:
             running.append(waiting.popleft())
         decoding = sum(sample.input_tokens == device.input_len for sample in running)
@@ -49,7 +57,7 @@ def exact_run(device: Device, setting: Setting, clients: int) -> dict:
                     sample.arrivals.append(now)
         while running and running[0].output_tokens == device.output_len:
             done.append(running.pop(0))
-            if unsent:
+            if unsent and not rate:
                 waiting.append(Sample(now))
                 unsent -= 1
     return summarize(done, now) | {"client_cpu": 0.0}
@@ -78,7 +86,7 @@ class SimulatedEngines:
         self.setting = setting
 
     def run(self, load, draw, timeout_s):
-        run = dict(exact_run(self.device, self.setting, load.clients))
+        run = dict(exact_run(self.device, self.setting, load.clients, load.turn_away))
         self.now += min(run["duration_s"], timeout_s)
         if run["duration_s"] > timeout_s:
             raise asyncio.TimeoutError

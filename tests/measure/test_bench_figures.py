@@ -1,5 +1,6 @@
 """Our figures against vLLM's own benchmark code, on the same timings."""
 
+import asyncio
 import random
 from array import array
 from itertools import accumulate
@@ -7,10 +8,10 @@ from itertools import accumulate
 import pytest
 
 from tsvllm.measure.bench import ratios
-from tsvllm.measure.driver import arrival_times
+from tsvllm.measure.driver import arrival_times, drive
 from tsvllm.measure.sample import Sample
 from tsvllm.measure.stats import PERCENTILES, summarize
-from tsvllm.measure.workload import Words
+from tsvllm.measure.workload import Load, Words
 
 
 def test_figures_equal_those_of_vllm_bench_serve():
@@ -66,6 +67,21 @@ def test_arrivals_are_seeded_and_keep_the_rate():
         times == sorted(times) == arrival_times(500, 25, seed=1) != arrival_times(500, 25, seed=2)
     )
     assert times[-1] == pytest.approx(20)
+
+
+def test_an_overload_never_has_more_in_flight_than_its_cap():
+    in_flight, most = set(), []
+
+    async def send(request):
+        in_flight.add(request)
+        most.append(len(in_flight))
+        await asyncio.sleep(0.02)
+        in_flight.remove(request)
+        return Sample(0, array("d", [1]), 1, 1)
+
+    load = Load(3, 1, 1, 20, rate=5000, turn_away=True)
+    assert asyncio.run(drive(send, range(20), load, seed=0))["completed"] == 20
+    assert max(most) == 3
 
 
 def test_random_prompts_keep_their_length_when_some_words_take_two_tokens():

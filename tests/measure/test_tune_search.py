@@ -1,7 +1,8 @@
 """The search, on simulated engines with noise."""
 
 import json
-from itertools import product
+from functools import partial
+from itertools import product, takewhile
 
 import pytest
 from simulated_engine import Device, SimulatedEngines, exact_run
@@ -56,18 +57,24 @@ def page_of(engines, targets, **options):
     ],
 )
 def test_it_comes_within_5_percent_of_a_grid_with_a_third_of_its_starts(device, targets):
-    grid = (
-        exact_run(device, setting, clients)
-        for setting, clients in product(GRID, GRID_CLIENTS)
-        if clients / 2 <= setting.max_num_seqs <= device.fits_seqs
+    def meets(setting, clients, share=1.0):
+        runs = (exact_run(device, setting, clients, overloaded) for overloaded in (False, True))
+        return all(targets.strain(run) <= share for run in runs)
+
+    # A point of the grid that is within the noise of a target would miss it in another run.
+    best = max(
+        exact_run(device, setting, clients)["tokens_per_s"]
+        for setting in GRID
+        if setting.max_num_seqs <= device.fits_seqs
+        for clients in takewhile(partial(meets, setting, share=3), GRID_CLIENTS)
+        if clients <= 2 * setting.max_num_seqs and meets(setting, clients, 0.95)
     )
-    best = max(run["tokens_per_s"] for run in grid if targets.strain(run) <= 1)
     for seed in range(10):
         engines = SimulatedEngines(device, seed=seed)
         choice = search(engines, targets).choice
         without_noise = exact_run(device, choice.setting, choice.clients)
         assert without_noise["tokens_per_s"] >= 0.95 * best
-        assert targets.strain(without_noise) <= 1
+        assert meets(choice.setting, choice.clients)
         assert len(engines.starts) <= len(GRID) / 3
         assert len(set(engines.draws)) == len(engines.draws), "prompts were used twice"
 
@@ -77,6 +84,12 @@ def test_heavy_noise_leaves_a_choice_that_truly_meets_the_targets():
     for seed in range(20):
         choice = search(SimulatedEngines(Device(), noise=0.15, seed=seed), targets).choice
         assert targets.strain(exact_run(Device(), choice.setting, choice.clients)) <= 1
+
+
+def test_max_in_flight_is_lowered_where_only_clients_in_step_meet_the_targets():
+    done, page = page_of(SimulatedEngines(Device(input_len=2000)), Targets(3000, 15))
+    assert done.choice.clients < done.winner.clients
+    assert any("no more in flight" in line and "under overload" in line for line in page.findings)
 
 
 def test_a_difference_within_the_noise_is_a_tie_and_changes_nothing():

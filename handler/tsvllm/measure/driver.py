@@ -38,6 +38,16 @@ async def drive(
         async with slots:
             samples.append(await send(request))
 
+    async def turn_away_at_cap(rate: float) -> None:
+        rng, due = random.Random(seed), start
+        for request in requests:
+            while True:
+                due += rng.expovariate(rate)
+                await asyncio.sleep(max(0, due - time.perf_counter()))
+                if not slots.locked():
+                    break
+            tasks.append(asyncio.create_task(arrival(request)))
+
     async def show_progress() -> None:
         while True:
             await asyncio.sleep(0.5)
@@ -45,11 +55,13 @@ async def drive(
 
     # What exists now need not be walked by a collection in the middle of someone's TTFT.
     gc.freeze()
-    tasks = []
+    tasks: list[asyncio.Task[None]] = []
     reporter = asyncio.create_task(show_progress())
     start, cpu_start = time.perf_counter(), time.thread_time()
     try:
-        if load.rate:
+        if load.rate and load.turn_away:
+            await turn_away_at_cap(load.rate)
+        elif load.rate:
             for due, request in zip(
                 arrival_times(len(requests), load.rate, seed), requests, strict=True
             ):

@@ -37,6 +37,11 @@ class Level:
     clients: int
     targets: Targets
     runs: list[Figures] = field(default_factory=list)
+    overload: Figures | None = None  # with random arrivals, and `clients` as the most in flight
+
+    @property
+    def worst(self) -> Figures:
+        return max([*self.runs, *filter(None, [self.overload])], key=self.targets.strain)
 
     @property
     def tokens_per_s(self) -> float:
@@ -53,9 +58,8 @@ class Level:
     @property
     def binding(self) -> str:
         """The target that is nearest, or most missed; or else "failed"."""
-        run = max(self.runs, key=self.targets.strain)
-        shares = self.targets.shares(run)
-        return "failed" if run["failed"] else max(shares, key=lambda key: shares[key])
+        shares = self.targets.shares(self.worst)
+        return "failed" if self.worst["failed"] else max(shares, key=lambda key: shares[key])
 
 
 def noise(repeats: Iterable[list[float]]) -> float:

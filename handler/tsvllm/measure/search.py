@@ -17,7 +17,7 @@ from tsvllm.measure.child import out_of_memory
 from tsvllm.measure.levels import Level, Setting, Targets, noise
 from tsvllm.measure.stats import Figures
 
-SEARCH, CONFIRM = "search", "confirm"
+SEARCH, CONFIRM, OVERLOAD = "search", "confirm", "overload"
 # Client counts about 4% apart, so that the best one is never far from a rung.
 LADDER = sorted({round(2 ** (step / 18)) for step in range(10 * 18 + 1)})
 REPEATS = 3
@@ -216,6 +216,10 @@ class Search:
         while len(level.runs) < least_runs or _undecided(level, phase):
             level.runs.append(self._measure(setting, clients, phase, len(level.runs)))
             self.levels[phase][setting, clients] = level
+            # Clients that start together stay in step, which hides how much each new prompt
+            # slows the others' tokens. Real arrivals do not.
+            if phase == CONFIRM and level.overload is None and level.strain <= 1:
+                level.overload = self._measure(setting, clients, OVERLOAD, 0)
         return level
 
     def _passes(self, level: Level, phase: str) -> bool:
@@ -223,7 +227,9 @@ class Search:
             return level.strain <= 1
         # The next run must meet the targets too, so leave room for the noise.
         room = 1 + 2 * noise(each.strains for each in self._all_levels())
-        return _always_met(level) and level.strain * room <= 1
+        if level.overload is None or not _always_met(level):
+            return False
+        return max(level.strain, self._targets.strain(level.overload)) * room <= 1
 
     def _confirm(self, winner: Level) -> None:
         """Runs the final setting on new prompts, and finds how many requests it may hold."""
@@ -247,14 +253,14 @@ class Search:
 
 
 def _always_met(level: Level) -> bool:
-    return len(level.runs) >= REPEATS and max(level.strains) <= 1
+    return len(level.runs) >= REPEATS and level.targets.strain(level.worst) <= 1
 
 
 def _undecided(level: Level, phase: str) -> bool:
     if len(level.runs) >= REPEATS:
         return False
     if phase == CONFIRM:
-        return max(level.strains) <= 1
+        return level.targets.strain(level.worst) <= 1
     return _CLEARLY_MET < level.strains[0] < _CLEARLY_MISSED and (
         len(level.runs) < 2 or min(level.strains) <= 1 < max(level.strains)
     )

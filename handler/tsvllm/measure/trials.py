@@ -13,12 +13,13 @@ from tsvllm.measure.bench import run_line, setting_label
 from tsvllm.measure.launch import OURS, STARTUP_TIMEOUT_S, Launcher
 from tsvllm.measure.levels import Setting
 from tsvllm.measure.results import Results
-from tsvllm.measure.search import CONFIRM, REPEATS, OutOfTime, StartFailed
+from tsvllm.measure.search import CONFIRM, OVERLOAD, REPEATS, SEARCH, OutOfTime, StartFailed
 from tsvllm.measure.stats import Figures
 from tsvllm.measure.targets import Server
 from tsvllm.measure.workload import Load, Workload
 
-_NO_REFUSALS = 2**20
+_NO_REFUSALS = 2**20  # the client stands in for the limit, so that trying one needs no restart
+_OVERLOAD_FACTOR = 3
 
 
 class Engines:
@@ -95,6 +96,9 @@ class Trials:
             if key.items() <= run.items():
                 return run
         load = self._load_for(clients)
+        if phase == OVERLOAD:
+            served = self.measure(setting, clients, CONFIRM, 0)["requests_per_s"]
+            load = replace(load, rate=round(_OVERLOAD_FACTOR * served, 3), turn_away=True)
         if self._engines.setting != setting:
             self._start(setting, phase)
         try:
@@ -138,9 +142,9 @@ class Trials:
     def _time_for(self, phase: str, needed_s: float = 0) -> float:
         """The seconds that this phase may still use. The search leaves some to confirm in."""
         left = self._deadline - self._clock()
-        if phase != CONFIRM and self._runs:
+        if phase == SEARCH and self._runs:
             run_s = max(run["duration_s"] for run in self._runs)
-            left -= min(1.2 * self._start_s() + (2 * REPEATS + 1) * run_s, self._budget_s / 2)
+            left -= min(1.2 * self._start_s() + (3 * REPEATS + 2) * run_s, self._budget_s / 2)
         if left <= needed_s:
             raise OutOfTime
         return left

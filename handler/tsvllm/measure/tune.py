@@ -50,10 +50,12 @@ def _entry(level: Level | None) -> Figures | None:
         return None
     entry = {"setting": setting_label(level.setting.options()), "clients": level.clients}
     entry |= {key: middle(level.runs, key) for key in ("tokens_per_s", *vars(level.targets))}
-    worst = max(level.runs, key=level.targets.strain)
+    worst = level.worst
     return entry | {
         "runs": len(level.runs),
         "met": level.strain <= 1,
+        "overload": level.overload and {key: level.overload[key] for key in vars(level.targets)},
+        "worst_is_overload": worst is level.overload,
         "binding": level.binding,
         "worst": next(iter(worst["errors"])) if worst["failed"] else worst[level.binding],
     }
@@ -62,7 +64,7 @@ def _entry(level: Level | None) -> Figures | None:
 def verdict(search: Search) -> dict[str, Any]:
     choice, winner = search.choice, search.winner
     confirmed = list(search.levels[CONFIRM].values())
-    nearest = min(confirmed, key=lambda level: max(level.strains)) if confirmed else winner
+    nearest = min(confirmed, key=lambda x: x.targets.strain(x.worst)) if confirmed else winner
     return {
         "choice": _entry(choice),
         "beyond_choice": _entry(choice and search.limit(choice, CONFIRM)),

@@ -3,10 +3,11 @@
 from tsvllm.measure.bench_page import BUSY_CLIENT, curve
 from tsvllm.measure.page import Chart, Page, Table, about, cell
 from tsvllm.measure.results import Results
-from tsvllm.measure.search import CONFIRM
+from tsvllm.measure.search import CONFIRM, OVERLOAD, SEARCH
 from tsvllm.measure.stats import Figures, grouped, middle
 
 _NAMES = {"ttft_p95_ms": "TTFT p95", "tpot_p95_ms": "TPOT p95"}
+_PHASES = {SEARCH: "", CONFIRM: " (fresh runs)", OVERLOAD: " (overload)"}
 _FIGURES = ("tokens_per_s", *_NAMES)
 _HEADER = ["setting", "clients", "tokens/s", *_NAMES.values()]
 
@@ -26,9 +27,7 @@ def tune_page(results: Results) -> Page:
         page.warnings.append("the client used most of a core in some runs, so it may be the limit")
     for key, name in _NAMES.items():
         series = {
-            setting + " (fresh runs)" * (phase == CONFIRM): curve(
-                group, "clients", key, "tokens_per_s"
-            )
+            setting + _PHASES[phase]: curve(group, "clients", key, "tokens_per_s")
             for (setting, phase), group in grouped(runs, "setting", "phase").items()
         }
         mark = (choice[key], choice["tokens_per_s"], "chosen") if choice and choice[key] else None
@@ -79,6 +78,7 @@ def _obstacle(entry: Figures, targets: Figures) -> str:
         return f"requests failed ({entry['worst']})"
     target = targets[entry["binding"]]
     reached = f"{_NAMES[entry['binding']]} reached {cell(entry['worst'])} ms"
+    reached += " under overload" * entry["worst_is_overload"]
     if entry["worst"] <= target:
         return f"{reached}, within the noise of its target of {target:g} ms"
     return f"{reached}, {entry['worst'] / target - 1:.0%} over its target of {target:g} ms"
@@ -105,6 +105,8 @@ def _findings(results: Results) -> list[str]:
         f"{choice['runs']} runs on new prompts with {_clients(choice)} each met both targets: "
         f"{cell(choice['tokens_per_s'])} tokens/s, {', '.join(latencies)}.",
     ]
+    overloaded = [f"{name} {cell(choice['overload'][key])} ms" for key, name in _NAMES.items()]
+    found.append(f"Under overload, with the excess turned away: {', '.join(overloaded)}.")
     if results["compiled"]:
         found.append("The model was compiled for this setting, so no other was tried.")
     elif beyond := verdict["beyond_winner"]:

@@ -34,6 +34,7 @@ class Load:
     requests: int
     rate: float | None = None
     endpoint: str = "completions"
+    turn_away: bool = False  # an arrival at the cap is dropped, as `max_in_flight` drops it
 
     @property
     def shape(self) -> str:
