@@ -145,7 +145,7 @@ class _Importer:
         if not isinstance(values.get("model"), str) or not values["model"]:
             raise ConfigError("'model' must be a model's id or folder", where=str(path))
         known = vllm_args.option_names() if vllm_args.installed_vllm() else None
-        engine = {}
+        engine: dict[str, Any] = {}
         for spelling, value in values.items():
             key = plain_key(spelling)
             if value is None:
