@@ -13,6 +13,7 @@ from fake_openai import DONE, FakeOpenAI, token, usage
 
 from tsvllm.cli import main
 from tsvllm.measure.bench_page import bench_page
+from tsvllm.measure.sample import EventReader
 
 
 @pytest.fixture(autouse=True)
@@ -164,6 +165,21 @@ def test_a_stopped_run_keeps_what_it_had(how):
         released.set()
     results = json.loads(Path("tsvllm-bench.json").read_text())
     assert ([run["clients"] for run in results["runs"]], results["complete"]) == ([1], False)
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatch):
+    feed = EventReader.feed
+
+    def signal_once(*arguments):
+        monkeypatch.setattr(EventReader, "feed", feed)
+        signal.raise_signal(how)
+        feed(*arguments)
+
+    monkeypatch.setattr(EventReader, "feed", signal_once)
+    with FakeOpenAI() as server:
+        assert main(["bench", "--url", server.url, "--clients", "1", "--requests", "50"]) == 130
+    assert len(server.requests) < 50
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Runs one command from its arguments to its report."""
 
 import argparse
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +12,7 @@ from tsvllm.measure import arguments, progress
 from tsvllm.measure.api import Api
 from tsvllm.measure.bench import Bench, Plan
 from tsvllm.measure.bench_page import bench_page
+from tsvllm.measure.interrupts import stops_as_interrupts
 from tsvllm.measure.kv_cache import KvCache, Lengths
 from tsvllm.measure.kv_cache_page import kv_cache_page
 from tsvllm.measure.launch import OURS, PEERS, Launcher
@@ -29,18 +29,8 @@ from tsvllm.measure.workload import Workload
 _ROUNDS = 3
 
 
-@contextmanager
-def _launcher(args: argparse.Namespace) -> Iterator[Launcher]:
-    """Being told to stop is like Ctrl-C: the servers are stopped and the results are kept."""
-    signals = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) == signal.SIG_DFL]
-    for number in signals:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        with Launcher(Access(args.api_key, args.model_name, args.timeout, args.seed)) as launcher:
-            yield launcher
-    finally:
-        for number in signals:
-            signal.signal(number, signal.SIG_DFL)
+def _launcher(args: argparse.Namespace) -> Launcher:
+    return Launcher(Access(args.api_key, args.model_name, args.timeout, args.seed))
 
 
 @contextmanager
@@ -65,6 +55,7 @@ def _reporting(
             print(f"\n{render_text(page_of(results))}", flush=True)
 
 
+@stops_as_interrupts()
 def bench(args: argparse.Namespace) -> int:
     if not args.config and not args.url:
         raise ConfigError("name a CONFIG to start, or the --url of a running server")
@@ -117,6 +108,7 @@ def _servers(args: argparse.Namespace) -> list[str]:
     return servers
 
 
+@stops_as_interrupts()
 def tune(args: argparse.Namespace) -> int:
     if any(word.partition("=")[0] in ("--rate", "--load") for word in args.vllm_options):
         raise ConfigError("tune finds the load itself; --clients can limit what it tries")

@@ -7,14 +7,13 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-import uvloop
-
 from tsvllm.errors import ConfigError
 from tsvllm.measure import pipe
 from tsvllm.measure.api import Api
 from tsvllm.measure.child import Child
 from tsvllm.measure.client import Client
 from tsvllm.measure.driver import drive
+from tsvllm.measure.interrupts import run_interruptibly
 from tsvllm.measure.processes import ProcessTree, listener
 from tsvllm.measure.stats import Figures
 from tsvllm.measure.workload import Body, Load
@@ -114,7 +113,7 @@ class Server(Target):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        return uvloop.run(run())
+        return run_interruptibly(run())
 
 
 class EngineAlone(Target):

@@ -1,0 +1,58 @@
+"""Makes being told to stop like Ctrl-C, so that servers are stopped and results are kept."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import uvloop
+
+Result = TypeVar("Result")
+_STOPS = (signal.SIGTERM, signal.SIGHUP)
+
+
+@contextmanager
+def _handling(numbers: tuple[int, ...], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    wanted = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    before = {number: signal.signal(number, handler) for number in wanted}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
+def stops_as_interrupts() -> Iterator[None]:
+    """Only the first counts: `timeout` sends two, and the second would cut the clean-up short."""
+    seen = []
+
+    def interrupt(number: int, _: Any) -> None:
+        seen.append(number)
+        if len(seen) == 1:
+            raise KeyboardInterrupt
+
+    with _handling(_STOPS, interrupt):
+        yield
+
+
+def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
+    """uvloop swallows what a protocol's callback raises, so a signal waits for the loop's end."""
+    received: list[int] = []
+
+    async def run() -> Result:
+        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+
+        def cancel(number: int, _: Any) -> None:
+            received.append(number)
+            loop.call_soon_threadsafe(task.cancel)
+
+        with _handling((signal.SIGINT, *_STOPS), cancel):
+            return await task
+
+    try:
+        return uvloop.run(run())
+    finally:
+        if received:
+            signal.raise_signal(received[0])
