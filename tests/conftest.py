@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from models import SMOLLM, make_tiny_model
-from servers import Server, write_config
+from models import make_tiny_model
+from servers import FORK, Server, write_config
 
 
 @pytest.fixture(scope="session")
@@ -21,15 +21,7 @@ def long_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("tiny")
-    with Server(folder, write_config(folder / "tiny.yaml", long_model)) as server:
-        yield server.wait_ready()
-
-
-@pytest.fixture(scope="session")
-def smollm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smollm")
-    config = write_config(folder / "smollm.yaml", SMOLLM, "smollm2", max_model_len=2048)
-    with Server(folder, config) as server:
+    with Server(folder, write_config(folder / "tiny.yaml", long_model), env=FORK) as server:
         yield server.wait_ready()
 
 

@@ -81,9 +81,10 @@ def make_adapter(folder: Path, width, layers, seed=0) -> Path:
 
 def make_thinking_tokenizer(folder: Path) -> Path:
     """SmolLM2's tokenizer, with two idle special tokens renamed for vLLM's reasoning parser."""
-    source = Path(snapshot_download(SMOLLM, allow_patterns=["tokenizer*.json"]))
+    names = ["tokenizer.json", "tokenizer_config.json", "config.json"]
+    source = Path(snapshot_download(SMOLLM, allow_patterns=names))
     folder.mkdir(parents=True)
-    for file in source.glob("tokenizer*.json"):
+    for file in (source / name for name in names):
         text = file.read_text().replace("<repo_name>", "<think>").replace("<reponame>", "</think>")
         (folder / file.name).write_text(text)
     return folder

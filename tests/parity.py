@@ -1,9 +1,10 @@
 """Reduces a reply to what two servers must agree on."""
 
 import re
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from servers import events
+from servers import FORK, Peer, Server, events
 
 _BY_CHANCE = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "signature"}
 # Cached counts depend on which requests came before.
@@ -16,6 +17,29 @@ class Comparable(NamedTuple):
     status: int
     content_type: str | None
     body: object
+
+
+@contextmanager
+def beside_peers(folder, configs, *others):
+    """Serves all the configs. Gives a function that also asks the model's own `vllm serve`."""
+    peers = {}
+
+    def peer_of(model):
+        if model not in peers:
+            running.close()  # one at a time, to fit in memory
+            peers.clear()
+            peers[model] = running.enter_context(Peer(folder / model, configs[model]))
+        return peers[model]
+
+    def same(model, path, body=None, **options):
+        replies = [s.post(path, body, **options) for s in (same.ours, peer_of(model).wait_ready())]
+        assert replies[0].status_code == 200, replies[0].text
+        assert comparable(replies[0]) == comparable(replies[1])
+        return comparable(replies[0]).body
+
+    with Server(folder, *configs.values(), *others, env=FORK) as ours, ExitStack() as running:
+        same.ours = ours.wait_ready(timeout_s=900)
+        yield same
 
 
 def comparable(reply):

@@ -28,6 +28,8 @@ LEAN = {
     "OMP_NUM_THREADS": "1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+# Spares the engine its own import of vLLM, where how it starts is not what is tested.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 SMALL_CACHE = {"kv_cache_memory_bytes": 256 * 1024**2, "gpu_memory_utilization": 0.05}
 
 
@@ -155,12 +157,12 @@ class Process(Endpoint):
     def output(self):
         return (self.folder / "output.txt").read_text()
 
-    def wait_ready(self):
+    def wait_ready(self, timeout_s=START_TIMEOUT_S):
         def ready():
             assert self.process.poll() is None, self.output[-3000:]
             return self.health() == 200
 
-        wait_for(ready, START_TIMEOUT_S, lambda: self.output[-3000:])
+        wait_for(ready, timeout_s, lambda: self.output[-3000:])
         return self
 
     def family(self):
@@ -234,7 +236,25 @@ class Peer(Process):
     def __init__(self, folder, config, env=None):
         port = free_ports(1)
         command = [sys.executable, "-c", _PEER, config, "--host", "127.0.0.1", "--port", port]
-        super().__init__(command, folder, port, env)
+        super().__init__(command, folder, port, FORK | (env or {}))
+
+
+_FOLLOWER = """
+import sys
+from pathlib import Path
+from tsvllm.config import load_config, vllm_args
+from vllm.entrypoints.cli.serve import run_headless
+args = vllm_args.parse(load_config(Path(sys.argv[1]), {"node_rank": 1}))
+args.headless, args.api_server_count = True, 0
+run_headless(args)
+"""
+
+
+class Follower(Process):
+    """`vllm serve --headless --node-rank 1`. That command itself fails in the CPU build."""
+
+    def __init__(self, folder, config, env):
+        super().__init__([sys.executable, "-c", _FOLLOWER, config], folder, 0, env)
 
 
 class Stock(Process):

@@ -10,4 +10,5 @@ handler:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     served_model_name: [assistant]
     max_model_len: 2048
-    gpu_memory_utilization: 0.2
+    kv_cache_memory_bytes: 256M
+    gpu_memory_utilization: 0.1 # the two models share one device

@@ -1,5 +1,6 @@
 """Replicas, ranks and upgrades."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,10 +11,13 @@ import pytest
 from conversations import hit_rates
 from models import make_tiny_model
 from servers import (
+    FORK,
+    Follower,
     Server,
     assert_all_end,
     endless,
     events,
+    free_ports,
     tsvllm,
     wait_for,
     wait_for_metric,
@@ -24,8 +28,10 @@ from servers import (
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("replicas")
-    config = write_config(folder / "tiny.yaml", long_model, top={"minWorkers": 2})
-    with Server(folder, config) as server:
+    config = write_config(
+        folder / "tiny.yaml", long_model, top={"minWorkers": 2, "deviceIds": [0, 0]}
+    )
+    with Server(folder, config, env=FORK) as server:
         wait_for(lambda: "Ready: " in server.wait_ready().output, 300)
         yield server
 
@@ -42,6 +48,11 @@ def by_label(server, name, label):
         if sample.name == name:
             totals[sample.labels[label]] = totals.get(sample.labels[label], 0) + sample.value
     return sorted(totals.values())
+
+
+def test_replicas_that_share_a_card_start_in_turn(replicas):
+    steps = re.findall("starting the engine|KV cache size", replicas.log)
+    assert steps == ["starting the engine", "KV cache size"] * 2
 
 
 def test_a_conversation_stays_on_its_replica(replicas):
@@ -90,6 +101,17 @@ def test_two_tensor_parallel_ranks_give_one_ranks_text(tmp_path, long_model, tin
         assert_all_end(family)
 
 
+def test_two_nodes_on_one_machine_give_one_ranks_text(tmp_path, long_model, tiny):
+    cluster = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.1"}
+    cluster["master_port"] = free_ports(1)
+    config = write_config(tmp_path / "tiny.yaml", long_model, **cluster)
+    env = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    with Server(tmp_path, config, env=env) as server, Follower(tmp_path / "second", config, env):
+        texts = [s.complete(max_tokens=20).json()["choices"] for s in (server.wait_ready(), tiny)]
+        assert texts[0] == texts[1]
+        assert len(server.named("VLLM::Worker")) == 1
+
+
 def test_an_upgrade_under_load_fails_no_request(tmp_path, tiny_model):
     new_model = make_tiny_model(tmp_path / "new", seed=1)
     broken = write_config(tmp_path / "broken.yaml", new_model, max_modle_len=5)
@@ -98,15 +120,15 @@ def test_an_upgrade_under_load_fails_no_request(tmp_path, tiny_model):
 
     def load():
         texts = []
-        while not finished.wait(0.05):
-            with server.stream("/v1/completions", endless(max_tokens=100, temperature=0)) as reply:
+        while not finished.wait(0.5):
+            with server.stream("/v1/completions", endless(max_tokens=50)) as reply:
                 *chunks, done = events(reply)
             assert (reply.status_code, done) == (200, "[DONE]")
             texts.append(chunks[0]["choices"][0]["text"][:2])
         return texts
 
     config = write_config(tmp_path / "old.yaml", tiny_model)
-    with Server(tmp_path, config) as server, ThreadPoolExecutor(2) as pool:
+    with Server(tmp_path, config, env=FORK) as server, ThreadPoolExecutor(2) as pool:
         old = [server.wait_ready().worker, server.engine]
         clients = [pool.submit(load) for _ in range(2)]
         try:

@@ -4,6 +4,7 @@ import json
 import socket
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -204,6 +205,12 @@ def test_past_max_in_flight_is_429_and_a_timeout_frees_the_slot(server):
             list(events(stream))
     wait_for_metric(server, "tsvllm_in_flight", 0)
     assert server.complete().status_code == 200
+
+
+def test_as_many_clients_as_slots_are_never_refused(server):
+    with ThreadPoolExecutor(LIMITS["max_in_flight"]) as pool:
+        replies = pool.map(lambda _: server.complete(max_tokens=1, stream=True), range(200))
+        assert {reply.status_code for reply in replies} == {200}
 
 
 def test_request_timeout(server):

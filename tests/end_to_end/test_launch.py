@@ -28,6 +28,11 @@ def test_a_misspelt_vllm_key_is_named_with_its_line(tmp_path, tiny_model):
     assert "'max_model_len'" in said
 
 
+def test_a_value_that_the_engine_refuses_is_named(tmp_path, tiny_model):
+    config = write_config(tmp_path / "c.yaml", tiny_model, max_num_batched_tokens=-5)
+    assert "max_num_batched_tokens: Input should be greater" in failure(tmp_path, config)
+
+
 def test_too_little_memory(tmp_path, tiny_model):
     config = write_config(tmp_path / "c.yaml", tiny_model, kv_cache_memory_bytes=100_000)
     said = failure(tmp_path, config)

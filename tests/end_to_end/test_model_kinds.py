@@ -1,20 +1,13 @@
-"""Every kind of model on real weights, behind one URL, each beside its own `vllm serve`."""
+"""Each kind of text model on real weights, behind one URL, each beside its own `vllm serve`."""
 
-import base64
-import io
 import json
-import math
-import struct
-import wave
-from contextlib import ExitStack
 
 import psutil
 import pytest
-from PIL import Image
 
 from models import SMOLLM, make_adapter, make_thinking_tokenizer
-from parity import comparable
-from servers import ROOT, Peer, Server, wait_for, write_config
+from parity import beside_peers
+from servers import ROOT, wait_for, write_config
 
 EXAMPLE = ROOT / "examples" / "document_qa"
 ASK = {"model": "chat", "max_tokens": 12, "temperature": 0}
@@ -38,14 +31,10 @@ def configs(tmp_path_factory):
         "handler": {"adapters": {"odd": "adapter"}},
         "dtype": "bfloat16",
     }
-    vision = {"max_model_len": 1024, "allowed_media_domains": "localhost"}
-    vision |= {"mm_processor_kwargs": {"size": {"longest_edge": 512}}, "skip_mm_profiling": True}
     models = {
         "chat": (SMOLLM, chat),
         "embedder": ("sentence-transformers/all-MiniLM-L6-v2", {}),
         "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", {}),
-        "vision": ("HuggingFaceTB/SmolVLM-256M-Instruct", vision),
-        "speech": ("openai/whisper-tiny", {}),
     }
     return {
         name: write_config(folder / f"{name}.yaml", model, name, **options)
@@ -54,40 +43,19 @@ def configs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def servers(configs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stack")
-    with ExitStack() as stack:
-        ours = stack.enter_context(
-            Server(folder / "ours", *configs.values(), EXAMPLE / "chat.yaml")
-        )
-        peers = {
-            name: stack.enter_context(Peer(folder / name, config)).wait_ready()
-            for name, config in configs.items()
-        }
-        yield ours.wait_ready(), peers
+def same(configs, tmp_path_factory):
+    with beside_peers(tmp_path_factory.mktemp("servers"), configs, EXAMPLE / "chat.yaml") as same:
+        yield same
 
 
 @pytest.fixture
-def ours(servers):
-    return servers[0]
-
-
-@pytest.fixture
-def same(servers):
-    """Sends a request to us and to the model's own `vllm serve`. Returns what both said."""
-
-    def send(model, path, body=None, **options):
-        replies = [s.post(path, body, **options) for s in (servers[0], servers[1][model])]
-        assert replies[0].status_code == 200, replies[0].text
-        assert comparable(replies[0]) == comparable(replies[1])
-        return comparable(replies[0]).body
-
-    return send
+def ours(same):
+    return same.ours
 
 
 def test_the_root_lists_every_model_alias_and_adapter(ours):
     assert [model.id for model in ours.openai.models.list()] == [
-        *("chat", "alias", "odd", "embedder", "reranker", "vision", "speech", "assistant")
+        *("chat", "alias", "odd", "embedder", "reranker", "assistant")
     ]
     assert ours.post("/v1/chat/completions", ASK | {"model": "none"}).status_code == 404
     assert "cannot serve" in ours.post("/v1/chat/completions", ASK | {"model": "embedder"}).text
@@ -103,8 +71,10 @@ def test_an_adapter_changes_the_output(same):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_tool_calls(same, stream):
-    tool = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
     body = ASK | {"tools": [tool], "max_tokens": 60, "stream": stream}
+    [brace] = same.ours.post("/tokenize", {"model": "chat", "prompt": "}"}).json()["tokens"]
+    body["logit_bias"] = {brace: 100}  # so small a model would pad its JSON with spaces for ever
     body["tool_choice"] = {"type": "function", "function": {"name": "weather"}}
     reply = same("chat", "/v1/chat/completions", body)
     message = reply["choice 0"]["choices"]["delta"] if stream else reply["choices"][0]["message"]
@@ -140,38 +110,15 @@ def test_rerank_score_and_classify(same):
     assert same("reranker", "/classify", {"model": "reranker", "input": "a"})["data"][0]["probs"]
 
 
-def about(image_url):
-    content = [{"type": "image_url", "image_url": {"url": image_url}}]
-    content += [{"type": "text", "text": "What colour is this?"}]
-    return ASK | {"model": "vision", "messages": [{"role": "user", "content": content}]}
+def test_tritons_route_finds_each_model_and_adapter(ours):
+    def generate(model, **body):
+        body |= {"text_input": "Once", "temperature": 0, "max_tokens": 6}
+        return ours.post(f"/v2/models/{model}/generate", body).json()
 
-
-def test_an_image_in_chat(same):
-    picture = io.BytesIO()
-    Image.new("RGB", (64, 64), "red").save(picture, "PNG")
-    body = about(f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}")
-    reply = same("vision", "/v1/chat/completions", body)
-    assert "red" in reply["choices"][0]["message"]["content"].lower()
-
-
-def test_media_is_fetched_only_from_allowed_domains(ours, website):
-    url, visits = website
-    assert ours.post("/v1/chat/completions", about(f"{url}/a.png")).status_code == 400
-    assert not visits
-    ours.post("/v1/chat/completions", about(f"{url}/b.png".replace("127.0.0.1", "localhost")))
-    assert set(visits) == {"/b.png"}
-
-
-def test_audio_transcription(same):
-    sound = io.BytesIO()
-    with wave.open(sound, "wb") as file:
-        file.setparams((1, 2, 16000, 0, "NONE", ""))
-        file.writeframes(
-            b"".join(struct.pack("<h", int(9000 * math.sin(t / 6))) for t in range(16000))
-        )
-    form = {"model": "speech", "language": "en", "temperature": "0", "max_completion_tokens": "8"}
-    upload = {"file": ("tone.wav", sound.getvalue(), "audio/wav")}
-    assert same("speech", "/v1/audio/transcriptions", data=form, files=upload)["text"]
+    tuned = generate("chat", lora_name="odd")["text_output"]
+    assert generate("odd")["text_output"] == tuned != generate("chat")["text_output"]
+    assert "does not support 'generate'" in generate("embedder")["error"]
+    assert "unknown model: 'none'" in generate("none")["error"]
 
 
 def test_the_document_example_answers_from_its_folder(ours):

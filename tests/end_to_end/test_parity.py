@@ -7,7 +7,7 @@ import re
 import pytest
 
 from parity import comparable
-from servers import ROOT, Peer, Server, write_config
+from servers import FORK, ROOT, Peer, Server, write_config
 
 WORDS = ["the", "a", " 한국어", "🙂", '"', "\\", "\n", " and", "\u2028", "e", "</s>", "\x00"]
 CHAT = {"messages": [{"role": "user", "content": "안녕"}], "max_tokens": 5, "temperature": 0}
@@ -19,7 +19,7 @@ OLDEST = ROOT / ".venv-vllm-oldest"
 def pair(request, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("parity")
     config = write_config(folder / "tiny.yaml", tiny_model, max_model_len=512)
-    env = {"PYTHONPATH": str(OLDEST)} if request.param == "oldest" else {}
+    env = FORK | ({"PYTHONPATH": str(OLDEST)} if request.param == "oldest" else {})
     with (
         Server(folder / "ours", config, env=env) as ours,
         Peer(folder / "peer", config, env) as peer,

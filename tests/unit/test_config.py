@@ -82,6 +82,7 @@ def test_a_damaged_file_is_refused_clearly_or_survives_a_round_trip(load, seed):
         ),
         ("max_in_flight", "max_inflight", "c.yaml:6: .*'max_in_flight'"),
         ("maxWorkers: 2", "maxWorkers: two", "c.yaml:2: 'maxWorkers' must be a whole number"),
+        ("minWorkers: 1", "minWorkers:\u00a01", "c.yaml:1: .*no-break space"),
         ("    enforce", "\tenforce", "c.yaml:12: YAML does not allow a tab"),
         ("enforce_eager: true", "max-model-len: 5", "c.yaml:12: .* is set twice; line 10"),
         ("    enforce", "  enforce", "c.yaml:12: .*belongs under 'handler.vllm_engine_config'"),

@@ -61,7 +61,12 @@ def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         line = error.problem_mark.line
         problem = f"not valid YAML: {error.problem}"
-        if "\t" in text.split("\n")[min(line, text.count("\n"))]:
+        lines = text.split("\n")
+        # A key that a no-break space follows runs on, so the parser trips a line later.
+        pasted = [i for i, each in enumerate(lines[: line + 1]) if "\u00a0" in each.split("#")[0]]
+        if pasted:
+            line, problem = pasted[0], "this line holds a no-break space; use a plain one"
+        elif "\t" in lines[min(line, len(lines) - 1)]:
             problem = "YAML does not allow a tab here; use spaces"
         elif "block" in str(error) or "mapping values" in str(error):
             problem += "; check this line's indentation, and quote a value that holds ': '"

@@ -1,5 +1,6 @@
 """The settings of one model, with their defaults."""
 
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -132,6 +133,14 @@ class Config:
     @property
     def served_names(self) -> list[str]:
         return list(self.engine.get("served_model_name") or [self.engine["model"]])
+
+    @property
+    def name(self) -> str:
+        """The first served name, made legal for TorchServe and Triton."""
+        name = self.served_names[0]
+        if not self.engine.get("served_model_name") and (folder := self.find(name)):
+            name = folder.name
+        return re.sub(r"[^\w.-]+|\.{2,}", "-", name, flags=re.ASCII).strip("-._")[:200] or "model"
 
     @property
     def workers(self) -> int:

@@ -102,7 +102,7 @@ def _serve(args: argparse.Namespace) -> int:
 def _package(args: argparse.Namespace) -> int:
     config = arguments.load(args, args.target, {})
     model_folder.check_files(config)
-    name = packaging.check_name("name", args.name or packaging.default_name(config))
+    name = packaging.check_name("name", args.name or config.name)
     packaging.package(config, args.store / name, name, args.version, copy=args.copy)
     for key, value in packaging.with_torchserve_keys(config).torchserve.items():
         if key in _REASONS and key not in config.torchserve:
@@ -130,7 +130,7 @@ def _check(args: argparse.Namespace) -> int:
 
 def _upgrade(args: argparse.Namespace) -> int:
     config = arguments.load(args, args.target, {})
-    name = args.name or packaging.default_name(config)
+    name = args.name or config.name
     admin = Admin(args.port, next(iter(arguments.api_keys(args)), None))
     print(f"{name} {upgrade(config, admin, name, args.version)} is serving")
     return 0

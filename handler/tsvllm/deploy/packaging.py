@@ -26,14 +26,6 @@ _USER_ENTRY = "tsvllm_entry.py"
 _FOLDER_OPTIONS = ("download_dir", "allowed_local_media_path")
 
 
-def default_name(config: Config) -> str:
-    name = config.served_names[0]
-    if not config.engine.get("served_model_name") and (folder := config.find(name)):
-        name = folder.name
-    legal = re.sub(r"[^\w.-]+|\.{2,}", "-", name, flags=re.ASCII).strip("-._")
-    return legal[:200] or "model"
-
-
 def check_name(what: str, name: str) -> str:
     if not _LEGAL_NAME.fullmatch(name):
         rule = "a letter or digit, then letters, digits, '_', '-' or single dots"

@@ -55,7 +55,7 @@ def serve(configs: list[Config], listen: Listen, state: Path, verbose: bool) -> 
 
 def _check_names(configs: list[Config]) -> None:
     names = Counter(name for c in configs for name in {*c.served_names, *c.adapters})
-    for name, count in (names | Counter(map(packaging.default_name, configs))).items():
+    for name, count in (names | Counter(c.name for c in configs)).items():
         if count > 1:
             raise ConfigError(f"two models are named '{name}'; give each a served_model_name")
 
@@ -77,7 +77,7 @@ class _Stopped(Exception):
 
 class _Run:
     def __init__(self, configs: list[Config], listen: Listen, state: Path, verbose: bool) -> None:
-        self.configs = {packaging.default_name(config): config for config in configs}
+        self.configs = {config.name: config for config in configs}
         self.listen = listen
         self.state = state
         self.log = state / "logs" / "tsvllm.log"

@@ -74,10 +74,10 @@ def _save(target: Path, text: str, force: bool) -> None:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from tsvllm.triton.repository.exporter import default_name, export
+    from tsvllm.triton.repository.exporter import export
 
     config = load_target(args.config)
-    name = default_name(config) if args.name is None else args.name
+    name = config.name if args.name is None else args.name
     notes = export(config, args.dir, args.form, name)
     _report(f"{name}: wrote the {args.form} form to {args.dir}", notes)
     print(f"Serve it with: tritonserver --model-repository {shlex.quote(str(args.dir.resolve()))}")

@@ -52,9 +52,10 @@ class OpenAIHandler(host.BaseHandler):
         key_digests = keys.digests_from_environment()
         log.info("importing vLLM")
         supervisor = Supervisor(config, leash.take_cause)
-        log.info("starting the engine")
         self._loop = uvloop.new_event_loop()
-        self._loop.run_until_complete(supervisor.build())
+        with devices.turn_to_start(config):
+            log.info("starting the engine")
+            self._loop.run_until_complete(supervisor.build())
         self._server = Server(model, supervisor, key_digests, host.HandlerTimer(context))
         host.put_in_load_reply(self._server.status())
         host.replace_main_loop(self._run)

@@ -82,7 +82,7 @@ class Server:
                 self._serve_here(call, route)
                 return
             self._require_ready()
-            if route.body != "none" and len(self._in_flight) >= self._limits.max_in_flight:
+            if route.body != "none" and self._is_full():
                 limit = f"{self._limits.max_in_flight} requests (limits.max_in_flight)"
                 raise Refusal("max_in_flight", f"The model is busy with {limit}.", 429, retry_s=1)
         except Exception as error:
@@ -92,6 +92,11 @@ class Server:
         self._in_flight[call.job.id] = call
         call.task = asyncio.ensure_future(self._handle(call))
         call.task.add_done_callback(partial(self._task_ended, call))
+
+    def _is_full(self) -> bool:
+        """A task outlives its reply a little, and its client may be back before it ends."""
+        limit, calls = self._limits.max_in_flight, self._in_flight.values()
+        return len(calls) >= limit and sum(not call.reply.ended for call in calls) >= limit
 
     def _find_route(self, call: Call) -> Route:
         try:

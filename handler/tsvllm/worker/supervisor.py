@@ -77,5 +77,8 @@ def _summary(error: Exception, timeout_s: float) -> str:
     if isinstance(error, asyncio.TimeoutError):
         return f"the engine did not start within {timeout_s} s (startupTimeout)"
     if callable(errors := getattr(error, "errors", None)):  # pydantic wraps vLLM's own checks
-        return "; ".join(each["msg"].removeprefix("Value error, ") for each in errors())
+        return "; ".join(
+            ": ".join([*map(str, each["loc"]), each["msg"].removeprefix("Value error, ")])
+            for each in errors()
+        )
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -24,14 +24,6 @@ _OUR_LIMITS |= {"max_json_depth", "max_json_objects", "max_json_values"}
 _FIXED_KEYS = ("asyncCommunication", "batchSize")
 
 
-def default_name(config: Config) -> str:
-    """The name that `tsvllm serve` gives too, so that a client calls both alike."""
-    name = config.served_names[0]
-    folder = None if config.engine.get("served_model_name") else config.find(name)
-    words = re.split(r"[^A-Za-z0-9_.-]+|\.{2,}", folder.name if folder else name)
-    return "-".join(words).strip("-._")[:200] or "model"
-
-
 def export(config: Config, root: Path, form: str, name: str) -> list[str]:
     """Writes the model into the repository at `root`, and returns the notes for the user."""
     if not _NAME.fullmatch(name):

@@ -14,7 +14,6 @@ from tsvllm.config.text import read_text
 from tsvllm.errors import ConfigError
 from tsvllm.triton import tensors
 from tsvllm.triton.repository import pbtxt, placement
-from tsvllm.triton.repository.exporter import default_name
 from tsvllm.triton.repository.forms import KEPT_SETTINGS
 
 _CONFIG = "config.pbtxt"
@@ -72,7 +71,7 @@ class _Importer:
         config = self.with_kept(kept, engine, adapters) if kept else Config(engine, {}, adapters)
         config = self.with_workers(config, exported=kept is not None)
         name = self.folder.name
-        if name not in config.served_names and not (kept and name == default_name(config)):
+        if name not in config.served_names and not (kept and name == config.name):
             names = [name, *engine.get("served_model_name", ())]
             config = config.with_engine(served_model_name=names)
         self.note_unused_fields()

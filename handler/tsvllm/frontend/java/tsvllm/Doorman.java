@@ -88,6 +88,7 @@ final class Doorman extends ChannelInboundHandlerAdapter {
                     || Keys.admit(bearer, headers.get("x-api-key"), TokenType.MANAGEMENT);
         }
         return bodyless && (get && PROBES.contains(path) || Cors.isPreflight(head))
-                || Keys.admit(bearer, headers.get("x-api-key"), TokenType.INFERENCE);
+                || Keys.admit(bearer, headers.get("x-api-key"), TokenType.INFERENCE)
+                || port == ConnectorType.ALL && Keys.admit(bearer, null, TokenType.MANAGEMENT);
     }
 }

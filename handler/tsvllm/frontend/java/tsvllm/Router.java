@@ -103,7 +103,7 @@ final class Router {
                 return each;
             }
         }
-        throw new Refusal(400, "unknown_model", "Request for unknown model: '" + name + "'");
+        throw new Refusal(404, "unknown_model", "Request for unknown model: '" + name + "'");
     }
 
     private void dispatch(List<Deployment> candidates, String pathHeader, String target)
