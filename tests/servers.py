@@ -26,6 +26,7 @@ LEAN = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # or the first logprobs would wait for a C++ compiler
     "VLLM_NO_USAGE_STATS": "1",
 }
 # Spares the engine its own import of vLLM, where how it starts is not what is tested.

@@ -26,6 +26,20 @@ def test_each_limit_is_named_in_its_refusal(tiny, limit):
     assert tiny.metric("tsvllm_refusals_total", reason=limit) == before + 1
 
 
+@pytest.mark.parametrize("count", [5000, 1_000_000])
+def test_a_flood_of_wrong_values_is_never_validated_on_the_event_loop(tiny, count):
+    before = tiny.metric("tsvllm_refusals_total", reason="validation")
+    reply = tiny.complete(prompt=[5, *[None] * count])
+    assert reply.status_code == 400
+    assert tiny.metric("tsvllm_refusals_total", reason="validation") == before + 1
+
+
+def test_a_body_with_many_right_values_is_served(tiny):
+    messages = [{"role": "user", "content": "a"}] * 2000
+    assert tiny.post("/tokenize", {"messages": messages}).json()["count"] > 2000
+    assert tiny.complete(prompt=[5] * 4000).json()["usage"]["prompt_tokens"] == 4000
+
+
 def test_a_huge_request_within_the_limits_is_served_beside_a_stream(tiny):
     like_an_image = "QUJD" * 10_000_000
     with ThreadPoolExecutor(1) as pool, tiny.stream("/v1/completions", endless()) as stream:

@@ -86,8 +86,8 @@ class Limits:
     engine_retries: int = 5
     max_body_bytes: int = 64 * 1024 * 1024
     max_json_depth: int = 64
-    max_json_objects: int = 50_000
-    max_json_values: int = 2_000_000
+    max_json_objects: int = 20_000
+    max_json_values: int = 1_100_000
     max_n: int = 128
     max_prompts: int = 2048
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tsvllm.config import Config, vllm_args
 from tsvllm.errors import RequestError
-from tsvllm.worker import asgi, guards, hooks, routes
+from tsvllm.worker import asgi, guards, hooks, routes, trial
 from tsvllm.worker.call import Call
 from tsvllm.worker.engine import Service
 from tsvllm.worker.fast import FastPath
@@ -39,11 +39,13 @@ class Dispatcher:
         self._engine, self._app = service.engine, service.app
         config = model.config
         self._triton = build_app(self._app.state, model.name, model.version, config.limits)
-        self.paths = [
-            path
+        self._vllm_routes = {
+            path: found
             for path, route in routes.FIXED.items()
-            if route.served_by == "vllm" and service.has_route(route.method, path)
-        ]
+            if route.served_by == "vllm" and (found := service.find_route(route.method, path))
+        }
+        self.paths = list(self._vllm_routes)
+        self._trial = trial.Trial()
         fits = FastPath.fits(vllm_args.installed_vllm() or "", self._app.state.args)
         self.fast = FastPath(self._app, self._engine) if config.fast_path and fits else None
 
@@ -54,6 +56,10 @@ class Dispatcher:
         route = self._read(call, route)
         call.reply.veto = self._veto
         edit = await self._apply_hooks(call, route) if route.body != "none" else None
+        if trial.has_many_values(call.body, call.payload) and (
+            body_field := getattr(self._vllm_routes.get(call.path), "body_field", None)
+        ):
+            await self._trial.check(body_field, call.payload)
         if self.fast and not edit and await self.fast.serve(call):
             self._model.metrics.fast.inc()
             return

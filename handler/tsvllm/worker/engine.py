@@ -113,10 +113,11 @@ class Service:
         parallel = self.engine.vllm_config.parallel_config
         return 1 if parallel.local_engines_only else parallel.data_parallel_size
 
-    def has_route(self, method: str, path: str) -> bool:
-        """vLLM adds only the routes that the model can serve."""
+    def find_route(self, method: str, path: str) -> Any:
+        """FastAPI's route, or None: vLLM adds only those that the model can serve."""
         scope = {"type": "http", "method": method, "path": path, "root_path": "", "headers": []}
-        return any(route.matches(dict(scope))[0].name == "FULL" for route in self.app.routes)
+        found = (route for route in self.app.routes if route.matches(dict(scope))[0].name == "FULL")
+        return next(found, None)
 
     def settings(self) -> dict[str, Any]:
         """What vLLM made of the config."""

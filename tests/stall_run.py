@@ -1,0 +1,63 @@
+"""The longest pause in a stream while one huge request is served. Not part of CI.
+
+python tests/stall_run.py
+"""
+
+import json
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from models import make_tiny_model
+from servers import Server, endless, write_config
+
+TURN = {"role": "user", "content": "a"}
+HUGE = {
+    "nothing unusual": ("/v1/completions", {"prompt": "a"}),
+    "a 60 MB string": ("/v1/completions", {"prompt": "a", "user": "QUJD" * 15_000_000}),
+    "a 60 MB prompt": ("/v1/completions", {"prompt": "word " * 12_000_000}),
+    "a million token ids": ("/v1/completions", {"prompt": [5] * 1_000_000}),
+    "a million wrong values": ("/v1/completions", {"prompt": [5, *[None] * 1_000_000]}),
+    "19,000 messages": ("/v1/chat/completions", {"messages": [TURN] * 19_000}),
+    "19,000 wrong messages": ("/v1/chat/completions", {"messages": [{"role": 1}] * 19_000}),
+    "1,000 prompts": ("/v1/completions", {"prompt": ["a"] * 1000}),
+    "5 MB to tokenize": ("/tokenize", {"prompt": "word " * 1_000_000}),
+}
+
+
+def longest_pause(server, path, file):
+    """curl sends it, so that this process only reads the stream."""
+    curl = [
+        "curl",
+        "-so/dev/null",
+        "-w%{http_code}",
+        "--data-binary",
+        f"@{file}",
+        server.url + path,
+    ]
+    with server.stream("/v1/completions", endless()) as stream:
+        pieces = stream.iter_bytes()
+        next(pieces)
+        sender = subprocess.Popen(curl, stdout=subprocess.PIPE, text=True)
+        longest, last = 0, time.monotonic()
+        for _ in pieces:
+            longest, last = max(longest, time.monotonic() - last), time.monotonic()
+            if sender.poll() is not None:
+                break
+    return sender.communicate()[0], longest
+
+
+def main(folder):
+    config = write_config(folder / "c.yaml", make_tiny_model(folder / "model", max_length=32768))
+    with Server(folder, config) as server:
+        server.wait_ready()
+        for name, (path, body) in HUGE.items():
+            (folder / "body").write_text(json.dumps(body | {"max_tokens": 1, "temperature": 0}))
+            status, pause_s = longest_pause(server, path, folder / "body")
+            print(f"{name}: status {status}, longest pause {pause_s * 1000:.0f} ms", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
