@@ -1,10 +1,17 @@
 import http.server
+import os
 import threading
+from pathlib import Path
 
 import pytest
 
 from models import make_tiny_model
 from servers import FORK, Server, write_config
+
+
+def pytest_configure():
+    folders = [str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.fixture(scope="session")

@@ -52,8 +52,8 @@ async def overload(server, target):
             if outcome == "429":
                 refusal_s.append(time.monotonic() - began)
                 await asyncio.sleep(1)  # as Retry-After asks
-            elif outcome == "whole" and outcomes["whole"] % (target // 10) == 0:
-                marks[outcomes["whole"]] = await asyncio.to_thread(memory, server)
+            elif outcome == "whole" and (served := outcomes["whole"]) % (target // 10) == 0:
+                marks[served] = await asyncio.to_thread(memory, server)
                 for path in ("/health", "/metrics"):
                     probes[path, (await asyncio.to_thread(server.get, path)).status_code] += 1
 

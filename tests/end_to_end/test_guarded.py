@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import grpc_client
-from servers import Server, endless, events, wait_for, wait_for_metric, write_config
+from servers import FORK, Server, endless, events, wait_for, wait_for_metric, write_config
 
 KEYS = ["first-secret-key", "second-secret-key"]
 BODY = {"prompt": "Hi", "max_tokens": 1}
@@ -34,7 +34,7 @@ def server(tmp_path_factory, long_model):
     options = ["--ssl-keyfile", "key.pem", "--ssl-certfile", "cert.pem"]
     options += ["--allowed-origins", json.dumps([APP, "https://other.example"])]
     tls = ssl.create_default_context(cafile=folder / "cert.pem")
-    settings = {"env": {"VLLM_API_KEY": ",".join(KEYS)}, "scheme": "https", "verify": tls}
+    settings = {"env": FORK | {"VLLM_API_KEY": ",".join(KEYS)}, "scheme": "https", "verify": tls}
     with Server(folder, config, *options, key=KEYS[0], **settings) as server:
         server.tls, server.stranger = tls, httpx.Client(base_url=server.url, verify=tls)
         yield server.wait_ready()

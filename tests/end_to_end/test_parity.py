@@ -1,6 +1,7 @@
 """The same requests to `vllm serve` and to us, on the newest and the oldest vLLM that run here."""
 
 import json
+import os
 import random
 import re
 
@@ -19,7 +20,8 @@ OLDEST = ROOT / ".venv-vllm-oldest"
 def pair(request, tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("parity")
     config = write_config(folder / "tiny.yaml", tiny_model, max_model_len=512)
-    env = FORK | ({"PYTHONPATH": str(OLDEST)} if request.param == "oldest" else {})
+    oldest = {"PYTHONPATH": f"{OLDEST}:{os.environ['PYTHONPATH']}"}
+    env = FORK | (oldest if request.param == "oldest" else {})
     with (
         Server(folder / "ours", config, env=env) as ours,
         Peer(folder / "peer", config, env) as peer,

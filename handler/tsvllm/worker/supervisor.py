@@ -24,6 +24,7 @@ class Supervisor:
         self.service: Service | None = None
         self._config = config
         self._take_cause = take_cause
+        gc.set_threshold(*_GC_THRESHOLDS)  # first, since it also speeds up importing vLLM
         self._args = engine_arguments(config)
 
     async def build(self) -> None:
@@ -39,7 +40,6 @@ class Supervisor:
             cause = self._take_cause() or _summary(error, timeout_s)
             await service.stop()
             raise TsvllmError(cause) from error
-        gc.set_threshold(*_GC_THRESHOLDS)
         self.service, self.state, self.cause = service, "ready", ""
 
     async def watch(self, changed: Callable[[], None]) -> None:

@@ -56,8 +56,7 @@ final class Connection extends ChannelInboundHandlerAdapter {
         } catch (Refusal refusal) {
             exchange.fail(refusal);
         } catch (RuntimeException e) {
-            Plugin.LOG.error("request {} failed in the front end", exchange.id, e);
-            exchange.fail(new Refusal(500, "internal", "The front end failed; see its log."));
+            exchange.crash(e);
         } finally {
             request.release();
         }

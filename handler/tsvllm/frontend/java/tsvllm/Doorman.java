@@ -28,7 +28,7 @@ final class Doorman extends ChannelInboundHandlerAdapter {
 
     private static final Set<String> PROBES =
             Set.of("/health", "/live", "/ping", "/v2/health/live", "/v2/health/ready");
-    private static final int MAX_BYTES = ConfigManager.getInstance().getMaxRequestSize();
+    static final int MAX_BYTES = ConfigManager.getInstance().getMaxRequestSize();
 
     private final ConnectorType port;
     private HttpRequest head;

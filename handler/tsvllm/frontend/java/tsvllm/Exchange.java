@@ -127,6 +127,11 @@ final class Exchange implements Receiver {
         }
     }
 
+    void crash(Throwable cause) {
+        Plugin.LOG.error("request {} failed in the front end", id, cause);
+        fail(new Refusal(500, "internal", "The front end failed; see its log."));
+    }
+
     /** Refuses while the client may still be sending: closing at once would reset it unread. */
     void turnAway(Refusal refusal) {
         keepAlive = false;

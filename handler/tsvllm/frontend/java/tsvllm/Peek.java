@@ -17,6 +17,8 @@ final class Peek {
     private static final Pattern MODEL_FIELD =
             Pattern.compile("; name=\"?model\"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]*)\r\n");
 
+    static final Peek NOTHING = new Peek(new byte[0], true);
+
     /** Null if the body names none. */
     String model;
 

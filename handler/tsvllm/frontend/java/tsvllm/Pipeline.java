@@ -8,6 +8,7 @@ import io.netty.channel.ChannelInboundHandler;
 import io.netty.channel.ChannelInboundHandlerAdapter;
 import io.netty.channel.ChannelOption;
 import io.netty.channel.ChannelPipeline;
+import io.netty.handler.codec.http.HttpObjectAggregator;
 import io.netty.util.concurrent.DefaultEventExecutorGroup;
 import io.netty.util.concurrent.DefaultThreadFactory;
 import io.netty.util.concurrent.EventExecutorGroup;
@@ -33,6 +34,10 @@ public final class Pipeline {
         channel.config().setRecvByteBufAllocator(new AdaptiveRecvByteBufAllocator());
         ChannelPipeline pipeline = channel.pipeline();
         ChannelHandler torchServe = pipeline.get("handler");
+        // By default it copies the whole body so far for every 1,024 pieces.
+        HttpObjectAggregator aggregator = new HttpObjectAggregator(Doorman.MAX_BYTES);
+        aggregator.setMaxCumulationBufferComponents(1 << 16);
+        pipeline.replace("aggregator", "aggregator", aggregator);
         pipeline.addBefore("aggregator", "doorman", new Doorman(port));
         pipeline.addBefore("handler", "slow-reader", new SlowReader());
         pipeline.addBefore("handler", "connection", new Connection(port));

@@ -2,6 +2,7 @@ package tsvllm;
 
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
 
+import io.netty.buffer.ByteBuf;
 import io.netty.buffer.ByteBufUtil;
 import io.netty.handler.codec.http.FullHttpRequest;
 import io.netty.handler.codec.http.HttpMethod;
@@ -9,12 +10,14 @@ import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.Executor;
 import org.pytorch.serve.util.messages.InputParameter;
 import org.pytorch.serve.util.messages.RequestInput;
 
 /** Finds the model and the replica for one request to the inference port. */
 final class Router {
-    private static final int PEEK_INLINE_BYTES = 128 << 10;
+    private static final int INLINE_BYTES = 128 << 10;
 
     private final Exchange exchange;
     private final FullHttpRequest request;
@@ -117,21 +120,34 @@ final class Router {
         headers.put(":query", uri.rawQuery());
         headers.put(":id", exchange.id);
         headers.put(pathHeader, target);
-        byte[] body = ByteBufUtil.getBytes(request.content());
-        input.addParameter(new InputParameter("body", body));
 
-        Deployment only = candidates.get(0);
-        if (candidates.size() == 1 && only.replicas.size() * only.status.ranks <= 1) {
-            exchange.forward(only.pick(Balancer.NO_CONVERSATION), input);
-        } else if (body.length <= PEEK_INLINE_BYTES) {
-            choose(candidates, new Peek(body, multipart), input);
-        } else {
-            Pipeline.SLOW_WORK.execute(
-                    () -> {
-                        Peek peek = new Peek(body, multipart);
-                        exchange.executor().execute(() -> choose(candidates, peek, input));
-                    });
+        Deployment first = candidates.get(0);
+        boolean hasChoice = candidates.size() > 1 || first.replicas.size() * first.status.ranks > 1;
+        ByteBuf content = request.content().retain();
+        boolean large = content.readableBytes() > INLINE_BYTES;
+        Executor reader = large ? Pipeline.SLOW_WORK : Runnable::run;
+        Executor sender = large ? exchange.executor() : Runnable::run;
+        CompletableFuture.supplyAsync(() -> read(content, input, hasChoice), reader)
+                .whenCompleteAsync(
+                        (peek, error) -> {
+                            if (error == null) {
+                                choose(candidates, peek, input);
+                            } else {
+                                exchange.crash(error);
+                            }
+                        },
+                        sender);
+    }
+
+    private Peek read(ByteBuf content, RequestInput input, boolean hasChoice) {
+        byte[] body;
+        try {
+            body = ByteBufUtil.getBytes(content);
+        } finally {
+            content.release();
         }
+        input.addParameter(new InputParameter("body", body));
+        return hasChoice ? new Peek(body, multipart) : Peek.NOTHING;
     }
 
     private void choose(List<Deployment> candidates, Peek peek, RequestInput input) {
@@ -143,6 +159,8 @@ final class Router {
             exchange.forward(slot, input);
         } catch (Refusal refusal) {
             exchange.fail(refusal);
+        } catch (RuntimeException e) {
+            exchange.crash(e);
         }
     }
 

@@ -13,7 +13,7 @@ import org.pytorch.serve.grpcimpl.GRPCServiceFactory;
 
 /**
  * Puts two classes of ours in place of TorchServe's. Its jar comes first on the class path, so ours
- * are defined by hand before anything asks for them. The originals live on in a loader of their own.
+ * are defined by hand before anything asks for them. The originals get a loader of their own.
  */
 public final class Shadows {
     /** Each name, with a class of the same package. */
