@@ -59,7 +59,8 @@ class Service:
         self._lifespan = AsyncExitStack()
         self._processes: set[psutil.Process] = set()
         self._others = set(psutil.Process().children(recursive=True))
-        self._last_progress = time.monotonic()
+        # Counted from the first look: requests may be waiting as soon as a long load ends.
+        self._last_progress: float | None = None
 
     async def start(self, args: argparse.Namespace) -> None:
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -136,7 +137,8 @@ class Service:
         if self.engine.errored:
             return "the engine's process exited"
         now = time.monotonic()
-        if not self.engine.output_processor.has_unfinished_requests():
+        has_work = self.engine.output_processor.has_unfinished_requests()
+        if self._last_progress is None or not has_work:
             self._last_progress = now
         elif now - self._last_progress > stall_s:
             return f"the engine made no progress for {stall_s:g} s (limits.engine_stall_s)"
