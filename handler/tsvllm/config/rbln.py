@@ -1,11 +1,10 @@
 """Reads a model folder compiled for a Rebellions NPU, by the rules of vllm-rbln 0.12."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config.text import read_text
+from tsvllm.config.text import read_json_object
 from tsvllm.errors import ConfigError
 
 CONFIG_FILE = "rbln_config.json"
@@ -53,16 +52,6 @@ class Compiled:
 
 def _given(values: dict[str, Any]) -> set[str]:
     return {key for key, value in values.items() if value is not None}
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"not valid JSON: {error}", where=str(path)) from None
-    if not isinstance(values, dict):
-        raise ConfigError("expected a JSON object", where=str(path))
-    return values
 
 
 def read_compiled(folder: Path) -> Compiled | None:

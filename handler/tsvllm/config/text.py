@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -36,6 +37,16 @@ def read_text(path: Path) -> str:
             "this is neither UTF-8 nor UTF-16 text; save the file as UTF-8", where=f"{path}:{line}"
         ) from None
     return re.sub(r"\r*\n|\r", "\n", text.lstrip("\ufeff")).rstrip("\x1a")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"not valid JSON: {error}", where=str(path)) from None
+    if not isinstance(values, dict):
+        raise ConfigError("expected a JSON object", where=str(path))
+    return values
 
 
 def _encoding_of(data: bytes) -> str:

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import ENGINE, Config, vllm_args
-from tsvllm.config.rbln import read_compiled, read_json_object
+from tsvllm.config.rbln import read_compiled
+from tsvllm.config.text import read_json_object
 from tsvllm.deploy import java, machine, memory, model_folder, npu, packaging, placement
 from tsvllm.deploy.report import Report
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import ENGINE, Config
-from tsvllm.config.rbln import CONFIG_FILE, read_json_object
+from tsvllm.config.rbln import CONFIG_FILE
+from tsvllm.config.text import read_json_object
 from tsvllm.errors import ConfigError
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf", "*.tensors")

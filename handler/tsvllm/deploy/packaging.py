@@ -13,7 +13,7 @@ from typing import Any
 
 import tsvllm
 from tsvllm.config import ENGINE, Config, dump_config
-from tsvllm.config.rbln import read_json_object
+from tsvllm.config.text import read_json_object
 from tsvllm.config.vllm_args import PATH_OPTIONS
 from tsvllm.errors import ConfigError, TsvllmError
 

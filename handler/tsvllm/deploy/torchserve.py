@@ -16,6 +16,7 @@ import psutil
 from tsvllm import keys
 from tsvllm.deploy import java
 from tsvllm.frontend import jar
+from tsvllm.processes import kill_all, wait_until_gone
 
 PROPERTIES = jar.SOURCES.parent / "config.properties"
 LOG_CONFIG = jar.SOURCES.parent / "log4j2.xml"
@@ -90,31 +91,14 @@ class TorchServe:
         """Their keepers then end the engines, and the plugin tells each waiting client."""
         self.note_descendants()
         with suppress(psutil.Error):
-            for worker in self._jvm.children():
-                worker.kill()
+            kill_all(self._jvm.children())
 
     def stop(self) -> None:
         self.note_descendants()
         self.process.kill()
         self.process.wait()
-        for process in _still_there(self._started):
-            with suppress(psutil.Error):
-                process.kill()
+        kill_all(wait_until_gone(self._started, _STOP_TIMEOUT_S))
         shutil.rmtree(self._temp, ignore_errors=True)
-
-
-def _still_there(processes: set[psutil.Process]) -> list[psutil.Process]:
-    alive = list(processes)
-    for _ in range(_STOP_TIMEOUT_S * 20):
-        alive = [p for p in psutil.wait_procs(alive, 0.05)[1] if not _is_zombie(p)]
-    return alive
-
-
-def _is_zombie(process: psutil.Process) -> bool:
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return True
 
 
 def _environment(state: Path) -> dict[str, str]:

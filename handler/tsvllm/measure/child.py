@@ -12,6 +12,7 @@ import psutil
 
 from tsvllm.errors import TsvllmError
 from tsvllm.measure.processes import ProcessTree
+from tsvllm.processes import kill_all, wait_until_gone
 
 _STOP_TIMEOUT_S = 20
 _CAUSE = re.compile(r"\b\w*(?:Error|Exception): .+|\berror: .+|^tsvllm: .+")
@@ -92,17 +93,7 @@ class Child:
                 self.process.wait(_STOP_TIMEOUT_S)
         finally:
             left = self.tree.members()
-            for process in left:
-                with suppress(psutil.Error):
-                    process.kill()
+            kill_all(left)
         with suppress(OSError), self.process:  # closes the pipes
             pass
-        deadline = time.monotonic() + _STOP_TIMEOUT_S
-        while any(map(_holds_memory, left)) and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-
-def _holds_memory(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+        wait_until_gone(left, _STOP_TIMEOUT_S)

@@ -14,8 +14,10 @@ import psutil
 from prometheus_client import REGISTRY
 
 from tsvllm.config import Config, vllm_args
+from tsvllm.processes import kill_all, wait_until_gone
 from tsvllm.worker import keeper
 
+_STOP_TIMEOUT_S = 30
 # One thread for good: a child can be tied to the life of the thread that started it.
 _BUILDER = ThreadPoolExecutor(1, "engine-builder")
 
@@ -147,24 +149,14 @@ class Service:
     async def stop(self) -> None:
         """Frees the device. A hung engine ignores a polite request, so it gets none."""
         processes = self._processes | self._new_processes()
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
+        kill_all(processes)
         with suppress(Exception):
             await self._lifespan.aclose()
         if self.engine is not None:
             with suppress(Exception):
                 await asyncio.to_thread(self.engine.shutdown)
-        await asyncio.to_thread(_wait_until_gone, processes)
+        await asyncio.to_thread(wait_until_gone, processes, _STOP_TIMEOUT_S)
         gc.unfreeze()  # vLLM froze the heap, this engine included
-
-
-def _wait_until_gone(processes: set[psutil.Process], timeout_s: float = 30) -> None:
-    deadline = time.monotonic() + timeout_s
-    for process in processes:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.02)
 
 
 def _drop_http_metrics() -> None:

@@ -47,7 +47,8 @@ final class Counters {
         StringBuilder page = new StringBuilder();
         String refusals = "tsvllm_frontend_refusals_total";
         head(page, refusals, "counter", "Requests that the front end refused or cut off.");
-        REFUSALS.forEach((why, n) -> page.append(refusals + "{reason=\"" + why + "\"} " + n + "\n"));
+        REFUSALS.forEach(
+                (why, n) -> page.append(refusals + "{reason=\"" + why + "\"} " + n + "\n"));
         head(page, "tsvllm_worker_deaths_total", "counter", "Worker processes that died.");
         page.append("tsvllm_worker_deaths_total " + WORKER_DEATHS + "\n");
         head(page, "tsvllm_ready_replicas", "gauge", "Replicas that can serve a request.");

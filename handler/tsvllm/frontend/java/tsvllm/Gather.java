@@ -26,18 +26,21 @@ final class Gather implements Receiver {
 
     static void models(Exchange exchange, List<Deployment> serving) {
         List<Link> links = new ArrayList<>();
-        serving.forEach(each -> each.readySlots().stream().limit(1).forEach(s -> links.add(s.link)));
+        for (Deployment deployment : serving) {
+            deployment.readySlots().stream().limit(1).forEach(slot -> links.add(slot.link));
+        }
         ask(
                 links,
                 "/v1/models",
                 pages -> {
                     JsonArray data = new JsonArray();
                     for (String page : pages.values()) {
-                        data.addAll(
-                                Status.JSON.fromJson(page, JsonObject.class).getAsJsonArray("data"));
+                        JsonObject list = Status.JSON.fromJson(page, JsonObject.class);
+                        data.addAll(list.getAsJsonArray("data"));
                     }
                     String body = "{\"object\":\"list\",\"data\":" + data + "}";
-                    exchange.executor().execute(() -> exchange.reply(200, "application/json", body));
+                    String type = "application/json";
+                    exchange.executor().execute(() -> exchange.reply(200, type, body));
                 });
     }
 

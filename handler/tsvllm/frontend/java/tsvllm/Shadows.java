@@ -57,7 +57,8 @@ public final class Shadows {
 
     public static Object newOriginal(Class<?> shadow, Object... arguments) {
         try {
-            return ORIGINALS.loadClass(shadow.getName()).getConstructors()[0].newInstance(arguments);
+            Class<?> original = ORIGINALS.loadClass(shadow.getName());
+            return original.getConstructors()[0].newInstance(arguments);
         } catch (ReflectiveOperationException e) {
             throw new IllegalStateException(e);
         }

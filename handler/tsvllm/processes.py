@@ -1,0 +1,28 @@
+"""Ends processes that we started, and waits until they have let go of their memory."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def wait_until_gone(processes: Iterable[psutil.Process], timeout_s: float) -> list[psutil.Process]:
+    """Returns those that are left. A zombie is gone: it may be another's to reap."""
+    deadline = time.monotonic() + timeout_s
+    left = list(processes)
+    while (left := list(filter(_is_alive, left))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return left
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
