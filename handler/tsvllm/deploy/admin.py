@@ -16,6 +16,14 @@ class Unreachable(TsvllmError):
     pass
 
 
+class LoadFailed(TsvllmError):
+    pass
+
+
+class WorkerCrashed(LoadFailed):
+    """It ended without saying why, so only the log can tell."""
+
+
 class Admin:
     def __init__(self, inference_port: int, key: str | None) -> None:
         self._port = inference_port + 1
@@ -56,12 +64,9 @@ def has_loaded(model: ModelStatus, config: Config) -> bool:
         if worker["state"] in ("failed", "gave_up", "restarting"):
             if worker["key"]:
                 raise config.error(worker["cause"], *worker["key"])
-            raise LoadFailed(f"{model['name']} did not load: {worker['cause']}")
+            failure = WorkerCrashed if worker["cause_is_guess"] else LoadFailed
+            raise failure(f"{model['name']} did not load: {worker['cause']}")
     return bool(model["workers"]) and all(w["state"] == "ready" for w in model["workers"])
-
-
-class LoadFailed(TsvllmError):
-    pass
 
 
 def open_requests(model: ModelStatus) -> int:

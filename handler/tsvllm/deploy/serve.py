@@ -16,7 +16,14 @@ from typing import Any
 from tsvllm import keys
 from tsvllm.config import Config, vllm_args
 from tsvllm.deploy import machine, model_folder, packaging, placement
-from tsvllm.deploy.admin import Admin, LoadFailed, Unreachable, has_loaded, open_requests
+from tsvllm.deploy.admin import (
+    Admin,
+    LoadFailed,
+    Unreachable,
+    WorkerCrashed,
+    has_loaded,
+    open_requests,
+)
 from tsvllm.deploy.listen import Listen
 from tsvllm.deploy.progress import Progress, say
 from tsvllm.deploy.torchserve import TorchServe
@@ -129,7 +136,7 @@ class _Run:
             self.progress.step(f"loading {name}")
             self.admin.register(name)
             while not self._has_loaded(name, config):
-                self._pause(0.1, loading=True)
+                self._pause(0.2, loading=True)
         self.progress.follow(loading=True)
 
     def _has_loaded(self, name: str, config: Config) -> bool:
@@ -140,7 +147,7 @@ class _Run:
         except LoadFailed as error:
             self._pause(0.2, loading=True)
             cause = str(error)
-            if "load: the worker " in cause and self.progress.last_exception:
+            if isinstance(error, WorkerCrashed) and self.progress.last_exception:
                 cause = f"{name} did not load: {self.progress.last_exception}"
             raise TsvllmError(f"{cause}\nThe log is {self.log}") from None
 

@@ -41,6 +41,9 @@ final class Replica {
         Process process = worker.getLifeCycle().getProcess();
         if (process != null && process != mourned && !process.isAlive()) {
             mourned = process;
+            if (link != null && link.answers()) {
+                link.channel.close(); // a child that the worker forked would hold it open
+            }
             mourn(process.exitValue());
         }
     }
@@ -104,6 +107,7 @@ final class Replica {
         json.addProperty("pid", worker.getPid());
         json.addProperty("open", current != null ? current.open() : 0);
         json.addProperty("cause", why != null ? why.cause : "");
+        json.addProperty("cause_is_guess", why != null && !why.state.equals("failed"));
         json.add("key", Status.JSON.toJsonTree(why != null ? why.key : List.of()));
         return json;
     }
