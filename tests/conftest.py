@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from models import make_tiny_model
-from servers import FORK, Server, write_config
+from servers import Server, write_config
 
 
 def pytest_configure():
@@ -28,7 +28,7 @@ def long_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("tiny")
-    with Server(folder, write_config(folder / "tiny.yaml", long_model), env=FORK) as server:
+    with Server(folder, write_config(folder / "tiny.yaml", long_model)) as server:
         yield server.wait_ready()
 
 

@@ -4,7 +4,7 @@ import re
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from servers import FORK, Peer, Server, events
+from servers import Peer, Server, events
 
 _BY_CHANCE = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "signature"}
 # Cached counts depend on which requests came before.
@@ -37,7 +37,7 @@ def beside_peers(folder, configs, *others):
         assert comparable(replies[0]) == comparable(replies[1])
         return comparable(replies[0]).body
 
-    with Server(folder, *configs.values(), *others, env=FORK) as ours, ExitStack() as running:
+    with Server(folder, *configs.values(), *others) as ours, ExitStack() as running:
         same.ours = ours.wait_ready(timeout_s=900)
         yield same
 

@@ -28,18 +28,20 @@ LEAN = {
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",  # or the first logprobs would wait for a C++ compiler
     "VLLM_NO_USAGE_STATS": "1",
+    "TSVLLM_TEST_FORK": "1",  # for quick_start/fork_engines.py
 }
-# Spares the engine its own import of vLLM, where how it starts is not what is tested.
-FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+# For tests of how an engine starts and dies: it is spawned, as it is for users.
+SPAWN = {"TSVLLM_TEST_FORK": ""}
 SMALL_CACHE = {"kv_cache_memory_bytes": 256 * 1024**2, "gpu_memory_utilization": 0.05}
 
 
 def wait_for(condition, timeout_s=30, what=None):
     """Returns the first true value. The limit is patience, never a target for speed."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, what() if what else "gave up waiting"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < timeout_s, what() if what else "gave up waiting"
+        time.sleep(0.05 if waited < 5 else 0.3)  # a long wait is for a start, which needs the CPU
     return value
 
 
@@ -237,7 +239,7 @@ class Peer(Process):
     def __init__(self, folder, config, env=None):
         port = free_ports(1)
         command = [sys.executable, "-c", _PEER, config, "--host", "127.0.0.1", "--port", port]
-        super().__init__(command, folder, port, FORK | (env or {}))
+        super().__init__(command, folder, port, env)
 
 
 _FOLLOWER = """
@@ -284,16 +286,19 @@ class Stock(Process):
         subprocess.run(command, cwd=self.folder, env=os.environ | self.env, check=True)
 
 
-def connect(server, body, path="/v1/completions", headers="", receive_buffer=None):
-    """Sends a request on a bare socket, and leaves the reply unread."""
+def connect(server, body, path="/v1/completions", receive_buffer=None, held_back=0):
+    """Sends a request on a bare socket, but for `held_back` bytes, and leaves the reply unread."""
     data = json.dumps(body).encode()
     client = socket.socket()
     if receive_buffer:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
     client.settimeout(60)
     client.connect(("127.0.0.1", server.port))
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n{headers}\r\n"
-    client.sendall(head.encode() + data)
+    if tls := getattr(server, "tls", None):
+        client = tls.wrap_socket(client, server_hostname="127.0.0.1")
+    headers = server.auth | {"host": "x", "content-length": len(data)}
+    head = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    client.sendall("\r\n".join([*head, "", ""]).encode() + data[: len(data) - held_back])
     return client
 
 

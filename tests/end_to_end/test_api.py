@@ -16,6 +16,7 @@ import pytest
 import grpc_client
 from servers import (
     ROOT,
+    SPAWN,
     Server,
     connect,
     endless,
@@ -31,7 +32,8 @@ KOREAN = "안녕하세요, 한국어로 답해 주세요 🙂"
 
 
 def test_a_newcomer_runs_one_script_and_chats(tmp_path):
-    with Server(tmp_path, "--max-num-seqs=4", command=[ROOT / "scripts" / "serve"]) as server:
+    script = [ROOT / "scripts" / "serve"]
+    with Server(tmp_path, "--max-num-seqs=4", command=script, env=SPAWN) as server:
         server.wait_ready()
         [curl] = wait_for(lambda: re.findall(r"^curl .*", server.output, re.MULTILINE))
         pasted = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout

@@ -11,7 +11,7 @@ import pytest
 from conversations import hit_rates
 from models import make_tiny_model
 from servers import (
-    FORK,
+    SPAWN,
     Follower,
     Server,
     assert_all_end,
@@ -31,7 +31,7 @@ def replicas(tmp_path_factory, long_model):
     config = write_config(
         folder / "tiny.yaml", long_model, top={"minWorkers": 2, "deviceIds": [0, 0]}
     )
-    with Server(folder, config, env=FORK) as server:
+    with Server(folder, config) as server:
         wait_for(lambda: "Ready: " in server.wait_ready().output, 300)
         yield server
 
@@ -90,7 +90,7 @@ def test_data_parallel_ranks_count_as_replicas(tmp_path, long_model):
 
 def test_two_tensor_parallel_ranks_give_one_ranks_text(tmp_path, long_model, tiny):
     config = write_config(tmp_path / "tiny.yaml", long_model, tensor_parallel_size=2)
-    with Server(tmp_path, config) as server:
+    with Server(tmp_path, config, env=SPAWN) as server:
         texts = [s.complete(max_tokens=20).json()["choices"] for s in (server.wait_ready(), tiny)]
         assert texts[0] == texts[1]
         [described] = server.admin.get("/models/tiny").json()
@@ -128,7 +128,7 @@ def test_an_upgrade_under_load_fails_no_request(tmp_path, tiny_model):
         return texts
 
     config = write_config(tmp_path / "old.yaml", tiny_model)
-    with Server(tmp_path, config, env=FORK) as server, ThreadPoolExecutor(2) as pool:
+    with Server(tmp_path, config) as server, ThreadPoolExecutor(2) as pool:
         old = [server.wait_ready().worker, server.engine]
         clients = [pool.submit(load) for _ in range(2)]
         try:

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from servers import (
-    FORK,
+    SPAWN,
     Server,
     assert_all_end,
     endless,
@@ -19,14 +19,14 @@ from servers import (
 )
 
 
-def start(folder, model, env=FORK, **limits):
+def start(folder, model, env=None, **limits):
     config = write_config(folder / "tiny.yaml", model, handler={"limits": limits})
     return Server(folder, config, env=env)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_model):
-    with start(tmp_path_factory.mktemp("recovery"), long_model, env={}, engine_stall_s=8) as server:
+    with start(tmp_path_factory.mktemp("recovery"), long_model, SPAWN, engine_stall_s=8) as server:
         yield server
 
 

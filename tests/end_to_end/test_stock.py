@@ -17,6 +17,7 @@ import grpc_client
 from servers import (
     BIN,
     ROOT,
+    SPAWN,
     Stock,
     assert_all_end,
     endless,
@@ -57,8 +58,8 @@ def guide(tmp_path_factory, long_model):
     subprocess.run(
         [BIN / "torch-model-archiver", *ARCHIVE.split()], cwd=folder, env=env, check=True
     )
-    options = {"prefix": "/predictions/llama3-8b/1.0", "key": KEY, "env": {"VLLM_API_KEY": KEY}}
-    with Stock(folder, *START.split(), **options) as server:
+    options = {"prefix": "/predictions/llama3-8b/1.0", "key": KEY}
+    with Stock(folder, *START.split(), env=SPAWN | {"VLLM_API_KEY": KEY}, **options) as server:
         yield server.wait_ready()
 
 
@@ -147,7 +148,7 @@ def test_a_wheel_brings_the_plugin_and_torchserves_tokens_still_work(tmp_path, t
     assert "tsvllm/frontend/plugins/tsvllm-plugin.jar" in zipfile.ZipFile(wheel).namelist()
     site = tmp_path / "site"
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
-    env = {"PYTHONPATH": str(site)}
+    env = {"PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"}
 
     def installed(*words):
         command = [sys.executable, "-m", "tsvllm", *words]

@@ -168,7 +168,10 @@ def test_a_stopped_run_keeps_what_it_had(how):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatch):
+def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatch, request):
+    # A shell starts a background job, as the tests may be, with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     feed = EventReader.feed
 
     def signal_once(*arguments):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from servers import FORK, alive, tsvllm, write_config
+from servers import alive, tsvllm, write_config
 from tsvllm.config import load_config
 
 
@@ -17,7 +17,7 @@ def measure(tmp_path):
 
     def run(words, code=0):
         mark = {"MEASURED_IN": str(tmp_path)}
-        done = tsvllm(*words.split(), "--report", "out", cwd=tmp_path, env=FORK | mark)
+        done = tsvllm(*words.split(), "--report", "out", cwd=tmp_path, env=mark)
         assert done.returncode == code, done.stdout + done.stderr
         for process in psutil.process_iter():
             with suppress(psutil.Error):

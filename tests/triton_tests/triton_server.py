@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from servers import ROOT, Process, free_ports
+from servers import ROOT, SPAWN, Process, free_ports
 
 TRITON_VENV = Path(os.environ.get("TSVLLM_TRITON_VENV", ROOT / ".venv-triton"))
 
@@ -23,7 +23,7 @@ class Triton(Process):
         command = [server, f"--model-repository={folder / 'repository'}", "--allow-metrics=false"]
         command += ["--http-address=127.0.0.1", f"--http-port={port}"]
         command += ["--grpc-address=127.0.0.1", f"--grpc-port={port + 1}"]
-        super().__init__(command, folder, port)
+        super().__init__(command, folder, port, SPAWN)
 
     def health(self):
         try:
