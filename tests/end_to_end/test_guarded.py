@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import grpc_client
-from servers import FORK, Server, endless, events, wait_for, wait_for_metric, write_config
+from servers import Server, connect, endless, events, wait_for, wait_for_metric, write_config
 
 KEYS = ["first-secret-key", "second-secret-key"]
 BODY = {"prompt": "Hi", "max_tokens": 1}
@@ -34,7 +34,9 @@ def server(tmp_path_factory, long_model):
     options = ["--ssl-keyfile", "key.pem", "--ssl-certfile", "cert.pem"]
     options += ["--allowed-origins", json.dumps([APP, "https://other.example"])]
     tls = ssl.create_default_context(cafile=folder / "cert.pem")
-    settings = {"env": FORK | {"VLLM_API_KEY": ",".join(KEYS)}, "scheme": "https", "verify": tls}
+    # The JVM sees a machine with 512 MB, and so keeps about 32 MB for bodies.
+    env = {"VLLM_API_KEY": ",".join(KEYS), "JAVA_TOOL_OPTIONS": "-XX:MaxRAM=512m"}
+    settings = {"env": env, "scheme": "https", "verify": tls}
     with Server(folder, config, *options, key=KEYS[0], **settings) as server:
         server.tls, server.stranger = tls, httpx.Client(base_url=server.url, verify=tls)
         yield server.wait_ready()
@@ -225,6 +227,22 @@ def test_a_body_over_the_limit_is_413(server, chunked):
     reply = server.http.post("/v1/completions", content=iter([body]) if chunked else body)
     assert reply.status_code == 413
     assert "max_body_bytes" in message(reply)
+
+
+def test_large_bodies_share_bounded_memory_and_crowd_out_no_small_one(server):
+    large = BODY | {"user": "x" * 900_000}
+    for _ in range(50):  # each gives its share back
+        assert server.complete(**large).status_code == 200
+    with ExitStack() as uploads:
+        for _ in range(50):
+            uploads.enter_context(connect(server, large, held_back=1))
+            if (refused := server.complete(**large)).status_code != 200:
+                break
+        assert (refused.status_code, refused.headers.get("retry-after")) == (429, "5")
+        assert refused.json()["error"]["type"] == "RateLimitError"
+        assert server.metric("tsvllm_frontend_refusals_total", reason="body_memory")
+        assert server.complete(user="x" * 60_000).status_code == 200
+    wait_for(lambda: server.complete(**large).status_code == 200)
 
 
 def test_preprocess_may_replace_or_refuse(server):

@@ -1,6 +1,7 @@
 """The default limits, which protect a user who sets none."""
 
 import json
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,14 +52,25 @@ def test_a_huge_request_within_the_limits_is_served_beside_a_stream(tiny):
     assert huge.result().status_code == 200
 
 
-def test_a_client_that_stops_reading_is_cut_off_and_delays_no_one(tiny):
-    def cut():
-        return tiny.metric("tsvllm_frontend_refusals_total", reason="slow_reader")
+def test_clients_that_stop_reading_or_sending_are_cut_off_and_delay_no_one(tiny):
+    def cut(reason):
+        return tiny.metric("tsvllm_frontend_refusals_total", reason=reason)
 
-    before = cut()
+    readers, senders = cut("slow_reader"), cut("slow_sender")
     chatty = endless(stream=True, logprobs=20, n=8, temperature=1)
-    with connect(tiny, chatty, receive_buffer=4096):
+    with (
+        socket.create_connection(("127.0.0.1", tiny.port), 90) as silent,
+        connect(tiny, {"prompt": "Hi"}, held_back=1) as half_sent,
+        connect(tiny, {"prompt": "Hi", "max_tokens": 1}) as idle,
+        connect(tiny, chatty, receive_buffer=4096),
+    ):
+        assert idle.recv(9000).startswith(b"HTTP/1.1 200")
         time.sleep(1)
         assert tiny.complete().status_code == 200
-        wait_for(lambda: cut() == before + 1, 90)
+        assert half_sent.recv(9000).startswith(b"HTTP/1.1 408")
+        assert silent.recv(1) == b""
+        wait_for(lambda: cut("slow_reader") == readers + 1, 90)
         wait_for_metric(tiny, "tsvllm_in_flight", 0)
+        assert cut("slow_sender") == senders + 2
+        idle.sendall(b"GET /version HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert idle.recv(9000).startswith(b"HTTP/1.1 200")

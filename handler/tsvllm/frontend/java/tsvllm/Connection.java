@@ -16,11 +16,13 @@ final class Connection extends ChannelInboundHandlerAdapter {
     private static final int MAX_PIPELINED = 16;
 
     private final ConnectorType port;
+    private final Intake intake;
     private final Queue<Object> waiting = new ArrayDeque<>(2);
     private Exchange current;
 
-    Connection(ConnectorType port) {
+    Connection(ConnectorType port, Intake intake) {
         this.port = port;
+        this.intake = intake;
     }
 
     @Override
@@ -46,11 +48,13 @@ final class Connection extends ChannelInboundHandlerAdapter {
     }
 
     private void take(ChannelHandlerContext ctx, FullHttpRequest request) {
-        Exchange exchange = new Exchange(ctx.channel(), request, () -> finished(ctx));
+        int bytes = request.content().readableBytes();
+        Exchange exchange = new Exchange(ctx.channel(), request, () -> finished(ctx, bytes));
         current = exchange;
         try {
             if (!claim(exchange, request)) {
                 current = null;
+                intake.release(bytes);
                 ctx.fireChannelRead(request.retain());
             }
         } catch (Refusal refusal) {
@@ -83,8 +87,9 @@ final class Connection extends ChannelInboundHandlerAdapter {
                 && new Router(exchange, request, uri).claim(port == ConnectorType.ALL);
     }
 
-    private void finished(ChannelHandlerContext ctx) {
+    private void finished(ChannelHandlerContext ctx, int bodyBytes) {
         current = null;
+        intake.release(bodyBytes);
         if (!waiting.isEmpty()) {
             ctx.executor().execute(() -> takeNext(ctx));
         }
@@ -94,6 +99,7 @@ final class Connection extends ChannelInboundHandlerAdapter {
     public void channelInactive(ChannelHandlerContext ctx) {
         waiting.forEach(ReferenceCountUtil::release);
         waiting.clear();
+        intake.releaseAll();
         if (current != null) {
             current.clientLeft();
         }

@@ -7,13 +7,16 @@ import io.netty.handler.codec.http.HttpHeaders;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpUtil;
+import io.netty.handler.codec.http.LastHttpContent;
 import io.netty.util.ReferenceCountUtil;
 import java.util.Set;
+import java.util.concurrent.Future;
+import java.util.concurrent.TimeUnit;
 import org.pytorch.serve.util.ConfigManager;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
 
-/** Checks a request's key and size from its head, before any of its body is kept. */
+/** Checks a request's key before any of its body is kept, and its size and pace as it comes. */
 final class Doorman extends ChannelInboundHandlerAdapter {
     /** Passed down the pipeline in place of a request, so that replies keep their order. */
     static final class TurnedAway {
@@ -29,28 +32,72 @@ final class Doorman extends ChannelInboundHandlerAdapter {
     private static final Set<String> PROBES =
             Set.of("/health", "/live", "/ping", "/v2/health/live", "/v2/health/ready");
     static final int MAX_BYTES = ConfigManager.getInstance().getMaxRequestSize();
+    private static final int PATIENCE_S = 30;
+    private static final int LOOK_EVERY_S = 5;
 
     private final ConnectorType port;
+    private final Intake intake;
+    private Future<?> timer;
     private HttpRequest head;
     private long received;
     private boolean shut;
+    /** Whether the client owes us bytes: its first request, or the rest of a body. */
+    private boolean awaited = true;
 
-    Doorman(ConnectorType port) {
+    private int silentSeconds;
+
+    Doorman(ConnectorType port, Intake intake) {
         this.port = port;
+        this.intake = intake;
+    }
+
+    @Override
+    public void handlerAdded(ChannelHandlerContext ctx) {
+        timer =
+                ctx.executor()
+                        .scheduleWithFixedDelay(
+                                () -> look(ctx), LOOK_EVERY_S, LOOK_EVERY_S, TimeUnit.SECONDS);
+    }
+
+    @Override
+    public void handlerRemoved(ChannelHandlerContext ctx) {
+        timer.cancel(false);
+    }
+
+    private void look(ChannelHandlerContext ctx) {
+        silentSeconds += LOOK_EVERY_S;
+        if (shut || !awaited || silentSeconds <= PATIENCE_S) {
+            return;
+        }
+        if (head == null) {
+            Counters.refused("slow_sender");
+            ctx.close();
+        } else {
+            String problem = "No more of the body came for " + PATIENCE_S + " s.";
+            turnAway(ctx, new Refusal(408, "slow_sender", problem));
+        }
     }
 
     @Override
     public void channelRead(ChannelHandlerContext ctx, Object message) {
+        silentSeconds = 0;
+        awaited = !(message instanceof LastHttpContent);
         Refusal refusal = shut ? null : check(message);
         if (refusal != null) {
-            shut = true;
-            ctx.fireChannelRead(new TurnedAway(head, refusal));
+            turnAway(ctx, refusal);
         }
         if (shut) {
             ReferenceCountUtil.release(message);
         } else {
             ctx.fireChannelRead(message);
         }
+    }
+
+    private void turnAway(ChannelHandlerContext ctx, Refusal refusal) {
+        shut = true;
+        ctx.pipeline().remove("aggregator"); // frees the body so far
+        intake.release(received);
+        ctx.fireChannelRead(new TurnedAway(head, refusal));
     }
 
     private Refusal check(Object message) {
@@ -65,7 +112,12 @@ final class Doorman extends ChannelInboundHandlerAdapter {
             }
         }
         if (message instanceof HttpContent) {
-            received += ((HttpContent) message).content().readableBytes();
+            int bytes = ((HttpContent) message).content().readableBytes();
+            received += bytes;
+            if (!intake.take(bytes, received)) {
+                String problem = "Large requests fill the " + Intake.BUDGET + " bytes for bodies.";
+                return new Refusal(429, "body_memory", problem);
+            }
         }
         if (Math.max(received, HttpUtil.getContentLength(head, 0L)) > MAX_BYTES) {
             String limit = MAX_BYTES + " bytes (limits.max_body_bytes, max_request_size).";

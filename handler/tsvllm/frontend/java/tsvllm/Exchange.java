@@ -113,7 +113,7 @@ final class Exchange implements Receiver {
         }
         if (!started) {
             Map<String, String> headers = new HashMap<>();
-            if (refusal.status == 503) {
+            if (refusal.status == 503 || refusal.status == 429) {
                 headers.put("retry-after", "5");
             } else if (refusal.status == 401) {
                 headers.put("www-authenticate", "Bearer");

@@ -38,9 +38,10 @@ public final class Pipeline {
         HttpObjectAggregator aggregator = new HttpObjectAggregator(Doorman.MAX_BYTES);
         aggregator.setMaxCumulationBufferComponents(1 << 16);
         pipeline.replace("aggregator", "aggregator", aggregator);
-        pipeline.addBefore("aggregator", "doorman", new Doorman(port));
+        Intake intake = new Intake();
+        pipeline.addBefore("aggregator", "doorman", new Doorman(port, intake));
         pipeline.addBefore("handler", "slow-reader", new SlowReader());
-        pipeline.addBefore("handler", "connection", new Connection(port));
+        pipeline.addBefore("handler", "connection", new Connection(port, intake));
         if (port != ConnectorType.INFERENCE_CONNECTOR) {
             // Registering a model blocks until it has loaded.
             pipeline.remove(torchServe);

@@ -8,7 +8,7 @@ import java.util.Map;
 final class Refusal extends Exception {
     private static final long serialVersionUID = 1;
     private static final Map<Integer, String> TYPES =
-            Map.of(401, "AuthenticationError", 500, "InternalServerError");
+            Map.of(401, "AuthenticationError", 429, "RateLimitError", 500, "InternalServerError");
 
     final int status;
     final String reason;

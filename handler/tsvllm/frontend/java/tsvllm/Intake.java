@@ -1,0 +1,36 @@
+package tsvllm;
+
+import java.util.concurrent.atomic.AtomicLong;
+
+/**
+ * One connection's share of the memory for request bodies. A body counts from its first byte until
+ * its reply ends, since the worker holds it for that long too.
+ */
+final class Intake {
+    /** A quarter of the heap is a sixteenth of the RAM, and the worker makes a few copies. */
+    static final long BUDGET =
+            Math.max(2L * Doorman.MAX_BYTES, Runtime.getRuntime().maxMemory() / 4);
+
+    /** Bodies up to this size always get in, so that large ones cannot crowd them out. */
+    private static final int SMALL_BYTES = 64 << 10;
+
+    private static final AtomicLong TOTAL = new AtomicLong();
+
+    private long held;
+
+    /** Counts more of a body that now has `size` bytes. False if there is no room for it. */
+    boolean take(long bytes, long size) {
+        held += bytes;
+        return TOTAL.addAndGet(bytes) <= BUDGET || size <= SMALL_BYTES;
+    }
+
+    void release(long bytes) {
+        long mine = Math.min(bytes, held);
+        held -= mine;
+        TOTAL.addAndGet(-mine);
+    }
+
+    void releaseAll() {
+        release(held);
+    }
+}
