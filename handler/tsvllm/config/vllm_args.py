@@ -87,6 +87,11 @@ def option_names() -> set[str]:
     return set(_actions())
 
 
+def argument_name(option: str) -> str:
+    """The parsed argument that an option sets. A switch and its opposite set the same one."""
+    return _actions()[option].dest
+
+
 def effective_options(config: Config) -> dict[str, Any]:
     """The config's options with paths resolved, over the defaults in which we differ from vLLM."""
     _parser()
@@ -123,9 +128,7 @@ def _words(key: str, value: Any, action: argparse.Action) -> list[str]:
     if action.nargs == 0:
         if value not in (True, False):
             raise _Rejected(f"expected true or false, not {value!r}")
-        if value:
-            return [flag]
-        return [f"--no-{flag[2:]}"] if f"--no-{flag[2:]}" in action.option_strings else []
+        return [flag] if value else _opposite(flag, action)
     if isinstance(value, bool):
         if action.nargs == "?" and value:
             return [flag]
@@ -139,6 +142,20 @@ def _words(key: str, value: Any, action: argparse.Action) -> list[str]:
     if isinstance(action, argparse._AppendAction):
         return [f"{flag}={_text(item)}" for item in value]
     return [f"{flag}={_text(value)}"]
+
+
+def _opposite(flag: str, action: argparse.Action) -> list[str]:
+    """What undoes a switch. Releases spell that differently, so each spelling is tried."""
+
+    def effect(spelling: str) -> object:
+        result = argparse.Namespace()
+        action(_parser(), result, [], spelling)
+        return getattr(result, action.dest)
+
+    opposites = [each for each in action.option_strings if effect(each) != effect(flag)]
+    if not opposites and action.default == effect(flag):
+        raise _Rejected("it cannot be turned off")
+    return opposites[:1]
 
 
 def _text(value: Any) -> str:

@@ -77,8 +77,8 @@ def _keyword(option: str) -> str | None:
     """The keyword of AsyncEngineArgs that an option sets; None for one of vLLM's API server."""
     from vllm import AsyncEngineArgs
 
-    keywords = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-    return next((k for k in (option, option.removeprefix("no_")) if k in keywords), None)
+    name = vllm_args.argument_name(option)
+    return name if name in {field.name for field in dataclasses.fields(AsyncEngineArgs)} else None
 
 
 def _model_json(config: Config, args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
