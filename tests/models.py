@@ -21,8 +21,10 @@ LLAMA_3_8B = {
 }
 
 
-def make_tiny_model(folder: Path, max_length=4096, seed=0) -> Path:
-    """A one-layer Llama with seeded random weights and SmolLM2's tokenizer: fast, and nonsense."""
+def make_tiny_model(
+    folder: Path, max_length=4096, seed=0, family="Llama", vocabulary=49152
+) -> Path:
+    """One layer with seeded random weights, and SmolLM2's tokenizer: fast, and nonsense."""
     import torch
     from safetensors.torch import save_file
 
@@ -32,11 +34,13 @@ def make_tiny_model(folder: Path, max_length=4096, seed=0) -> Path:
     for pattern in tokenizer_files:
         for file in source.glob(pattern):
             shutil.copy(file, folder)
-    width, vocabulary = 64, 49152
+    _cut_tokenizer(folder / "tokenizer.json", vocabulary)
+    width = 64
     config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
         "hidden_size": width,
+        "head_dim": width // 2,
         "intermediate_size": width,
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
@@ -56,8 +60,22 @@ def make_tiny_model(folder: Path, max_length=4096, seed=0) -> Path:
     norms = ["model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
     weights = {k: torch.randn(rows, width, generator=random) * 0.2 for k, rows in matrices.items()}
     weights |= {name: torch.ones(width) for name in norms}
+    if family == "Qwen3":
+        weights |= {f"{layer}.self_attn.{part}_norm": torch.ones(width // 2) for part in "qk"}
     save_file({f"{k}.weight": v for k, v in weights.items()}, folder / "model.safetensors")
     return folder
+
+
+def _cut_tokenizer(file: Path, size):
+    tokenizer = json.loads(file.read_bytes())
+    model = tokenizer["model"]
+    if size == len(model["vocab"]):
+        return
+    # vLLM's decisions need these two words whole.
+    tokens = [*sorted(model["vocab"], key=model["vocab"].get)[: size - 2], "yes", "no"]
+    model |= {"vocab": {token: id_ for id_, token in enumerate(tokens)}, "ignore_merges": True}
+    model["merges"] = [pair for pair in model["merges"] if pair.replace(" ", "") in model["vocab"]]
+    file.write_text(json.dumps(tokenizer))
 
 
 def make_adapter(folder: Path, width, layers, seed=0) -> Path:

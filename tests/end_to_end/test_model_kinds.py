@@ -1,6 +1,7 @@
 """Each kind of text model on real weights, behind one URL, each beside its own `vllm serve`."""
 
 import json
+import random
 
 import psutil
 import pytest
@@ -90,6 +91,24 @@ def test_structured_output(same):
 def test_reasoning(same):
     body = ASK | {"chat_template_kwargs": {"thinking": True}, "stream": True}
     assert same("chat", "/v1/chat/completions", body)["choice 0"]["choices"]["delta"]["reasoning"]
+
+
+def test_the_fast_path_leaves_each_token_to_the_parsers(same):
+    def counts():
+        return [same.ours.metric(f"tsvllm_fast_path_{x}_total") for x in ("requests", "streams")]
+
+    tool = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+    rng, (requests, streams) = random.Random(3), counts()
+    optional = [{"tools": [tool]}, {"include_reasoning": False}, {"stop": ["is"]}]
+    optional += [{"chat_template_kwargs": {"thinking": True}}, {"parallel_tool_calls": False}]
+    for _ in range(10):
+        body = ASK | {"max_tokens": rng.randint(1, 6)}
+        if rng.random() < 0.8:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        for fields in optional:
+            body |= fields if rng.random() < 0.4 else {}
+        same("chat", "/v1/chat/completions", body)
+    assert counts() == [requests + 10, streams]
 
 
 def test_embeddings_and_pooling(same):

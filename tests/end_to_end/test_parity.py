@@ -7,28 +7,33 @@ import re
 
 import pytest
 
+from models import make_tiny_model
 from parity import comparable
-from servers import FORK, ROOT, Peer, Server, write_config
+from servers import ROOT, Peer, Server, write_config
 
 WORDS = ["the", "a", " 한국어", "🙂", '"', "\\", "\n", " and", "\u2028", "e", "</s>", "\x00"]
 CHAT = {"messages": [{"role": "user", "content": "안녕"}], "max_tokens": 5, "temperature": 0}
 TEXT = {"prompt": "Once upon", "max_tokens": 5, "temperature": 0}
-OLDEST = ROOT / ".venv-vllm-oldest"
+LONG = {"max_tokens": 100, "ignore_eos": True}
+OLDEST = "0.30.0"
 
 
 @pytest.fixture(scope="module", params=["installed", "oldest"])
-def pair(request, tmp_path_factory, tiny_model):
+def pair(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("parity")
-    config = write_config(folder / "tiny.yaml", tiny_model, max_model_len=512)
-    oldest = {"PYTHONPATH": f"{OLDEST}:{os.environ['PYTHONPATH']}"}
-    env = FORK | (oldest if request.param == "oldest" else {})
+    # vLLM serves decisions on this family. Few tokens keep `scripts/test-vllm` quick.
+    model = make_tiny_model(folder / "model", max_length=512, family="Qwen3", vocabulary=1024)
+    config = write_config(folder / "tiny.yaml", model)
+    env, version = {}, os.environ.get("TSVLLM_TEST_VLLM", "")
+    if request.param == "oldest":
+        path = f"{ROOT}/.venv-vllm-{OLDEST}:{os.environ['PYTHONPATH']}"
+        env, version = {"PYTHONPATH": path}, OLDEST
     with (
         Server(folder / "ours", config, env=env) as ours,
         Peer(folder / "peer", config, env) as peer,
     ):
-        ours.wait_ready()
-        if request.param == "oldest":
-            assert ours.get("/version").json()["version"].startswith("0.30"), "run scripts/test"
+        running = ours.wait_ready().get("/version").json()["version"]
+        assert running.startswith(version), "run scripts/test"
         yield ours, peer.wait_ready()
 
 
@@ -84,6 +89,18 @@ def test_other_routes_are_the_same(pair):
         assert ours == theirs, path
 
 
+def test_decisions_are_the_same_where_vllm_has_them(pair):
+    choice = {"type": "choice", "instructions": "Is it?", "criteria": {"yes": None, "no": None}}
+    predicate = {"type": "predicate", "instructions": "Is it?"}
+    for path, body in [
+        ("/v1/systemone", {"state": "It is.", "questions": {"q": choice}}),
+        ("/v1/decisions", {"model": "tiny", "input": "It is.", "questions": [predicate]}),
+    ]:
+        ours, theirs = both(pair, path, json=body)
+        assert ours == theirs or ours.status == theirs.status == 404, path
+        assert ours.status in (200, 404), path
+
+
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b'{"prompt": "a",}', b"\xff\xfe\xfd"])
 def test_broken_bodies_get_the_same_error(pair, body):
     headers = {"content-type": "application/json"}
@@ -108,6 +125,8 @@ def random_request(rng):
         "logit_bias": rng.choice([odd_tokens, odd_tokens, {"2": 12}]),
         "request_id": 'a"text":"b',
     }
+    if os.environ.get("TRITON_INTERPRET"):
+        del optional["top_k"]  # vLLM's kernel for it fails in the interpreter
     if body["stream"]:
         optional["stream_options"] = {"include_usage": True}
     body |= {key: value for key, value in optional.items() if rng.random() < 0.35}
@@ -129,12 +148,14 @@ def test_the_fast_path_equals_vllm_on_random_requests(pair):
 
 def test_a_fast_event_is_byte_for_byte_vllms(pair):
     def shapes(server, path, body):
-        reply = server.post(path, body | {"stream": True, "max_tokens": 100, "request_id": "x"})
+        reply = server.post(path, body | {"stream": True, "request_id": "x"} | LONG)
         text = re.sub(r'"created":\d+', "", reply.text)
         return set(re.sub(r'"(text|content)":"(?:[^"\\]|\\.)*"', r"\1", text).split("\n\n"))
 
+    before = pair[0].metric("tsvllm_fast_path_streams_total")
     for path, body in (("/v1/completions", TEXT), ("/v1/chat/completions", CHAT)):
         assert shapes(pair[0], path, body) == shapes(pair[1], path, body)
+    assert pair[0].metric("tsvllm_fast_path_streams_total") == before + 2
 
 
 @pytest.mark.parametrize("extra", [{"logprobs": 0}, {"n": 2, "temperature": 1}, {"unheard_of": 1}])

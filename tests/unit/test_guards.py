@@ -68,5 +68,5 @@ def test_an_unknown_vllm_or_a_middleware_turns_the_fast_path_off():
         middleware = ("mine.Auth",)
 
     assert FastPath.fits("0.32.0+cpu", object())
-    assert not FastPath.fits("0.33.0", object())
+    assert not FastPath.fits("0.36.0", object())
     assert not FastPath.fits("0.32.0", Args)

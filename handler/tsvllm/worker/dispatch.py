@@ -47,7 +47,8 @@ class Dispatcher:
         self.paths = list(self._vllm_routes)
         self._trial = trial.Trial()
         fits = FastPath.fits(vllm_args.installed_vllm() or "", self._app.state.args)
-        self.fast = FastPath(self._app, self._engine) if config.fast_path and fits else None
+        use_fast = config.fast_path and fits
+        self.fast = FastPath(self._app, self._engine, model.metrics) if use_fast else None
 
     def _veto(self) -> RequestError | None:
         return engine_died() if self._engine.errored else None
@@ -61,7 +62,6 @@ class Dispatcher:
         ):
             await self._trial.check(body_field, call.payload)
         if self.fast and not edit and await self.fast.serve(call):
-            self._model.metrics.fast.inc()
             return
         app = self._triton if route.served_by == "triton" else self._app
         await asgi.run(app, call.scope(), call.body, call.reply, edit)

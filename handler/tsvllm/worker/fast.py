@@ -2,7 +2,8 @@
 
 vLLM's own service still validates, renders, and writes the first and last events. What is skipped
 is FastAPI around it, a thread for a short prompt (`fast_render`), and for each token in between,
-five layers of objects and generators (`fast_tokens`).
+five layers of objects and generators (`fast_tokens`). A tool or reasoning parser must see every
+token, so there vLLM writes each event.
 """
 
 from collections.abc import AsyncGenerator
@@ -12,11 +13,12 @@ from typing import Any
 from tsvllm.worker import fast_render
 from tsvllm.worker.call import Call
 from tsvllm.worker.fast_tokens import Tap, note_new_states
+from tsvllm.worker.metrics import Metrics
 from tsvllm.worker.reply import EVENT_STREAM, JSON, Reply
 from tsvllm.worker.routes import CHAT, COMPLETIONS
 
 # The releases whose routes and output loop this file was checked against.
-KNOWN_VLLM = ("0.30.", "0.31.", "0.32.")
+KNOWN_VLLM = ("0.30.", "0.31.", "0.32.", "0.33.", "0.34.", "0.35.")
 # Fields that change which tokens come, but not the shape of an event.
 _KNOWN_FIELDS = {
     *("model", "prompt", "messages", "stream", "stream_options", "user", "request_id", "seed"),
@@ -26,6 +28,10 @@ _KNOWN_FIELDS = {
     *("skip_special_tokens", "add_special_tokens", "cache_salt", "prompt_cache_key"),
     *("response_format", "structured_outputs", "chat_template_kwargs"),
 }
+# With these, vLLM writes each event.
+_PARSER_FIELDS = {
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "include_reasoning"),
+}
 # Clients often spell these out. With any other value they take vLLM's path.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "n": (None, 1),
@@ -34,24 +40,29 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 _PLAIN_STREAM_OPTIONS: list[object] = [None, {}, {"include_usage": True}, {"include_usage": False}]
 _SERVER_OPTIONS = ["middleware", "sse_keep_alive_interval", "enable_server_load_tracking"]
-_SERVER_OPTIONS += ["enable_log_outputs", "enable_force_include_usage"]
+_SERVER_OPTIONS += [
+    "enable_log_outputs",
+    "enable_force_include_usage",
+    "enable_per_request_metrics",
+]
 
 
 class FastPath:
-    def __init__(self, app: Any, engine: Any) -> None:
+    def __init__(self, app: Any, engine: Any, metrics: Metrics) -> None:
         from starlette.requests import Request
         from starlette.responses import JSONResponse
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
         self._app = app
+        self._metrics = metrics
         self._request_type, self._response_type = Request, JSONResponse
         self._services: dict[str, tuple[Any, Any]] = {}
         if completion := getattr(app.state, "openai_serving_completion", None):
             self._services[COMPLETIONS] = (CompletionRequest, completion.create_completion)
-        chat = getattr(app.state, "openai_serving_chat", None)
-        if chat and getattr(chat, "parser_cls", True) is None:  # a parser needs every token
+        if chat := getattr(app.state, "openai_serving_chat", None):
             self._services[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)
+        self._chat_is_parsed = getattr(chat, "parser_cls", True) is not None
         note_new_states(engine.output_processor)
         fast_render.install(engine)
 
@@ -65,10 +76,14 @@ class FastPath:
         if call.path not in self._services or not _is_plain(call):
             return False
         request_type, create = self._services[call.path]
+        is_parsed = call.path == CHAT and self._chat_is_parsed
+        # Before validation, which may add such a field.
+        may_tap = not is_parsed and _PARSER_FIELDS.isdisjoint(call.payload)
         try:
             request = request_type.model_validate(call.payload)
         except Exception:
             return False  # vLLM's path words the error
+        self._metrics.fast.inc()
         raw = self._request_type(call.scope() | {"app": self._app})
         fast_render.allow_if_short(call)
         try:
@@ -80,20 +95,21 @@ class FastPath:
             call.reply.whole(response.status_code, JSON, response.body)
             return True
         if isinstance(result, AsyncGenerator):
-            await self._stream(result, call.reply)
+            await self._stream(result, call.reply, may_tap)
         else:
             status = result.error.code if hasattr(result, "error") else 200
             call.reply.whole(status, JSON, bytes(self._response_type(result.model_dump()).body))
         return True
 
-    async def _stream(self, events: AsyncGenerator[str, None], reply: Reply) -> None:
+    async def _stream(self, events: AsyncGenerator[str, None], reply: Reply, may_tap: bool) -> None:
         reply.start(200, f"{EVENT_STREAM}; charset=utf-8", {})
         with closing(Tap(reply)) as tap:
             async with aclosing(events):
                 async for event in events:
                     data = event.encode()
                     reply.write(data, last=data == b"data: [DONE]\n\n")
-                    tap.learn(data)
+                    if may_tap and tap.learn(data):
+                        self._metrics.fast_streams.inc()
         reply.write(b"", last=True)
 
 
@@ -102,5 +118,6 @@ def _is_plain(call: Call) -> bool:
     if not isinstance(payload, dict) or "endpoint-load-metrics-format" in call.headers:
         return False
     return payload.get("stream_options") in _PLAIN_STREAM_OPTIONS and all(
-        payload[field] in _NEUTRAL.get(field, ()) for field in payload.keys() - _KNOWN_FIELDS
+        payload[field] in _NEUTRAL.get(field, ())
+        for field in payload.keys() - _KNOWN_FIELDS - _PARSER_FIELDS
     )

@@ -29,17 +29,18 @@ class Tap:
         self._tapped: Any = None
         _STATES.set(self._states)
 
-    def learn(self, event: bytes) -> None:
-        """Takes over after the first event that holds a token and nothing else."""
+    def learn(self, event: bytes) -> bool:
+        """Takes over after the first event that holds a token and nothing else, and says so."""
         if self._tapped is not None or len(self._states) != 1:
-            return
+            return False
         state = self._states[0]
         if state.queue.output is not None or state.stream_interval > 1:
-            return
+            return False
         template = _TOKEN_EVENT.fullmatch(event)
         if template and (head := self._reply.chunk_head()) is not None:
             state.make_request_output = _token_writer(state, self._reply, head, *template.groups())
             self._tapped = state
+        return self._tapped is not None
 
     def close(self) -> None:
         if self._tapped is not None:

@@ -70,7 +70,7 @@ def check_work(payload: dict[str, Any], path: str, limits: Limits) -> None:
         n = 1
     if n > limits.max_n:
         raise _over("'n' is too large", "max_n", limits)
-    if path.startswith(("/v1/responses", "/v1/messages")):
+    if path.startswith(("/v1/responses", "/v1/messages", "/v1/decisions")):
         return  # their lists are one conversation
     fields = ["messages"] if path.endswith("/batch") else _PROMPT_FIELDS
     prompts = max(_count_prompts(payload.get(field)) for field in fields)

@@ -8,6 +8,7 @@ _REFUSALS = Counter("tsvllm_refusals", "Requests ended by a limit or a key.", [_
 _CANCELS = Counter("tsvllm_cancels", "Requests whose client left.", [_MODEL])
 _REBUILDS = Counter("tsvllm_engine_rebuilds", "Engines built to replace a dead one.", [_MODEL])
 _FAST = Counter("tsvllm_fast_path_requests", "Requests that took the fast path.", [_MODEL])
+_FAST_STREAMS = Counter("tsvllm_fast_path_streams", "Streams whose tokens we wrote.", [_MODEL])
 _IN_FLIGHT = Gauge("tsvllm_in_flight", "Requests that count against max_in_flight.", [_MODEL])
 
 
@@ -17,6 +18,7 @@ class Metrics:
         self.cancels = _CANCELS.labels(model)
         self.rebuilds = _REBUILDS.labels(model)
         self.fast = _FAST.labels(model)
+        self.fast_streams = _FAST_STREAMS.labels(model)
         self.in_flight = _IN_FLIGHT.labels(model)
         _REFUSALS.labels(model, "max_in_flight")
 

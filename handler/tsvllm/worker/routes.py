@@ -27,7 +27,7 @@ _JSON_PATHS = [
     *(CHAT, f"{CHAT}/batch", COMPLETIONS, "/v1/responses", "/v1/messages"),
     *("/v1/messages/count_tokens", "/tokenize", "/detokenize", EMBEDDINGS, "/v2/embed"),
     *("/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
-    "/generative_scoring",
+    *("/generative_scoring", "/v1/decisions", "/v1/systemone"),
 ]
 FIXED = {
     route.name: route
