@@ -33,8 +33,10 @@ KOREAN = "안녕하세요, 한국어로 답해 주세요 🙂"
 
 def test_a_newcomer_runs_one_script_and_chats(tmp_path):
     script = [ROOT / "scripts" / "serve"]
-    with Server(tmp_path, "--max-num-seqs=4", command=script, env=SPAWN) as server:
-        server.wait_ready()
+    defaults = SPAWN | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    with Server(tmp_path, "--max-num-seqs=4", command=script, env=defaults) as server:
+        [model] = server.wait_ready().named("VLLM::Worker")
+        assert set(server.worker.cpu_affinity()).isdisjoint(model.cpu_affinity())
         [curl] = wait_for(lambda: re.findall(r"^curl .*", server.output, re.MULTILINE))
         pasted = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
         assert json.loads(pasted)["choices"][0]["message"]["content"]

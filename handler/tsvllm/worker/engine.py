@@ -15,7 +15,7 @@ from prometheus_client import REGISTRY
 
 from tsvllm.config import Config, vllm_args
 from tsvllm.processes import kill_all, wait_until_gone
-from tsvllm.worker import keeper
+from tsvllm.worker import cores, keeper
 
 _STOP_TIMEOUT_S = 30
 # One thread for good: a child can be tied to the life of the thread that started it.
@@ -67,6 +67,7 @@ class Service:
     async def start(self, args: argparse.Namespace) -> None:
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
         from vllm.entrypoints.launchers.app import build_app
+        from vllm.platforms import current_platform
 
         try:
             loop = asyncio.get_running_loop()
@@ -83,6 +84,8 @@ class Service:
         self.app.middleware_stack = self.app.build_middleware_stack()
         _drop_http_metrics()
         await self._lifespan.enter_async_context(self.app.router.lifespan_context(self.app))
+        if current_platform.is_cpu():
+            cores.avoid_those_of(self._processes)
 
     def _new_processes(self) -> set[psutil.Process]:
         found = set()
