@@ -4,6 +4,8 @@ import json
 
 import grpc
 
+from servers import PATIENCE_S
+
 INFERENCE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService"
 MANAGEMENT = "/org.pytorch.serve.grpc.management.ManagementAPIsService"
 
@@ -28,7 +30,7 @@ def _request(model, body):
 def call(port, method, message, key=None):
     metadata = [("authorization", f"Bearer {key}")] if key else []
     with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-        return channel.unary_unary(method)(message, metadata=metadata, timeout=60)
+        return channel.unary_unary(method)(message, metadata=metadata, timeout=PATIENCE_S)
 
 
 def predict(port, model, body, key=None):
@@ -38,5 +40,5 @@ def predict(port, model, body, key=None):
 def stream(port, model, body):
     with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
         method = channel.unary_stream(f"{INFERENCE}/StreamPredictions")
-        for message in method(_request(model, body), timeout=60):
+        for message in method(_request(model, body), timeout=PATIENCE_S):
             yield only_field(message)

@@ -20,7 +20,7 @@ class Comparable(NamedTuple):
 
 
 @contextmanager
-def beside_peers(folder, configs, *others):
+def beside_peers(folder, configs, *others, env=None):
     """Serves all the configs. Gives a function that also asks the model's own `vllm serve`."""
     peers = {}
 
@@ -28,7 +28,7 @@ def beside_peers(folder, configs, *others):
         if model not in peers:
             running.close()  # one at a time, to fit in memory
             peers.clear()
-            peers[model] = running.enter_context(Peer(folder / model, configs[model]))
+            peers[model] = running.enter_context(Peer(folder / model, configs[model], env))
         return peers[model]
 
     def same(model, path, body=None, **options):
@@ -37,8 +37,8 @@ def beside_peers(folder, configs, *others):
         assert comparable(replies[0]) == comparable(replies[1])
         return comparable(replies[0]).body
 
-    with Server(folder, *configs.values(), *others) as ours, ExitStack() as running:
-        same.ours = ours.wait_ready(timeout_s=900)
+    with Server(folder, *configs.values(), *others, env=env) as ours, ExitStack() as running:
+        same.ours = ours.wait_ready()
         yield same
 
 

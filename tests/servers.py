@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -20,7 +20,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
-START_TIMEOUT_S = 400
+# Only a failing test waits this long, so neither may come near what a slow, busy machine takes.
+PATIENCE_S = 180
+START_TIMEOUT_S = 900
 # One engine process with one thread: it starts sooner, and many can share two cores.
 LEAN = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -29,14 +31,16 @@ LEAN = {
     "TORCH_COMPILE_DISABLE": "1",  # or the first logprobs would wait for a C++ compiler
     "VLLM_NO_USAGE_STATS": "1",
     "TSVLLM_TEST_FORK": "1",  # for quick_start/fork_engines.py
+    "TSVLLM_TEST_HIDE": "av scipy",  # for quick_start/sitecustomize.py: no audio extra
 }
 # For tests of how an engine starts and dies: it is spawned, as it is for users.
 SPAWN = {"TSVLLM_TEST_FORK": ""}
+AUDIO = {"TSVLLM_TEST_HIDE": ""}
 SMALL_CACHE = {"kv_cache_memory_bytes": 256 * 1024**2, "gpu_memory_utilization": 0.05}
 
 
-def wait_for(condition, timeout_s=30, what=None):
-    """Returns the first true value. The limit is patience, never a target for speed."""
+def wait_for(condition, timeout_s=PATIENCE_S, what=None):
+    """Returns the first true value."""
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began
@@ -79,7 +83,7 @@ def alive(process):
 
 
 def assert_all_end(processes):
-    wait_for(lambda: not any(map(alive, processes)), 10, lambda: list(filter(alive, processes)))
+    wait_for(lambda: not any(map(alive, processes)), what=lambda: list(filter(alive, processes)))
 
 
 def events(response):
@@ -90,7 +94,7 @@ def events(response):
 
 
 def endless(**fields):
-    """A completion that runs for far longer than a test waits."""
+    """A completion that outlasts the rest of its test."""
     return {"prompt": "Once", "max_tokens": 30000, "ignore_eos": True, "temperature": 0} | fields
 
 
@@ -102,7 +106,7 @@ class Endpoint:
         self.auth = {"authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(
-            base_url=url, headers=self.auth, timeout=120, verify=verify, limits=limits
+            base_url=url, headers=self.auth, timeout=PATIENCE_S, verify=verify, limits=limits
         )
 
     @property
@@ -160,12 +164,12 @@ class Process(Endpoint):
     def output(self):
         return (self.folder / "output.txt").read_text()
 
-    def wait_ready(self, timeout_s=START_TIMEOUT_S):
+    def wait_ready(self):
         def ready():
             assert self.process.poll() is None, self.output[-3000:]
             return self.health() == 200
 
-        wait_for(ready, timeout_s, lambda: self.output[-3000:])
+        wait_for(ready, START_TIMEOUT_S, lambda: self.output[-3000:])
         return self
 
     def family(self):
@@ -292,7 +296,7 @@ def connect(server, body, path="/v1/completions", receive_buffer=None, held_back
     client = socket.socket()
     if receive_buffer:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-    client.settimeout(60)
+    client.settimeout(PATIENCE_S)
     client.connect(("127.0.0.1", server.port))
     if tls := getattr(server, "tls", None):
         client = tls.wrap_socket(client, server_hostname="127.0.0.1")
@@ -302,5 +306,20 @@ def connect(server, body, path="/v1/completions", receive_buffer=None, held_back
     return client
 
 
-def wait_for_metric(server, name, value, timeout_s=15):
-    wait_for(lambda: server.metric(name) == value, timeout_s, lambda: (name, server.metric(name)))
+def wait_for_metric(server, name, value):
+    wait_for(lambda: server.metric(name) == value, what=lambda: (name, server.metric(name)))
+
+
+@contextmanager
+def dropping_endless_requests(server):
+    """The engine must be idle afterwards, and not because an endless request ran to its end."""
+
+    def idle():
+        server.complete(max_tokens=1)  # vLLM's gauges move only with a step
+        return not any(server.metric(f"vllm:num_requests_{s}") for s in ("running", "waiting"))
+
+    before = server.metric("vllm:request_generation_tokens_sum")
+    yield
+    wait_for_metric(server, "tsvllm_in_flight", 0)
+    wait_for(idle)
+    assert server.metric("vllm:request_generation_tokens_sum") < before + endless()["max_tokens"]

@@ -15,10 +15,13 @@ import pytest
 
 import grpc_client
 from servers import (
+    PATIENCE_S,
     ROOT,
     SPAWN,
     Server,
+    assert_all_end,
     connect,
+    dropping_endless_requests,
     endless,
     events,
     wait_for,
@@ -53,6 +56,10 @@ def test_a_newcomer_runs_one_script_and_chats(tmp_path):
         assert chat(**request).choices[0].message.content == "네, 좋아요 🙂"
         pieces = [chunk.choices[0].delta.content or "" for chunk in chat(**request, stream=True)]
         assert "".join(pieces) == "네, 좋아요 🙂"
+
+        family = server.family()
+        server.process.kill()
+        assert_all_end(family)
 
 
 @pytest.mark.parametrize("prefix", ["", PREFIX])
@@ -189,7 +196,7 @@ def test_pipelined_requests_are_answered_in_order(tiny):
 
 @pytest.mark.parametrize("head", [b"GET /%zz HTTP/1.1", b"GET /" + b"a" * 9000, b"\x16\x03\x01 x"])
 def test_broken_http_gets_400(tiny, head):
-    with socket.create_connection(("127.0.0.1", tiny.port), 30) as client:
+    with socket.create_connection(("127.0.0.1", tiny.port), PATIENCE_S) as client:
         client.sendall(head + b"\r\nHost: x\r\n\r\n")
         assert client.recv(100).startswith(b"HTTP/1.1 400")
 
@@ -201,38 +208,23 @@ def test_broken_http_gets_400(tiny, head):
 )
 def test_the_engine_drops_the_request_of_a_client_that_leaves(tiny, fields):
     before = tiny.metric("tsvllm_cancels_total")
-    finished = tiny.metric("vllm:request_generation_tokens_sum")
-    with connect(tiny, endless(**fields)):
+    with dropping_endless_requests(tiny), connect(tiny, endless(**fields)):
         wait_for_metric(tiny, "vllm:num_requests_running", 1)
-    assert_engine_is_idle(tiny)
     assert tiny.metric("tsvllm_cancels_total") == before + 1
-    assert tiny.metric("vllm:request_generation_tokens_sum") < finished + endless()["max_tokens"]
-
-
-def assert_engine_is_idle(server):
-    """vLLM's gauges move only with a step, so a request of our own makes one."""
-
-    def idle():
-        server.complete(max_tokens=1)
-        return not any(server.metric(f"vllm:num_requests_{s}") for s in ("running", "waiting"))
-
-    wait_for_metric(server, "tsvllm_in_flight", 0, 5)
-    wait_for(idle, 5)
 
 
 def test_queued_requests_are_dropped_too(tiny):
-    with ExitStack() as clients:
+    with dropping_endless_requests(tiny), ExitStack() as clients:
         for _ in range(2):
             clients.enter_context(connect(tiny, endless(n=100, temperature=0.5)))
         wait_for(lambda: tiny.metric("vllm:num_requests_waiting") > 0)
-    assert_engine_is_idle(tiny)
 
 
 def test_a_grpc_client_that_leaves_is_dropped(tiny):
-    stream = grpc_client.stream(tiny.grpc_port, "tiny", endless(stream=True))
-    next(stream)
-    stream.close()
-    assert_engine_is_idle(tiny)
+    with dropping_endless_requests(tiny):
+        stream = grpc_client.stream(tiny.grpc_port, "tiny", endless(stream=True))
+        next(stream)
+        stream.close()
 
 
 def test_the_openai_client_sees_errors_as_its_own(tiny):

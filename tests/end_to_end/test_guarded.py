@@ -14,11 +14,21 @@ import psutil
 import pytest
 
 import grpc_client
-from servers import Server, connect, endless, events, wait_for, wait_for_metric, write_config
+from servers import (
+    PATIENCE_S,
+    Server,
+    connect,
+    endless,
+    events,
+    wait_for,
+    wait_for_metric,
+    write_config,
+)
 
 KEYS = ["first-secret-key", "second-secret-key"]
 BODY = {"prompt": "Hi", "max_tokens": 1}
-LIMITS = {"max_in_flight": 2, "request_timeout_s": 6, "max_body_bytes": 1_000_000}
+# Every request here has the time limit, so those that must succeed are a few tokens long.
+LIMITS = {"max_in_flight": 2, "request_timeout_s": 20, "max_body_bytes": 1_000_000}
 APP = "https://app.example"
 
 
@@ -154,7 +164,7 @@ def test_no_spelling_reaches_a_route_outside_the_table(server, prefix):
 
 def test_a_client_cannot_pose_as_the_plugin(server):
     for name in (":path", " :path", "\t:path", "x:path", "url_path", ":rest"):
-        plain = socket.create_connection(("127.0.0.1", server.port), 30)
+        plain = socket.create_connection(("127.0.0.1", server.port), PATIENCE_S)
         with server.tls.wrap_socket(plain, server_hostname="127.0.0.1") as client:
             head = f"GET /predictions/tiny/1.0/version HTTP/1.1\r\n{name}: /v1/models\r\n"
             client.sendall(f"{head}x-api-key: {KEYS[0]}\r\nConnection: close\r\n\r\n".encode())
@@ -196,15 +206,16 @@ def test_one_id_in_the_reply_and_the_access_log_with_no_prompt(server):
 
 def test_past_max_in_flight_is_429_and_a_timeout_frees_the_slot(server):
     before = server.metric("tsvllm_refusals_total", reason="max_in_flight")
-    with ExitStack() as stack:
-        open_ = [stack.enter_context(server.stream("/v1/completions", endless())) for _ in range(2)]
+    with ThreadPoolExecutor(1) as pool, server.stream("/v1/completions", endless()) as stream:
+        whole = pool.submit(server.complete, **endless())
+        wait_for_metric(server, "tsvllm_in_flight", 2)
         reply = server.complete()
         assert (reply.status_code, reply.headers.get("retry-after")) == (429, "1")
         assert server.post("/v2/models/tiny/generate", {"text_input": "Hi"}).status_code == 429
         assert server.health() == 200
         assert server.metric("tsvllm_refusals_total", reason="max_in_flight") == before + 2
-        for stream in open_:
-            list(events(stream))
+        assert list(events(stream))[-1]["error"]["code"] == 504
+        assert "request_timeout_s" in message(whole.result())
     wait_for_metric(server, "tsvllm_in_flight", 0)
     assert server.complete().status_code == 200
 
@@ -213,12 +224,6 @@ def test_as_many_clients_as_slots_are_never_refused(server):
     with ThreadPoolExecutor(LIMITS["max_in_flight"]) as pool:
         replies = pool.map(lambda _: server.complete(max_tokens=1, stream=True), range(200))
         assert {reply.status_code for reply in replies} == {200}
-
-
-def test_request_timeout(server):
-    with server.stream("/v1/completions", endless()) as stream:
-        assert "request_timeout_s" in message(server.complete(**endless()))
-        assert list(events(stream))[-1]["error"]["code"] == 504
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -268,9 +273,11 @@ def test_postprocess_sees_a_whole_reply_and_each_event(server):
 
 
 def test_an_exception_in_a_hook_ends_only_its_request(server):
-    with server.stream("/v1/completions", endless(max_tokens=300)) as neighbour:
+    with server.stream("/v1/completions", endless()):
         reply = server.complete(user="crash", prompt="hidden")
-        assert list(events(neighbour))[-1] == "[DONE]"
+        tokens = server.metric("vllm:generation_tokens_total")
+        wait_for(lambda: server.metric("vllm:generation_tokens_total") > tokens + 20)
+        assert server.metric("tsvllm_in_flight") == 1
     assert (reply.status_code, reply.json()["error"]["type"]) == (500, "InternalServerError")
     assert "hidden" not in reply.text
     wait_for(lambda: f"request {reply.headers['x-request-id']} failed" in server.log)

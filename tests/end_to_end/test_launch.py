@@ -5,13 +5,26 @@ import socket
 
 import pytest
 
-from servers import BIN, Server, assert_all_end, free_ports, tsvllm, wait_for, write_config
+from servers import (
+    BIN,
+    PATIENCE_S,
+    START_TIMEOUT_S,
+    Server,
+    assert_all_end,
+    free_ports,
+    tsvllm,
+    wait_for,
+    write_config,
+)
 
 
 def failure(folder, config, *options, **settings):
     with Server(folder, config, *options, **settings) as server:
         family = set()
-        wait_for(lambda: family.update(server.family()) or server.process.poll() is not None, 300)
+        wait_for(
+            lambda: family.update(server.family()) or server.process.poll() is not None,
+            START_TIMEOUT_S,
+        )
         assert server.process.returncode != 0
         assert_all_end(family)
         assert "Traceback" not in server.output
@@ -74,7 +87,9 @@ def test_a_port_in_use(tiny_model, offset):
 
 
 def test_another_host_needs_a_key(tiny_model):
-    result = tsvllm("serve", tiny_model, "--host", "0.0.0.0", "--port", free_ports(), timeout=60)
+    result = tsvllm(
+        "serve", tiny_model, "--host", "0.0.0.0", "--port", free_ports(), timeout=PATIENCE_S
+    )
     assert result.returncode == 2
     assert "--allow-no-key" in result.stderr
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from servers import connect, endless, events, wait_for, wait_for_metric
+from servers import PATIENCE_S, connect, endless, events, wait_for, wait_for_metric
 
 OVER = {
     "max_json_depth": b'{"prompt": "a", "x": ' + b"[" * 100 + b"]" * 100 + b"}",
@@ -59,7 +59,7 @@ def test_clients_that_stop_reading_or_sending_are_cut_off_and_delay_no_one(tiny)
     readers, senders = cut("slow_reader"), cut("slow_sender")
     chatty = endless(stream=True, logprobs=20, n=8, temperature=1)
     with (
-        socket.create_connection(("127.0.0.1", tiny.port), 90) as silent,
+        socket.create_connection(("127.0.0.1", tiny.port), PATIENCE_S) as silent,
         connect(tiny, {"prompt": "Hi"}, held_back=1) as half_sent,
         connect(tiny, {"prompt": "Hi", "max_tokens": 1}) as idle,
         connect(tiny, chatty, receive_buffer=4096),
@@ -69,7 +69,7 @@ def test_clients_that_stop_reading_or_sending_are_cut_off_and_delay_no_one(tiny)
         assert tiny.complete().status_code == 200
         assert half_sent.recv(9000).startswith(b"HTTP/1.1 408")
         assert silent.recv(1) == b""
-        wait_for(lambda: cut("slow_reader") == readers + 1, 90)
+        wait_for(lambda: cut("slow_reader") == readers + 1)
         wait_for_metric(tiny, "tsvllm_in_flight", 0)
         assert cut("slow_sender") == senders + 2
         idle.sendall(b"GET /version HTTP/1.1\r\nHost: x\r\n\r\n")

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from parity import beside_peers
-from servers import write_config
+from servers import AUDIO, write_config
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def configs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def same(configs, tmp_path_factory):
-    with beside_peers(tmp_path_factory.mktemp("servers"), configs) as same:
+    with beside_peers(tmp_path_factory.mktemp("servers"), configs, env=AUDIO) as same:
         yield same
 
 

@@ -2,13 +2,16 @@
 
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from servers import (
+    PATIENCE_S,
     SPAWN,
+    START_TIMEOUT_S,
     Server,
     assert_all_end,
     endless,
@@ -18,19 +21,22 @@ from servers import (
     write_config,
 )
 
+STALL_S = 20  # a healthy engine's first step must not come near it
+
 
 def start(folder, model, env=None, **limits):
-    config = write_config(folder / "tiny.yaml", model, handler={"limits": limits})
+    config = write_config(folder / "tiny.yaml", model, handler={"limits": limits}, max_num_seqs=3)
     return Server(folder, config, env=env)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_model):
-    with start(tmp_path_factory.mktemp("recovery"), long_model, SPAWN, engine_stall_s=8) as server:
+    limits = {"engine_stall_s": STALL_S, "drain_timeout_s": START_TIMEOUT_S}
+    with start(tmp_path_factory.mktemp("recovery"), long_model, SPAWN, **limits) as server:
         yield server
 
 
-def interrupt(server, act):
+def interrupt(server, act, cause=""):
     """Acts during a fast stream, one on vLLM's path and a whole reply. All must end in errors."""
     with (
         ThreadPoolExecutor(1) as pool,
@@ -42,12 +48,13 @@ def interrupt(server, act):
         act()
         for stream in (list(events(fast)), list(events(slow))):
             assert stream[-1]["error"]["code"] == 503
+            assert cause in stream[-1]["error"]["message"]
             assert "[DONE]" not in stream
         assert whole.result().json()["error"]["code"] == 503
 
 
 def assert_refuses_then_serves(server):
-    wait_for(lambda: server.health() == 503, 10)
+    wait_for(lambda: server.health() == 503)
     refused = server.complete()
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "5")
     assert server.get("/live").status_code == 200
@@ -58,12 +65,12 @@ def assert_refuses_then_serves(server):
         assert status in (200, 503)
         return status == 200
 
-    wait_for(served, 300)
+    wait_for(served, START_TIMEOUT_S)
     assert server.health() == 200
 
 
 def test_health_is_503_while_loading(server):
-    assert wait_for(server.health, 100) == 503
+    assert wait_for(server.health) == 503
     assert server.get("/live").status_code == 200
     assert server.complete().status_code == 503
 
@@ -87,7 +94,7 @@ def test_a_hung_engine_counts_as_dead(server):
     interrupt(server, engine.suspend)
     assert_refuses_then_serves(server)
     assert_all_end([engine])
-    assert "no progress for 8 s" in server.log
+    assert f"no progress for {STALL_S} s" in server.log
 
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "mid-stream"])
@@ -98,10 +105,10 @@ def test_a_dead_worker_takes_its_engine_along_and_is_replaced(server, busy):
         keeper.kill()
         wait_for(lambda: server.named("keeper.py") not in ([], [keeper]))
     family = worker.children(recursive=True)
-    interrupt(server, worker.kill) if busy else worker.kill()
+    interrupt(server, worker.kill, "worker stopped") if busy else worker.kill()
     assert_all_end(family)
     if not busy:  # TorchServe on its own would never try again after this
-        [successor] = wait_for(lambda: server.named("keeper.py"), 60)
+        [successor] = wait_for(lambda: server.named("keeper.py"))
         successor.parent().kill()
     assert_refuses_then_serves(server)
 
@@ -117,22 +124,34 @@ def test_a_model_can_be_unregistered_and_registered_again(server):
 
 def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(server):
     family = server.wait_ready().family()
-    with server.stream("/v1/completions", endless(max_tokens=3000)) as reply:
-        stream = events(reply)
-        next(stream)
-        server.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: server.health() == 503, 10)
-        assert "shutting down" in server.complete().json()["error"]["message"]
-        assert list(stream)[-1] == "[DONE]"
-    assert server.process.wait(30) == 0
+    with ThreadPoolExecutor(2) as pool:
+        # It fills the batch, so the short ones stay open until it leaves, whatever the speed.
+        with server.stream("/v1/completions", endless(n=3, temperature=1)) as blocker:
+            blocking = events(blocker)
+            next(blocking)
+            streamed, whole = (
+                pool.submit(server.complete, **endless(max_tokens=50, stream=stream))
+                for stream in (True, False)
+            )
+            wait_for_metric(server, "vllm:num_requests_waiting", 2)
+            server.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: "Stopping: 3 requests" in server.output)
+            assert server.health() == 503
+            assert "shutting down" in server.complete().json()["error"]["message"]
+            time.sleep(2)  # long enough for a stop that does not wait to cut them
+            assert not streamed.done()
+            assert not whole.done()
+        assert list(events(streamed.result()))[-1] == "[DONE]"
+        assert whole.result().json()["usage"]["completion_tokens"] == 50
+    assert server.process.wait(PATIENCE_S) == 0
     assert_all_end(family)
 
 
 def test_ctrl_c_cuts_what_outlasts_the_drain_timeout(tmp_path, long_model):
     with start(tmp_path, long_model, drain_timeout_s=1) as server:
         family = server.wait_ready().family()
-        interrupt(server, lambda: server.process.send_signal(signal.SIGINT))
-        assert server.process.wait(30) == 0
+        interrupt(server, lambda: server.process.send_signal(signal.SIGINT), "server shut down")
+        assert server.process.wait(PATIENCE_S) == 0
         assert_all_end(family)
 
 
@@ -142,7 +161,7 @@ def test_serve_exits_when_the_tries_run_out(tmp_path, tiny_model):
         family = server.wait_ready().family()
         (model / "config.json").write_text("{}")
         server.engine.kill()
-        assert server.process.wait(200) == 1
+        assert server.process.wait(START_TIMEOUT_S) == 1
         assert "rebuild 2 of 2 failed" in server.output
         assert "tsvllm: gave up" in server.output
         assert_all_end(family)
@@ -161,4 +180,4 @@ def test_sigkill_leaves_no_orphan(tmp_path, long_model, victim, busy):
         else:
             target.kill()
         assert_all_end(family)
-        assert server.process.wait(30) != 0
+        assert server.process.wait(PATIENCE_S) != 0

@@ -18,7 +18,14 @@ from generate_client import ASK_EXTRAS, KOREAN, events, generate, joined, post, 
 from triton_server import Triton
 
 from models import make_adapter
-from servers import ROOT, assert_all_end, wait_for, write_config
+from servers import (
+    PATIENCE_S,
+    ROOT,
+    assert_all_end,
+    dropping_endless_requests,
+    wait_for,
+    write_config,
+)
 from tsvllm.cli import main
 
 PROMPT = {"text_input": "Once upon a time"}
@@ -66,7 +73,7 @@ def aborts(triton):
 def open_stream(url, model, body):
     """Reads a stream's first event, and hangs up on leaving."""
     address = f"{url}/v2/models/{model}/generate_stream"
-    with httpx.stream("POST", address, json=body | {"stream": True}, timeout=120) as reply:
+    with httpx.stream("POST", address, json=body | {"stream": True}, timeout=PATIENCE_S) as reply:
         lines = reply.iter_lines()
         assert "text_output" in next(lines)
         yield
@@ -195,9 +202,8 @@ def test_the_throughput_script_measures_only_whole_replies(target):
 
 
 def test_our_server_stops_generating_when_the_client_hangs_up(tiny):
-    with open_stream(tiny.url, "tiny", ENDLESS):
+    with dropping_endless_requests(tiny), open_stream(tiny.url, "tiny", ENDLESS):
         wait_for(lambda: tiny.metric("vllm:num_requests_running") > 0)
-    wait_for(lambda: tiny.metric("vllm:num_requests_running") == 0)
 
 
 def test_the_python_form_serves_an_adapter(triton):
@@ -222,7 +228,7 @@ def test_the_python_form_stops_when_a_grpc_call_is_cancelled(triton, stream):
         client.async_stream_infer("python", inputs)
         wait_for(lambda: added() > started)
         if stream:
-            assert len(results.get(timeout=60).as_numpy("text_output")) == 32
+            assert len(results.get(timeout=PATIENCE_S).as_numpy("text_output")) == 32
         client.stop_stream(cancel_requests=True)
     wait_for(lambda: aborts(triton) > before)
     assert generate(triton.url, "python", PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
@@ -254,5 +260,5 @@ def test_a_dead_engine_gives_errors_and_triton_still_stops_cleanly(triton):
     core.kill()
     assert "engine has died" in post(triton.url, "python", "generate", ENDLESS).json()["error"]
     triton.process.terminate()
-    assert triton.process.wait(120) == 0
+    assert triton.process.wait(PATIENCE_S) == 0
     assert_all_end(family)

@@ -119,7 +119,8 @@ final class Link extends ChannelDuplexHandler {
     private void fail(String id) {
         Open open = untrack(id);
         if (open != null) {
-            open.receiver.executor().execute(() -> open.receiver.fail(Refusal.workerDied()));
+            Refusal cause = Fleet.draining ? Refusal.cutByShutdown() : Refusal.workerDied();
+            open.receiver.executor().execute(() -> open.receiver.fail(cause));
         }
     }
 

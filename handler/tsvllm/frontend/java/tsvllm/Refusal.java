@@ -27,6 +27,10 @@ final class Refusal extends Exception {
         return new Refusal(503, "draining", "The server is shutting down.");
     }
 
+    static Refusal cutByShutdown() {
+        return new Refusal(503, "draining", "The server shut down before this request finished.");
+    }
+
     /** In Triton's shape on its routes, and OpenAI's on all others. */
     String json(String path) {
         JsonObject body = new JsonObject();
