@@ -11,7 +11,7 @@ import pytest
 from conversations import hit_rates
 from models import make_tiny_model
 from servers import (
-    SPAWN,
+    START_TIMEOUT_S,
     Follower,
     Server,
     assert_all_end,
@@ -32,7 +32,7 @@ def replicas(tmp_path_factory, long_model):
         folder / "tiny.yaml", long_model, top={"minWorkers": 2, "deviceIds": [0, 0]}
     )
     with Server(folder, config) as server:
-        wait_for(lambda: "Ready: " in server.wait_ready().output, 300)
+        wait_for(lambda: "Ready: " in server.wait_ready().output, START_TIMEOUT_S)
         yield server
 
 
@@ -90,7 +90,7 @@ def test_data_parallel_ranks_count_as_replicas(tmp_path, long_model):
 
 def test_two_tensor_parallel_ranks_give_one_ranks_text(tmp_path, long_model, tiny):
     config = write_config(tmp_path / "tiny.yaml", long_model, tensor_parallel_size=2)
-    with Server(tmp_path, config, env=SPAWN) as server:
+    with Server(tmp_path, config) as server:
         texts = [s.complete(max_tokens=20).json()["choices"] for s in (server.wait_ready(), tiny)]
         assert texts[0] == texts[1]
         [described] = server.admin.get("/models/tiny").json()
@@ -114,13 +114,15 @@ def test_two_nodes_on_one_machine_give_one_ranks_text(tmp_path, long_model, tiny
 
 def test_an_upgrade_under_load_fails_no_request(tmp_path, tiny_model):
     new_model = make_tiny_model(tmp_path / "new", seed=1)
-    broken = write_config(tmp_path / "broken.yaml", new_model, max_modle_len=5)
+    (tmp_path / "broken.py").write_text("import a_missing_module\n")
+    broken = write_config(tmp_path / "broken.yaml", new_model, handler={"entry": "broken.py"})
     good = write_config(tmp_path / "good.yaml", new_model)
     finished = threading.Event()
 
     def load():
-        texts = []
-        while not finished.wait(0.5):
+        texts, last = [], False
+        while not last:
+            last = finished.wait(0.5)  # one request surely begins after the switch
             with server.stream("/v1/completions", endless(max_tokens=50)) as reply:
                 *chunks, done = events(reply)
             assert (reply.status_code, done) == (200, "[DONE]")
@@ -133,8 +135,8 @@ def test_an_upgrade_under_load_fails_no_request(tmp_path, tiny_model):
         clients = [pool.submit(load) for _ in range(2)]
         try:
             failed = tsvllm("upgrade", broken, "--port", server.port)
-            assert failed.returncode == 2
-            assert "broken.yaml" in failed.stderr
+            assert failed.returncode == 1
+            assert "a_missing_module" in failed.stderr
             assert "1.0 is still serving" in failed.stderr
             done = tsvllm("upgrade", good, "--port", server.port)
             assert done.stdout == "tiny 2.0 is serving\n", done.stderr

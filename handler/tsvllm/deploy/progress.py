@@ -5,7 +5,11 @@ import sys
 import time
 from pathlib import Path
 
+from tsvllm.deploy.admin import LoadFailed, WorkerCrashed
+from tsvllm.errors import TsvllmError
+
 _QUIET_S = 15
+_LOG_DELAY_S = 3  # on a busy machine, the JVM logs a worker's last words after its death
 _LINE = re.compile(r"\S+ (?P<level>[A-Z]+) (?P<text>.*)")
 _VLLM_PREFIX = re.compile(r"\| (\(\w+ pid=\d+\) )*(\w+ [\d-]+ [\d:]+ \[\S+\] )?")
 _MILESTONES = re.compile(
@@ -24,7 +28,7 @@ def say(text: str) -> None:
 
 class Progress:
     def __init__(self, log: Path, verbose: bool) -> None:
-        self.last_exception = ""
+        self._last_exception = ""
         self._log = log
         self._verbose = verbose
         self._offset = log.stat().st_size if log.exists() else 0
@@ -41,7 +45,7 @@ class Progress:
             plain = _VLLM_PREFIX.sub("", text, count=1)
             # After a failed import, TorchServe fails again on a built-in handler of that name.
             if _EXCEPTION.fullmatch(plain) and "ts.torch_handler" not in plain:
-                self.last_exception = plain
+                self._last_exception = plain
             if self._verbose:
                 say(line)
             elif not loading:
@@ -52,6 +56,19 @@ class Progress:
                 self.step(plain.removeprefix("tsvllm INFO ")[:160])
         if loading and time.monotonic() - self._last_said > _QUIET_S:
             self.step("still loading (a first run also downloads and compiles)")
+
+    def explain(self, name: str, failure: LoadFailed) -> TsvllmError:
+        """A worker that crashed gave no cause, but the log may have its exception."""
+        cause, deadline = str(failure), time.monotonic() + _LOG_DELAY_S
+        while time.monotonic() < deadline:
+            time.sleep(0.2)
+            self.follow(loading=True)
+            if not isinstance(failure, WorkerCrashed):
+                break
+            if self._last_exception:
+                cause = f"{name} did not load: {self._last_exception}"
+                break
+        return TsvllmError(f"{cause}\nThe log is {self._log}" if self._log.exists() else cause)
 
     def _new_lines(self) -> list[str]:
         try:

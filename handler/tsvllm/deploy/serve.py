@@ -16,14 +16,7 @@ from typing import Any
 from tsvllm import keys
 from tsvllm.config import Config, vllm_args
 from tsvllm.deploy import machine, model_folder, packaging, placement
-from tsvllm.deploy.admin import (
-    Admin,
-    LoadFailed,
-    Unreachable,
-    WorkerCrashed,
-    has_loaded,
-    open_requests,
-)
+from tsvllm.deploy.admin import Admin, LoadFailed, Unreachable, has_loaded, open_requests
 from tsvllm.deploy.listen import Listen
 from tsvllm.deploy.progress import Progress, say
 from tsvllm.deploy.torchserve import TorchServe
@@ -145,11 +138,7 @@ class _Run:
         except Unreachable:
             return False  # the next pause says why
         except LoadFailed as error:
-            self._pause(0.2, loading=True)
-            cause = str(error)
-            if isinstance(error, WorkerCrashed) and self.progress.last_exception:
-                cause = f"{name} did not load: {self.progress.last_exception}"
-            raise TsvllmError(f"{cause}\nThe log is {self.log}") from None
+            raise self.progress.explain(name, error) from None
 
     def _announce(self, settings: dict[str, object]) -> None:
         listen = self.listen

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tsvllm.config import Config
 from tsvllm.deploy import machine, model_folder, packaging, placement
-from tsvllm.deploy.admin import Admin, ModelStatus, has_loaded, open_requests
+from tsvllm.deploy.admin import Admin, LoadFailed, ModelStatus, has_loaded, open_requests
 from tsvllm.deploy.progress import Progress
 from tsvllm.errors import ConfigError, TsvllmError
 
@@ -34,9 +34,12 @@ def upgrade(config: Config, admin: Admin, name: str, version: str | None) -> str
     try:
         progress.step(f"loading {name} {version} beside {old['version']}")
         admin.register(folder.name)
-        while not has_loaded(admin.model(name, version), config):
-            time.sleep(0.2)
-            progress.follow(loading=True)
+        try:
+            while not has_loaded(admin.model(name, version), config):
+                time.sleep(0.2)
+                progress.follow(loading=True)
+        except LoadFailed as error:
+            raise progress.explain(name, error) from None
     except BaseException:
         with suppress(TsvllmError):
             admin.call("DELETE", f"/models/{name}/{version}")
