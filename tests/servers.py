@@ -86,6 +86,14 @@ def assert_all_end(processes):
     wait_for(lambda: not any(map(alive, processes)), what=lambda: list(filter(alive, processes)))
 
 
+def assert_sigkill_leaves_no_orphan(server, victim):
+    """This ends the server, so it closes tests that have one of their own, and saves a start."""
+    family = server.family()
+    victim.kill()
+    assert_all_end(family)
+    assert server.process.wait(PATIENCE_S) != 0
+
+
 def events(response):
     """The `data` of each event of a stream, parsed unless it is [DONE]."""
     for line in response.iter_lines():

@@ -19,7 +19,7 @@ from servers import (
     ROOT,
     SPAWN,
     Server,
-    assert_all_end,
+    assert_sigkill_leaves_no_orphan,
     connect,
     dropping_endless_requests,
     endless,
@@ -57,9 +57,7 @@ def test_a_newcomer_runs_one_script_and_chats(tmp_path):
         pieces = [chunk.choices[0].delta.content or "" for chunk in chat(**request, stream=True)]
         assert "".join(pieces) == "네, 좋아요 🙂"
 
-        family = server.family()
-        server.process.kill()
-        assert_all_end(family)
+        assert_sigkill_leaves_no_orphan(server, server.process)
 
 
 @pytest.mark.parametrize("prefix", ["", PREFIX])

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx
 import psutil
 import pytest
 
@@ -15,6 +16,7 @@ from servers import (
     Follower,
     Server,
     assert_all_end,
+    assert_sigkill_leaves_no_orphan,
     endless,
     events,
     free_ports,
@@ -86,6 +88,7 @@ def test_data_parallel_ranks_count_as_replicas(tmp_path, long_model):
         hits = by_label(server, "vllm:prefix_cache_hits_total", "engine")
         assert len(hits) == 2
         assert all(hits)
+        assert_sigkill_leaves_no_orphan(server, *server.named("ModelServer"))
 
 
 def test_two_tensor_parallel_ranks_give_one_ranks_text(tmp_path, long_model, tiny):
@@ -95,10 +98,11 @@ def test_two_tensor_parallel_ranks_give_one_ranks_text(tmp_path, long_model, tin
         assert texts[0] == texts[1]
         [described] = server.admin.get("/models/tiny").json()
         assert (described["parallelType"], described["parallelLevel"]) == ("custom", 2)
-        family = server.family()
         assert len(server.named("VLLM::Worker")) == 2
-        server.process.kill()
-        assert_all_end(family)
+        with server.stream("/v1/completions", endless()) as reply:
+            assert_sigkill_leaves_no_orphan(server, server.process)
+            with pytest.raises(httpx.TransportError):
+                reply.read()
 
 
 def test_two_nodes_on_one_machine_give_one_ranks_text(tmp_path, long_model, tiny):

@@ -1,11 +1,13 @@
-"""Kills real processes, idle and mid-stream, and sees the server come back or end cleanly."""
+"""Kills real processes, idle and mid-stream, and sees the server come back or end cleanly.
+
+For a killed `serve` or JVM, see the users of `servers.assert_sigkill_leaves_no_orphan`.
+"""
 
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from servers import (
@@ -165,19 +167,3 @@ def test_serve_exits_when_the_tries_run_out(tmp_path, tiny_model):
         assert "rebuild 2 of 2 failed" in server.output
         assert "tsvllm: gave up" in server.output
         assert_all_end(family)
-
-
-@pytest.mark.parametrize(("victim", "busy"), [("serve", True), ("java", False)])
-def test_sigkill_leaves_no_orphan(tmp_path, long_model, victim, busy):
-    with start(tmp_path, long_model) as server:
-        family = server.wait_ready().family()
-        target = server.process if victim == "serve" else server.named("ModelServer")[0]
-        if busy:
-            with server.stream("/v1/completions", endless()) as reply:
-                target.kill()
-                with pytest.raises(httpx.TransportError):
-                    reply.read()
-        else:
-            target.kill()
-        assert_all_end(family)
-        assert server.process.wait(PATIENCE_S) != 0
