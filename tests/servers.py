@@ -1,5 +1,6 @@
 """Starts real servers for the tests, and looks at their processes."""
 
+import itertools
 import json
 import os
 import random
@@ -49,10 +50,20 @@ def wait_for(condition, timeout_s=PATIENCE_S, what=None):
     return value
 
 
+def _port_blocks():
+    """A server binds its ports late, so pytest's workers share no block and repeat none soon."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    blocks = range(10000, 20000, 10)[worker::workers]  # below the ports that clients are given
+    return itertools.cycle(random.SystemRandom().sample(blocks, len(blocks)))
+
+
+_PORT_BLOCKS = _port_blocks()
+
+
 def free_ports(count=5):
-    """The first of `count` free ports in a row, below those that clients are given."""
-    while True:
-        first = random.SystemRandom().randrange(10000, 20000, 10)
+    """The first of `count` free ports in a row."""
+    for first in _PORT_BLOCKS:
         with suppress(OSError):
             for port in range(first, first + count):
                 socket.create_server(("127.0.0.1", port)).close()
