@@ -23,6 +23,7 @@ from tsvllm.deploy.torchserve import TorchServe
 from tsvllm.errors import ConfigError, TsvllmError
 
 VERSION = "1.0"
+_LAST_REPLIES_S = 5  # for the errors of cut requests to leave; only a stalled reader takes it all
 _JSON = "application/json"
 _EXAMPLES: dict[str, dict[str, Any]] = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32},
@@ -173,8 +174,9 @@ class _Run:
             if waiting := sum(map(open_requests, models)):
                 say(f"Stopping: {waiting} requests get {timeout_s:g} s. Signal again to cut them.")
             self._wait_until_idle(timeout_s, self.signals)
+            self.admin.call("POST", "/tsvllm/drain", cut="true")
             self.server.end_workers()
-            self._wait_until_idle(1, self.signals)
+            self._wait_until_idle(_LAST_REPLIES_S, self.signals)
 
     def _wait_until_idle(self, timeout_s: float, signals: int) -> None:
         deadline = time.monotonic() + timeout_s

@@ -88,7 +88,7 @@ class TorchServe:
         return f"TorchServe exited with code {self.process.returncode}: {said}"
 
     def end_workers(self) -> None:
-        """Their keepers then end the engines, and the plugin tells each waiting client."""
+        """Their keepers then end the engines."""
         self.note_descendants()
         with suppress(psutil.Error):
             kill_all(self._jvm.children())

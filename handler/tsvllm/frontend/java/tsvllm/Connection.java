@@ -54,6 +54,7 @@ final class Connection extends ChannelInboundHandlerAdapter {
         try {
             if (!claim(exchange, request)) {
                 current = null;
+                exchange.settle();
                 intake.release(bytes);
                 ctx.fireChannelRead(request.retain());
             }

@@ -26,7 +26,7 @@ import org.pytorch.serve.util.messages.RequestInput;
 
 /** The reply to one HTTP request. Everything here runs on the client's network thread. */
 final class Exchange implements Receiver {
-    /** Replies that are whole but not yet handed to the kernel. A drain waits for them too. */
+    /** Requests taken whose replies are not yet all with the kernel. A stop waits for them. */
     static final AtomicInteger UNSENT = new AtomicInteger();
 
     private static final Pattern PLAIN_ID = Pattern.compile("[\\w.:-]{1,128}");
@@ -45,6 +45,7 @@ final class Exchange implements Receiver {
     private Link link;
     private boolean started;
     private boolean done;
+    private boolean settled;
     private boolean betweenEvents;
     private boolean eventStream;
 
@@ -55,6 +56,7 @@ final class Exchange implements Receiver {
         this.keepAlive = HttpUtil.isKeepAlive(request);
         String given = request.headers().get("x-request-id");
         this.id = given != null && PLAIN_ID.matcher(given).matches() ? given : jobId;
+        UNSENT.incrementAndGet();
     }
 
     @Override
@@ -69,8 +71,17 @@ final class Exchange implements Receiver {
         }
     }
 
+    /** Nothing more is owed: the reply is out, the client left, or TorchServe will answer. */
+    void settle() {
+        if (!settled) {
+            settled = true;
+            UNSENT.decrementAndGet();
+        }
+    }
+
     void clientLeft() {
         done = true;
+        settle();
         if (link != null) {
             link.cancel(jobId);
         }
@@ -186,8 +197,7 @@ final class Exchange implements Receiver {
 
     private void finish(ChannelFuture written) {
         done = true;
-        UNSENT.incrementAndGet();
-        written.addListener(sent -> UNSENT.decrementAndGet());
+        written.addListener(sent -> settle());
         if (lingering) {
             channel.eventLoop().schedule(() -> channel.close(), LINGER_S, TimeUnit.SECONDS);
         } else if (!keepAlive) {

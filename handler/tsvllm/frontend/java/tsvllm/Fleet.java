@@ -86,6 +86,17 @@ final class Fleet {
         return started && !draining && serving.stream().anyMatch(d -> !d.readySlots().isEmpty());
     }
 
+    /** Ends every open request with an error. */
+    static void cut() {
+        for (Deployment deployment : ours(false)) {
+            for (Replica replica : deployment.replicas) {
+                if (replica.link != null) {
+                    replica.link.failAll();
+                }
+            }
+        }
+    }
+
     static boolean logsAccess() {
         return all.stream().anyMatch(deployment -> deployment.status.accessLog);
     }

@@ -97,6 +97,11 @@ final class Link extends ChannelDuplexHandler {
                 });
     }
 
+    /** For a stop, which cannot wait until a killed worker's socket closes. */
+    void failAll() {
+        channel.eventLoop().execute(() -> jobs.keySet().forEach(this::fail));
+    }
+
     private void write(RequestInput input) {
         ModelInferenceRequest request = new ModelInferenceRequest("");
         request.addRequest(input);

@@ -30,6 +30,9 @@ final class Management {
         }
         if (uri.rawPath().equals("/tsvllm/drain") && method == HttpMethod.POST) {
             Fleet.draining = true;
+            if (uri.parameters().containsKey("cut")) {
+                Fleet.cut();
+            }
         } else if (!uri.rawPath().equals("/tsvllm/status") || method != HttpMethod.GET) {
             return false;
         }
@@ -76,7 +79,7 @@ final class Management {
         JsonObject json = new JsonObject();
         json.addProperty("format_version", 1);
         json.addProperty("healthy", Fleet.healthy());
-        json.addProperty("unsent", Exchange.UNSENT.get());
+        json.addProperty("unsent", Exchange.UNSENT.get() - 1); // all but this one
         json.addProperty("model_store", ConfigManager.getInstance().getModelStore());
         json.add("models", models);
         return json;
