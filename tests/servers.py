@@ -243,6 +243,9 @@ class Server(Process):
     def log(self):
         return (self.state / "logs" / "tsvllm.log").read_text()
 
+    def status(self):
+        return self.admin.get("/tsvllm/status").json()
+
     def describe(self, name):
         return self.admin.get(f"/models/{name}?customized=true").json()[0]["customizedMetadata"]
 

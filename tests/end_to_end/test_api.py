@@ -182,8 +182,8 @@ def test_bad_requests_harm_no_running_one_and_no_idle_connection(tiny):
             *_, last, done = result.result()
             assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
         assert idle.get("/version").extensions["network_stream"] is connection
-    assert tiny.admin.get("/tsvllm/status").json()["models"][0]["workers"][0]["open"] == 0
-    wait_for(lambda: tiny.admin.get("/tsvllm/status").json()["unsent"] == 0)
+    assert tiny.status()["models"][0]["workers"][0]["open"] == 0
+    wait_for(lambda: tiny.status()["unsent"] == 0)
 
 
 def test_pipelined_requests_are_answered_in_order(tiny):

@@ -48,7 +48,7 @@ def interrupt(server, act, cause=""):
         whole = pool.submit(server.complete, **endless())
         wait_for_metric(server, "tsvllm_in_flight", 3)
         # A stop ends the JVM once this is 0, so it must count a request all along, and only once.
-        wait_for(lambda: server.admin.get("/tsvllm/status").json()["unsent"] == 3)
+        wait_for(lambda: server.status()["unsent"] == 3)
         act()
         for stream in (list(events(fast)), list(events(slow))):
             assert stream[-1]["error"]["code"] == 503
