@@ -10,7 +10,7 @@ from servers import Server, write_config
 
 
 def pytest_configure():
-    folders = [str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")]
+    folders = [str(Path(__file__).parent / "support" / "quick_start"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # fewer faults in each import
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from tsvllm.errors import RequestError
 
 if TYPE_CHECKING:
-    from tsvllm.worker.handler import OpenAIHandler
-    from tsvllm.worker.hooks import Request
+    from tsvllm.handler import OpenAIHandler
+    from tsvllm.worker.pipeline.hooks import Request
 
 __all__ = ["OpenAIHandler", "Request", "RequestError"]
 __version__ = "0.1.0"
@@ -15,11 +15,11 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # The handler pulls in torch, which the command line must not wait for.
     if name == "OpenAIHandler":
-        from tsvllm.worker.handler import OpenAIHandler
+        from tsvllm.handler import OpenAIHandler
 
         return OpenAIHandler
     if name == "Request":
-        from tsvllm.worker.hooks import Request
+        from tsvllm.worker.pipeline.hooks import Request
 
         return Request
     raise AttributeError(f"module 'tsvllm' has no attribute {name!r}")

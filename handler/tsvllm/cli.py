@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from tsvllm import __version__
 from tsvllm.config.options import FLAG
 from tsvllm.deploy import commands as deploy
+from tsvllm.deploy.keys import commands as keys
+from tsvllm.deploy.serve import commands as serve
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import commands as measure
 from tsvllm.triton import commands as triton
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tsvllm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for group in (deploy, measure, triton):
+    for group in (serve, deploy, keys, measure, triton):
         group.add_commands(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     vllm_options: list[str] = []

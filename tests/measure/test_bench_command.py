@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from fake_openai import DONE, FakeOpenAI, token, usage
 
+from fake_openai import DONE, FakeOpenAI, token, usage
 from tsvllm.cli import main
 from tsvllm.measure.bench_page import bench_page
 from tsvllm.measure.sample import EventReader

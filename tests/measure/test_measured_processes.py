@@ -6,7 +6,8 @@ import sys
 import psutil
 import pytest
 
-from tsvllm.config import Config, vllm_args
+from tsvllm.config import Config
+from tsvllm.engine import vllm_args
 from tsvllm.measure import pipe
 from tsvllm.measure.child import Child, ChildFailed, out_of_memory
 from tsvllm.measure.launch import sharing_device, stop

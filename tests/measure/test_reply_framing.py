@@ -3,8 +3,8 @@ import random
 from contextlib import suppress
 
 import pytest
-from fake_openai import DONE, event, token, usage
 
+from fake_openai import DONE, event, token, usage
 from tsvllm.measure.framing import BadReply, ReplyReader
 from tsvllm.measure.sample import EventReader, Sample
 

@@ -5,8 +5,8 @@ from functools import partial
 from itertools import product, takewhile
 
 import pytest
-from simulated_engine import Device, SimulatedEngines, exact_run
 
+from simulated_engine import Device, SimulatedEngines, exact_run
 from tsvllm.config import Config
 from tsvllm.measure.html import render_html
 from tsvllm.measure.levels import Setting, Targets

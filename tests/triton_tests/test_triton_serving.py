@@ -9,14 +9,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-import generate_client
 import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
-from generate_client import ASK_EXTRAS, KOREAN, events, generate, joined, post, sampling
-from triton_server import Triton
 
+import generate_client
+from generate_client import ASK_EXTRAS, KOREAN, events, generate, joined, post, sampling
 from models import make_adapter
 from servers import (
     PATIENCE_S,
@@ -26,6 +25,7 @@ from servers import (
     wait_for,
     write_config,
 )
+from triton_server import Triton
 from tsvllm.cli import main
 
 PROMPT = {"text_input": "Once upon a time"}

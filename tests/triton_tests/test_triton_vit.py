@@ -8,10 +8,10 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from triton_server import TRITON_VENV, Triton
 from tritonclient.utils import InferenceServerException
 
 from servers import ROOT
+from triton_server import TRITON_VENV, Triton
 
 EXAMPLE = ROOT / "examples/triton_vit"
 MODEL = "google/vit-base-patch16-224"

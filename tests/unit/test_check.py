@@ -10,9 +10,10 @@ from models import LLAMA_3_8B, make_compiled_folder
 from servers import ROOT, tsvllm, write_config
 from tsvllm import cli
 from tsvllm.config import Config
-from tsvllm.deploy import machine, placement
+from tsvllm.deploy.check import placement
 from tsvllm.errors import ConfigError
-from tsvllm.worker import devices
+from tsvllm.system import machine
+from tsvllm.worker.torchserve import devices
 
 H100, A10, T4 = "81559, 81000, 9.0, H100", "23028, 22700, 8.6, A10", "15360, 15000, 7.5, T4"
 

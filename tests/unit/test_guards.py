@@ -3,9 +3,10 @@ import random
 
 import pytest
 
+from tsvllm import guards
 from tsvllm.config import Limits
-from tsvllm.worker import guards, keeper
-from tsvllm.worker.fast import FastPath
+from tsvllm.engine.fast_path.service import FastPath
+from tsvllm.worker.process import guardian as keeper
 
 TRICKY = ['"', "\\", '\\"', "[[[[", "{,,,", "]}", "\\\\", "한", "\u2200\u5b5b"]
 

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from tsvllm.worker import engine
+from tsvllm.engine import build as engine
 
 
 def test_the_time_that_a_load_took_is_no_stall(monkeypatch):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tsvllm.config import Config, vllm_args
+from tsvllm.config import Config
+from tsvllm.engine import vllm_args
 
 
 def parsed(**options):

@@ -9,9 +9,9 @@ from email import message_from_bytes
 import pytest
 
 from tsvllm.errors import RequestError
-from tsvllm.worker import wire
-from tsvllm.worker.call import Call
-from tsvllm.worker.reply import MAX_BLOB_BYTES, Reply, SingleReply, StockReply
+from tsvllm.worker.pipeline.call import Call
+from tsvllm.worker.pipeline.reply import MAX_BLOB_BYTES, Reply, SingleReply, StockReply
+from tsvllm.worker.torchserve import wire
 
 END = struct.pack(">i", -1)
 TEXTS = ["", "a", "한국어", "\r\n", "\x00", "🙂" * 50, "I"]

@@ -27,7 +27,7 @@ _SECTIONS: dict[KeyPath, dict[str, type]] = {
     ("handler",): HANDLER_KEYS,
     ("handler", "limits"): LIMIT_KEYS,
 }
-_MAY_BE_ZERO = {"drain_timeout_s", "engine_retries"}
+_MAY_BE_ZERO = {"drain_timeout_s", "engine_retries", "hold_s"}
 _KIND_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -162,6 +162,9 @@ class _Loader:
             limits=limits,
             access_log=handler.get("access_log", False),
             fast_path=handler.get("fast_path", True),
+            standby=handler.get("standby", False),
+            on_demand=handler.get("on_demand", False),
+            keep_alive_s=handler.get("keep_alive_s", Config.keep_alive_s),
             entry=handler.get("entry"),
             extra_files=tuple(
                 self.convert(path, str, ("handler", "extra_files"))

@@ -40,6 +40,9 @@ HANDLER_KEYS: dict[str, type] = {
     "limits": dict,
     "access_log": bool,
     "fast_path": bool,
+    "standby": bool,
+    "on_demand": bool,
+    "keep_alive_s": float,
     "entry": str,
     "extra_files": list,
     "custom": dict,
@@ -84,10 +87,14 @@ class Limits:
     drain_timeout_s: float = 30.0
     engine_stall_s: float = 300.0
     engine_retries: int = 5
+    hold_s: float = 300.0
+    worker_stall_s: float = 60.0
     max_body_bytes: int = 64 * 1024 * 1024
     max_json_depth: int = 64
     max_json_objects: int = 20_000
     max_json_values: int = 1_100_000
+    max_tokenize_bytes: int = 1024 * 1024
+    max_detokenize_ids: int = 131_072
     max_n: int = 128
     max_prompts: int = 2048
 
@@ -102,6 +109,9 @@ class Config:
     limits: Limits = Limits()
     access_log: bool = False
     fast_path: bool = True
+    standby: bool = False
+    on_demand: bool = False
+    keep_alive_s: float = 300.0
     entry: str | None = None
     extra_files: tuple[str, ...] = ()
     custom: dict[str, Any] = field(default_factory=dict)
@@ -175,12 +185,16 @@ class Config:
             "adapters": self.adapters,
             "limits": {k: v for k, v in asdict(self.limits).items() if v != defaults[k]},
             "access_log": self.access_log,
+            "standby": self.standby,
+            "on_demand": self.on_demand,
             "entry": self.entry,
             "extra_files": list(self.extra_files),
             "custom": self.custom,
         }
         handler = {"format_version": FORMAT_VERSION, "vllm_engine_config": self.engine}
         handler |= {key: value for key, value in optional.items() if value}
+        if self.keep_alive_s != Config.keep_alive_s:
+            handler["keep_alive_s"] = self.keep_alive_s
         if not self.fast_path:
             handler["fast_path"] = False
         return self.torchserve | {"handler": handler}

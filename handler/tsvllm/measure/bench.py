@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tsvllm.config import Config, vllm_args
+from tsvllm.config import Config
+from tsvllm.engine import vllm_args
 from tsvllm.measure import progress
 from tsvllm.measure.child import ChildFailed
 from tsvllm.measure.launch import OURS, PEERS, Launcher, sharing_device

@@ -12,7 +12,7 @@ import psutil
 
 from tsvllm.errors import TsvllmError
 from tsvllm.measure.processes import ProcessTree
-from tsvllm.processes import kill_all, wait_until_gone
+from tsvllm.system.processes import kill_all, wait_until_gone
 
 _STOP_TIMEOUT_S = 20
 _CAUSE = re.compile(r"\b\w*(?:Error|Exception): .+|\berror: .+|^tsvllm: .+")

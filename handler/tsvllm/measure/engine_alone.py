@@ -14,12 +14,12 @@ from typing import Any
 import uvloop
 
 from tsvllm.config import load_config
+from tsvllm.engine.build import engine_arguments, start_engine
 from tsvllm.measure import pipe
 from tsvllm.measure.driver import drive
 from tsvllm.measure.sample import Sample
 from tsvllm.measure.stats import Figures
 from tsvllm.measure.workload import Body, Load
-from tsvllm.worker.engine import engine_arguments, start_engine
 
 Request = tuple[str, dict[str, Any], Any]
 

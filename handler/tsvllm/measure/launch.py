@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 
-from tsvllm.config import Config, dump_config, vllm_args
+from tsvllm.config import Config, dump_config
+from tsvllm.engine import vllm_args
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import progress
 from tsvllm.measure.child import Child, free_ports

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.config.vllm_args import PATH_OPTIONS
+from tsvllm.engine.vllm_args import PATH_OPTIONS
 
 _PATH_OPTIONS = (*PATH_OPTIONS, "download_dir", "allowed_local_media_path")
 

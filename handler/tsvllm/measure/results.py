@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm import __version__
-from tsvllm.config import Config, vllm_args
+from tsvllm.config import Config
+from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import ConfigError
 from tsvllm.measure.html import render_html
 from tsvllm.measure.page import Page
@@ -49,7 +50,7 @@ def _machine() -> dict[str, Any]:
         "cores": os.cpu_count(),
         "gpus": [name.decode() for name in gpus],
         "python": platform.python_version(),
-        "vllm": vllm_args.installed_vllm(),
+        "vllm": installed_vllm(),
         "tsvllm": __version__,
     }
 

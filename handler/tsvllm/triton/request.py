@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tsvllm import guards
 from tsvllm.config import Limits
 from tsvllm.errors import RequestError
 from tsvllm.triton.tensors import EXTRAS, INPUTS, Tensor, Values
-from tsvllm.worker import guards
 
 _INPUTS = {tensor.name: tensor for tensor in INPUTS}
 _KINDS = {"STRING": (str, "a string"), "BOOL": (bool, "true or false")}

@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any
 
 from tsvllm import __version__, keys
-from tsvllm.config import vllm_args
+from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import RequestError
-from tsvllm.worker import host, wire
-from tsvllm.worker.call import Call
-from tsvllm.worker.dispatch import Dispatcher, Model, engine_died
-from tsvllm.worker.frontend import FrontEnd
-from tsvllm.worker.guards import Refusal
-from tsvllm.worker.process import log
-from tsvllm.worker.reply import JSON, dumps
-from tsvllm.worker.routes import Route
+from tsvllm.guards import Refusal
+from tsvllm.worker.pipeline.call import Call
+from tsvllm.worker.pipeline.dispatch import Dispatcher, Model, engine_died
+from tsvllm.worker.pipeline.reply import JSON, dumps
+from tsvllm.worker.pipeline.routes import Route
+from tsvllm.worker.process.setup import log
 from tsvllm.worker.supervisor import Supervisor
+from tsvllm.worker.torchserve import host, wire
+from tsvllm.worker.torchserve.connection import FrontEnd
 
 _NO_PLUGIN = (
     "tsvllm's front-end plugin is not loaded. Without it there are no root routes, a client that "
@@ -207,7 +207,7 @@ class Server:
             "plugin": self._has_plugin,
             "fast_path": bool(self._dispatcher and self._dispatcher.fast),
             "tsvllm_version": __version__,
-            "vllm_version": vllm_args.installed_vllm(),
+            "vllm_version": installed_vllm(),
             "vllm_engine_config": settings,
             "engine": service.settings() if service else None,
             "limits": asdict(self._limits),

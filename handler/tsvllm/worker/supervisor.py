@@ -6,9 +6,9 @@ import gc
 from collections.abc import Callable
 
 from tsvllm.config import Config
+from tsvllm.engine.build import Service, engine_arguments
 from tsvllm.errors import TsvllmError
-from tsvllm.worker.engine import Service, engine_arguments
-from tsvllm.worker.process import log
+from tsvllm.worker.process.setup import log
 
 _LOOK_EVERY_S = 0.1
 _MAX_BACKOFF_S = 30

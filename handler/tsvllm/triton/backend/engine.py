@@ -12,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from tsvllm.engine.build import engine_arguments, start_engine
 from tsvllm.errors import RequestError
 from tsvllm.triton import tensors
 from tsvllm.triton.backend import host
@@ -20,7 +21,6 @@ from tsvllm.triton.generation import Generation, client_errors
 from tsvllm.triton.prompts import Prompts
 from tsvllm.triton.request import read_request
 from tsvllm.triton.tensors import Values
-from tsvllm.worker.engine import engine_arguments, start_engine
 
 # Triton does not announce a cancellation; it has to be asked.
 _POLL_S = 0.2

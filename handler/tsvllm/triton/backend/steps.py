@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tsvllm.engine.build import engine_arguments
 from tsvllm.triton import tensors
 from tsvllm.triton.backend import host
 from tsvllm.triton.decoding import Decoder
@@ -13,7 +14,6 @@ from tsvllm.triton.generation import client_errors
 from tsvllm.triton.prompts import Prompts
 from tsvllm.triton.request import read_request
 from tsvllm.triton.tensors import Tensor, Values
-from tsvllm.worker.engine import engine_arguments
 
 # How long after a request's time limit its last tokens may still be waiting in Triton's queue.
 _GRACE_S = 600

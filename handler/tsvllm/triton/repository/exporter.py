@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import Config, Limits, dump_config, vllm_args
+from tsvllm.config import Config, Limits, dump_config
+from tsvllm.engine import vllm_args
 from tsvllm.errors import ConfigError
 from tsvllm.triton.repository import forms, placement
 from tsvllm.triton.repository.owned import write_owned

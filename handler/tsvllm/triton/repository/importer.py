@@ -6,11 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import Config, dump_config, load_config, vllm_args
+from tsvllm.config import Config, dump_config, load_config
 from tsvllm.config.document import plain_key
 from tsvllm.config.loader import option_value
 from tsvllm.config.schema import http_replacement
 from tsvllm.config.text import read_text
+from tsvllm.engine import vllm_args
+from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import ConfigError
 from tsvllm.triton import tensors
 from tsvllm.triton.repository import pbtxt, placement
@@ -143,7 +145,7 @@ class _Importer:
         values = self.read_object(path)
         if not isinstance(values.get("model"), str) or not values["model"]:
             raise ConfigError("'model' must be a model's id or folder", where=str(path))
-        known = vllm_args.option_names() if vllm_args.installed_vllm() else None
+        known = vllm_args.option_names() if installed_vllm() else None
         engine: dict[str, Any] = {}
         for spelling, value in values.items():
             key = plain_key(spelling)

@@ -1,0 +1,1 @@
+"""What can be known of a config and a machine without loading weights."""

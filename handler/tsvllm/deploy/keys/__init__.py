@@ -1,0 +1,1 @@
+"""Named API keys, kept in one file."""

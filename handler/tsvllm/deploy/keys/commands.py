@@ -1,0 +1,7 @@
+"""`tsvllm keys`."""
+
+from typing import Any
+
+
+def add_commands(commands: Any) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Writes model folders for TorchServe."""

@@ -1,0 +1,220 @@
+"""Makes a `no-archive` model folder, with links in place of weights."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tsvllm
+from tsvllm.config import ENGINE, Config, dump_config
+from tsvllm.config.text import read_json_object
+from tsvllm.engine.vllm_args import PATH_OPTIONS
+from tsvllm.errors import ConfigError, TsvllmError
+
+MARKER = "tsvllm-package.json"
+FORMAT_VERSION = 1
+_LEGAL_NAME = re.compile(r"[A-Za-z0-9](?!.*\.\.)[\w.-]{0,199}", re.ASCII)
+_STOCK_ENTRY = Path(tsvllm.__file__).parent.parent / "openai_handler.py"
+# Names such as handler.py and vllm_handler.py trip TorchServe up, so a user's file gets this one.
+_USER_ENTRY = "tsvllm_entry.py"
+_FOLDER_OPTIONS = ("download_dir", "allowed_local_media_path")
+
+
+def check_name(what: str, name: str) -> str:
+    if not _LEGAL_NAME.fullmatch(name):
+        rule = "a letter or digit, then letters, digits, '_', '-' or single dots"
+        raise ConfigError(f"the {what} {name!r} is not legal in TorchServe: use {rule}")
+    return name
+
+
+def with_torchserve_keys(config: Config) -> Config:
+    """Fills in what TorchServe needs and a user may leave out."""
+    keys = {"asyncCommunication": True, "minWorkers": 1, "startupTimeout": 1200} | config.torchserve
+    keys.setdefault("maxWorkers", keys["minWorkers"])
+    tries_s = keys["startupTimeout"] * (config.limits.engine_retries + 1)
+    keys.setdefault("maxRetryTimeoutInSec", min(tries_s, 2_000_000))  # Java counts it in int ms
+    devices = config.devices_per_worker
+    if keys.get("parallelLevel", devices) != devices and not config.uses_ray:
+        problem = f"the engine takes {devices} devices; remove parallelLevel, and it is derived"
+        raise config.error(problem, "parallelLevel")
+    if devices > 1 and not config.uses_ray:
+        keys |= {"parallelType": "custom", "parallelLevel": devices}
+    return replace(config, torchserve=keys)
+
+
+def package(
+    config: Config, target: Path, name: str, version: str = "1.0", *, copy: bool = False
+) -> None:
+    """Writes the folder `target`. Until it is whole, an earlier one stays as it is."""
+    check_name("name", name)
+    check_name("version", version)
+    _check_replaceable(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tsvllm-", dir=target.parent) as scratch_name:
+        scratch = Path(scratch_name).resolve()
+        files = _Files(with_torchserve_keys(config))
+        built = _archive(
+            files.portable_config(copy), _entry(config, scratch), name, version, scratch
+        )
+        files.place(built, target, copy)
+        marker = {"format_version": FORMAT_VERSION, "files": sorted(_contents(built))}
+        (built / MARKER).write_text(json.dumps(marker, indent=1))
+        earlier = scratch / "earlier"
+        try:
+            if target.exists():
+                target.rename(earlier)
+            built.rename(target)
+        except BaseException:
+            if earlier.exists() and not target.exists():
+                earlier.rename(target)
+            raise
+
+
+def remove(folder: Path) -> None:
+    """Deletes a package, if it holds nothing but what `package` put there."""
+    _check_replaceable(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _contents(folder: Path) -> set[str]:
+    """Every file and link, without following any."""
+    found = set()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        found |= {str(Path(parent, name).relative_to(folder)) for name in names + links}
+    return found
+
+
+def _check_replaceable(target: Path) -> None:
+    if not (target.exists() or target.is_symlink()):
+        return
+    if target.is_symlink() or not (target / MARKER).is_file():
+        raise ConfigError(f"{target} exists and tsvllm did not make it. Remove it, or pass --name.")
+    marker = read_json_object(target / MARKER)
+    if marker.get("format_version") != FORMAT_VERSION:
+        raise ConfigError(f"{target} was made by a newer tsvllm. Remove it, or pass --name.")
+    if foreign := sorted(_contents(target) - {MARKER, *marker.get("files", ())}):
+        listed = ", ".join(foreign[:5])
+        raise ConfigError(f"{target} holds files that tsvllm did not make ({listed}). Move them.")
+
+
+def _entry(config: Config, scratch: Path) -> Path:
+    if config.entry is None:
+        return _STOCK_ENTRY
+    source = config.find(config.entry)
+    if source is None or not source.is_file():
+        raise config.error(f"there is no handler file '{config.entry}'", "handler", "entry")
+    return shutil.copyfile(source, scratch / _USER_ENTRY)
+
+
+def _archive(config: Config, entry: Path, name: str, version: str, scratch: Path) -> Path:
+    yaml_file = scratch / "model_config.yaml"
+    yaml_file.write_text(dump_config(config), encoding="utf-8")
+    # The archiver empties $TMPDIR/NAME unasked.
+    staging, output = scratch / "staging", scratch / "output"
+    staging.mkdir()
+    output.mkdir()
+    command = [sys.executable, "-m", "model_archiver.model_packaging", f"--model-name={name}"]
+    command += [f"--version={version}", f"--handler={entry}", f"--config-file={yaml_file}"]
+    command += ["--archive-format=no-archive", f"--export-path={output}"]
+    environment = os.environ | {"TMPDIR": str(staging)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise TsvllmError(f"torch-model-archiver failed: {result.stderr.strip().splitlines()[-1]}")
+    return output / name
+
+
+class _Files:
+    """The local files that a config names, and where each goes in the package."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.sources: dict[str, Path] = {}
+
+    def portable_config(self, copy: bool) -> Config:
+        config = self.config
+        engine: dict[str, Any] = config.engine | {"served_model_name": config.served_names}
+        for key in PATH_OPTIONS:
+            if isinstance(engine.get(key), str):
+                engine[key] = self._take(engine[key], key, download=copy and key == "model")
+        for key in _FOLDER_OPTIONS:
+            if isinstance(engine.get(key), str):
+                engine[key] = str(config.folder / Path(engine[key]).expanduser())
+        if isinstance(draft := engine.get("speculative_config"), dict) and draft.get("model"):
+            engine["speculative_config"] = draft | {"model": self._absolute(str(draft["model"]))}
+        if "lora_modules" in engine:
+            engine["lora_modules"] = [self._lora_module(item) for item in engine["lora_modules"]]
+        adapters = {
+            name: self._take(path, f"adapter-{index}")
+            for index, (name, path) in enumerate(config.adapters.items())
+        }
+        self._take_extra_files()
+        return replace(config, engine=engine, adapters=adapters, entry=None, extra_files=())
+
+    def _take(self, path: str, slot: str, download: bool = False) -> str:
+        source = self.config.find(path)
+        if source is None and download:
+            source = self._download(path)
+        if source is None:
+            return path  # a hub id, or a template's text
+        inside = f"files/{slot}/{source.name}"
+        self.sources[inside] = source
+        return inside
+
+    def _download(self, model: str) -> Path:
+        from huggingface_hub import snapshot_download
+
+        others = ["onnx/*", "openvino/*", "original/*", "runs/*", "*.h5", "*.msgpack", "*.ot"]
+        revision = self.config.engine.get("revision")
+        try:
+            return Path(snapshot_download(model, revision=revision, ignore_patterns=others))
+        except Exception as error:
+            reason = str(error).strip().splitlines()[0]
+            raise self.config.error(f"cannot fetch '{model}': {reason}", *ENGINE, "model") from None
+
+    def _lora_module(self, item: Any) -> Any:
+        if isinstance(item, dict) and isinstance(item.get("path"), str):
+            return item | {"path": self._absolute(item["path"])}
+        name, equals, path = str(item).partition("=")
+        return f"{name}={self._absolute(path)}" if path and equals else item
+
+    def _absolute(self, path: str) -> str:
+        return str(self.config.find(path) or path)
+
+    def _take_extra_files(self) -> None:
+        """As with the archiver, what is inside an extra folder goes to the package's top."""
+        for path in self.config.extra_files:
+            if (source := self.config.find(path)) is None:
+                raise self.config.error(
+                    f"there is no extra file '{path}'", "handler", "extra_files"
+                )
+            for item in sorted(source.iterdir()) if source.is_dir() else [source]:
+                # A model inside an extra folder is in the package already.
+                if item.name != "__pycache__" and item.resolve() not in self.sources.values():
+                    self.sources[item.name] = item.resolve()
+
+    def place(self, built: Path, target: Path, copy: bool) -> None:
+        for inside, source in self.sources.items():
+            destination = built / inside
+            if destination.exists() or inside in (MARKER, "files"):
+                raise ConfigError(
+                    f"the extra file {source} clashes with the package's own {inside}"
+                )
+            if not copy and source.is_relative_to(target.resolve()):
+                raise ConfigError(f"{source} lies in the folder being replaced; pass --copy")
+            if copy and built.is_relative_to(source):
+                raise ConfigError(f"{source} holds the model store, so it cannot be copied into it")
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            if not copy:
+                destination.symlink_to(source)
+            elif source.is_dir():
+                shutil.copytree(source, destination, ignore=shutil.ignore_patterns(".git"))
+            else:
+                shutil.copyfile(source, destination)

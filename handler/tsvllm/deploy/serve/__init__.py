@@ -1,0 +1,1 @@
+"""Starts a server, and changes a running one."""

@@ -1,0 +1,189 @@
+"""Hands a config's engine options to vLLM's own parser. Calling into here imports vLLM."""
+
+import argparse
+import importlib
+import json
+import os
+from functools import cache
+from typing import Any, NoReturn
+
+from tsvllm.config.schema import ENGINE, Config
+from tsvllm.config.text import nearest
+from tsvllm.engine.releases import installed_vllm
+from tsvllm.errors import ConfigError, TsvllmError
+
+CPU_KV_CACHE_BYTES = 2 * 1024**3
+# vLLM reads an empty list as "any domain", so the closed default is a name that cannot exist.
+NO_MEDIA_DOMAIN = "none.invalid"
+PATH_OPTIONS = ["model", "tokenizer", "chat_template", "hf_config_path"]
+PATH_OPTIONS += ["tool_parser_plugin", "reasoning_parser_plugin"]
+# Where a name has lived from vLLM 0.30 to 0.35, newest first.
+_HOMES = (
+    "vllm.entrypoints.common.cli_args",
+    "vllm.entrypoints.common.startup",
+    "vllm.entrypoints.launchers.cli_args",
+    "vllm.entrypoints.launchers.launcher",
+    "vllm.entrypoints.serve.utils.api_utils",
+    "vllm.logger",
+)
+
+
+def vllm_function(name: str) -> Any:
+    """One of vLLM's start-up functions, or None if this release has none of that name."""
+    for home in _HOMES:
+        try:
+            module = importlib.import_module(home)
+        except ModuleNotFoundError as error:
+            if not home.startswith(error.name or "?"):
+                raise
+            continue
+        if hasattr(module, name):
+            return getattr(module, name)
+    return None
+
+
+class _Rejected(Exception):
+    pass
+
+
+def _reject(message: str) -> NoReturn:
+    raise _Rejected(message)
+
+
+@cache
+def _parser() -> argparse.ArgumentParser:
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    try:
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+    except ImportError as error:
+        raise TsvllmError(f"vLLM 0.30 to 0.35 is needed, and did not import: {error}") from error
+    make_arg_parser = vllm_function("make_arg_parser")
+    if make_arg_parser is None:
+        raise TsvllmError(f"vLLM 0.30 to 0.35 is needed, not {installed_vllm()}")
+    parser: argparse.ArgumentParser = make_arg_parser(FlexibleArgumentParser())
+    parser.error = _reject  # type: ignore[method-assign]
+    return parser
+
+
+def _actions() -> dict[str, argparse.Action]:
+    return {
+        flag[2:].replace("-", "_"): action
+        for flag, action in _parser()._option_string_actions.items()
+        if flag.startswith("--") and flag != "--help"
+    }
+
+
+def option_names() -> set[str]:
+    return set(_actions())
+
+
+def argument_name(option: str) -> str:
+    """The parsed argument that an option sets. A switch and its opposite set the same one."""
+    return _actions()[option].dest
+
+
+def effective_options(config: Config) -> dict[str, Any]:
+    """The config's options with paths resolved, over the defaults in which we differ from vLLM."""
+    _parser()
+    from vllm.platforms import current_platform
+
+    options: dict[str, Any] = {
+        "served_model_name": config.served_names,
+        "enable_prompt_tokens_details": True,
+        "allowed_media_domains": [NO_MEDIA_DOMAIN],
+    }
+    if current_platform.is_cpu():
+        # Compiling needs a C++ compiler and minutes, and vLLM's cache would take 92% of the RAM.
+        if not {"compilation_config", "optimization_level"} & set(config.engine):
+            options["enforce_eager"] = True
+        if "gpu_memory_utilization" not in config.engine:
+            options["kv_cache_memory_bytes"] = CPU_KV_CACHE_BYTES
+    options |= {key: value for key, value in config.engine.items() if value != []}
+    if options["allowed_media_domains"] == ["*"]:
+        del options["allowed_media_domains"]
+    for key in PATH_OPTIONS:
+        if isinstance(options.get(key), str):
+            options[key] = str(config.find(options[key]) or options[key])
+    if config.adapters:
+        options["enable_lora"] = True
+        options["lora_modules"] = options.get("lora_modules", []) + [
+            {"name": name, "path": str(config.find(path) or path)}
+            for name, path in config.adapters.items()
+        ]
+    return options
+
+
+def _words(key: str, value: Any, action: argparse.Action) -> list[str]:
+    flag = "--" + key.replace("_", "-")
+    if action.nargs == 0:
+        if value not in (True, False):
+            raise _Rejected(f"expected true or false, not {value!r}")
+        return [flag] if value else _opposite(flag, action)
+    if isinstance(value, bool):
+        if action.nargs == "?" and value:
+            return [flag]
+        if (word := "on" if value else "off") not in (action.choices or ()):
+            raise _Rejected("expected a value, not true or false")
+        value = word
+    if not isinstance(value, list):
+        return [f"{flag}={_text(value)}"]
+    if action.nargs in ("+", "*"):
+        return [flag, *map(_text, value)]
+    if isinstance(action, argparse._AppendAction):
+        return [f"{flag}={_text(item)}" for item in value]
+    return [f"{flag}={_text(value)}"]
+
+
+def _opposite(flag: str, action: argparse.Action) -> list[str]:
+    """What undoes a switch. Releases spell that differently, so each spelling is tried."""
+
+    def effect(spelling: str) -> object:
+        result = argparse.Namespace()
+        action(_parser(), result, [], spelling)
+        return getattr(result, action.dest)
+
+    opposites = [each for each in action.option_strings if effect(each) != effect(flag)]
+    if not opposites and action.default == effect(flag):
+        raise _Rejected("it cannot be turned off")
+    return opposites[:1]
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, (dict, list)) else str(value)
+
+
+def command_line(config: Config) -> list[str]:
+    """The arguments that give `vllm serve` this config's engine. Raises ConfigError."""
+    actions = _actions()
+    words = []
+    for key, value in effective_options(config).items():
+        if key not in actions:
+            raise config.error(
+                f"unknown vLLM option '{key}'. {nearest(key, actions)}", *ENGINE, key
+            )
+        try:
+            option = _words(key, value, actions[key])
+            _parser().parse_args(option)
+        except (_Rejected, ValueError, TypeError) as error:
+            reason = " ".join(str(error).split()).split(": ", str(error).startswith("argument"))[-1]
+            raise config.error(f"bad value for '{key}': {reason[:600]}", *ENGINE, key) from None
+        words += option
+    return words
+
+
+def parse(config: Config) -> argparse.Namespace:
+    """What `vllm serve` would parse from this config, checked as it checks it."""
+    args = _parser().parse_args(command_line(config))
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    try:
+        vllm_function("validate_parsed_serve_args")(args)
+        if args.tool_parser_plugin:
+            ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+        if args.reasoning_parser_plugin:
+            ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+        vllm_function("validate_api_server_args")(args)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ConfigError(str(error.args[0]).removeprefix("Error: "), ENGINE) from None
+    return args

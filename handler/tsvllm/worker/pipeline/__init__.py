@@ -1,0 +1,1 @@
+"""The stages that one request passes inside the worker."""

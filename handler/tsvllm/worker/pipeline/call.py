@@ -1,0 +1,138 @@
+"""Reads one of TorchServe's jobs as an HTTP request, whichever way it came."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from tsvllm.errors import RequestError, openai_body
+from tsvllm.worker.pipeline import routes
+from tsvllm.worker.pipeline.reply import JSON, GrpcStreamReply, Reply, SingleReply, StockReply
+from tsvllm.worker.torchserve.wire import Job
+
+_FORMS = ("application/x-www-form-urlencoded", "multipart/")
+# These describe the bytes on the client's connection, or belong to the front end.
+_NOT_FOR_VLLM = {"content-length", "content-type", "origin", "authorization", "x-api-key"}
+
+
+class Call:
+    def __init__(self, job: Job, send: Callable[[bytes], None]) -> None:
+        self.job = job
+        self.began = time.monotonic()
+        # Only the plugin can spell a name with a colon, and it sends all names in lower case.
+        self.direct = ":method" in job.headers
+        self.headers = (
+            job.headers if self.direct else {k.lower(): v for k, v in job.headers.items()}
+        )
+        self.id = job.headers.get(":id", job.id)
+        self.query = job.headers.get(":query", "")
+        self.is_form = self.headers.get("content-type", "").lower().startswith(_FORMS)
+        self.is_describe = job.headers.get("describe") == "True" and not (
+            self.direct or job.parameters or self.is_form
+        )
+        self.reply = self._reply_type()(job.id, send)
+        self.route: routes.Route | None = None
+        self.path = ""
+        self.body = b""
+        self.content_type = JSON
+        self.payload: Any = None
+        self.task: asyncio.Task[None] | None = None
+
+    def _reply_type(self) -> type[Reply]:
+        if self.direct:
+            return Reply
+        if ":grpc-stream" in self.headers:
+            return GrpcStreamReply
+        is_grpc = "content-length" not in self.headers
+        return SingleReply if is_grpc or self.is_describe else StockReply
+
+    def find_route(self, version: str) -> routes.Route:
+        headers = self.job.headers
+        if ":path" in headers:
+            path = headers[":path"]
+        else:
+            rest = headers.get(":rest", headers.get("url_path", ""))
+            if version == "v1" and f"/v1/{rest}" in routes.FIXED:
+                rest = f"v1/{rest}"  # archived as "v1", so that the prefix ends as OpenAI's does
+            path = f"/{rest}" if rest else ""
+        if not path:
+            self.route = routes.BY_BODY
+            if not self.headers:
+                self.reply.error_body = _kserve_safe_body
+            return self.route
+        route = self.take_route(routes.find(path), path)
+        # TorchServe's own routes take any method.
+        if ":path" in headers and headers[":method"] != route.method:
+            problem = f"{route.name} takes {route.method} requests."
+            raise RequestError(problem, 405, headers={"allow": route.method})
+        return route
+
+    def take_route(self, route: routes.Route, path: str) -> routes.Route:
+        self.route, self.path = route, path
+        if route.served_by == "triton":
+            self.reply.error_body = lambda error: {"error": str(error)}
+        elif path.startswith(("/v1/messages", "/v1/responses")):
+            self.reply.error_event = b"event: error\n"  # their clients skip unnamed events
+        return route
+
+    def read_body(self, route: routes.Route) -> None:
+        parameters = {parameter.name: parameter.value for parameter in self.job.parameters}
+        taken_apart = self.is_form and not self.direct
+        if route.body == "multipart":
+            self.content_type = self.headers.get("content-type", "")
+            self.body = self._form_again() if taken_apart else parameters.get("body", b"")
+        elif route.body == "json":
+            body = parameters.get("body", parameters.get("data"))
+            if body is None and taken_apart:
+                raise RequestError(
+                    "TorchServe read this body as a form. "
+                    "Add the header: -H 'Content-Type: application/json'"
+                )
+            self.body = body if body is not None else next(iter(parameters.values()), b"")
+
+    def _form_again(self) -> bytes:
+        """TorchServe took the form apart. Only a file's part has a content type."""
+        boundary = uuid.uuid4().hex
+        self.content_type = f"multipart/form-data; boundary={boundary}"
+        parts = []
+        for name, content_type, value in self.job.parameters:
+            plain_name = "".join(c for c in name if c.isprintable() and c not in '"\\')
+            head = f'--{boundary}\r\nContent-Disposition: form-data; name="{plain_name}"'
+            head += '; filename="upload"' if content_type else ""
+            parts += [head.encode(), b"\r\n\r\n", value, b"\r\n"]
+        return b"".join([*parts, f"--{boundary}--\r\n".encode()])
+
+    def scope(self) -> dict[str, Any]:
+        """The request as ASGI describes it."""
+        assert self.route is not None
+        headers = {k: v for k, v in self.headers.items() if k[:1] != ":" and k not in _NOT_FOR_VLLM}
+        headers |= {"content-type": self.content_type, "content-length": str(len(self.body))}
+        if not (isinstance(self.payload, dict) and "request_id" in self.payload):
+            headers.setdefault("x-request-id", self.id)  # vLLM's logs then carry our id
+        return {
+            "type": "http",
+            # Below 2.4, Starlette listens for the hang-up that we report.
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "http_version": "1.1",
+            "scheme": "http",
+            "method": self.route.method,
+            "path": self.path,
+            "root_path": "",
+            "query_string": self.query.encode("latin-1", "replace"),
+            "headers": [(k.encode(), v.encode("latin-1", "replace")) for k, v in headers.items()],
+        }
+
+    def abort(self, error: RequestError | None) -> None:
+        """Ends the reply now, with an error unless the client left, and stops the work."""
+        if error:
+            self.reply.fail(error)
+        else:
+            self.reply.abandon()
+        if self.task:
+            self.task.cancel()
+
+
+def _kserve_safe_body(error: RequestError) -> object:
+    """A KServe gRPC call looks like any gRPC call, and a reply without these kills the worker."""
+    return openai_body(error) | {"id": "", "model_name": "", "model_version": "", "outputs": []}

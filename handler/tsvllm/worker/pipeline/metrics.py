@@ -1,0 +1,31 @@
+"""Our Prometheus series. They share vLLM's registry, so one scrape has both."""
+
+from prometheus_client import CONTENT_TYPE_LATEST, Counter, Gauge, generate_latest
+
+_MODEL = "model_name"
+_REQUESTS = Counter("tsvllm_requests", "Finished requests.", [_MODEL, "route", "status"])
+_REFUSALS = Counter("tsvllm_refusals", "Requests ended by a limit or a key.", [_MODEL, "reason"])
+_CANCELS = Counter("tsvllm_cancels", "Requests whose client left.", [_MODEL])
+_REBUILDS = Counter("tsvllm_engine_rebuilds", "Engines built to replace a dead one.", [_MODEL])
+_IN_FLIGHT = Gauge("tsvllm_in_flight", "Requests that count against max_in_flight.", [_MODEL])
+
+
+class Metrics:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self.cancels = _CANCELS.labels(model)
+        self.rebuilds = _REBUILDS.labels(model)
+        self.in_flight = _IN_FLIGHT.labels(model)
+        _REFUSALS.labels(model, "max_in_flight")
+
+    def finished(self, route: str, status: int) -> None:
+        _REQUESTS.labels(self._model, route, status).inc()
+
+    def refused(self, reason: str) -> None:
+        _REFUSALS.labels(self._model, reason).inc()
+
+    @staticmethod
+    def page() -> tuple[str, bytes]:
+        from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+        return CONTENT_TYPE_LATEST, generate_latest(get_prometheus_registry())

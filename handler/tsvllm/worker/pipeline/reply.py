@@ -1,0 +1,173 @@
+"""One job's reply, in the form that its caller needs. Whatever happens, it ends exactly once."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+
+from tsvllm.errors import RequestError, openai_body
+from tsvllm.worker.torchserve.wire import INT, blob, prediction_head
+
+JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
+# TorchServe kills a worker that sends one blob over max_response_size, by default this.
+MAX_BLOB_BYTES = 6_553_500
+CHUNK_BYTES = 1024 * 1024
+_MORE = {"ts_stream_next": "true"}
+_LAST = {"ts_stream_next": "false"}
+_NOT_OURS_TO_SET = {"content-length", "transfer-encoding", "connection", "ts_stream_next"}
+_HEADER_NAME = re.compile(r"[a-z0-9_-]+")
+_UNPRINTABLE = re.compile(r"[^ -~]")
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+
+def dumps(value: object) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+
+
+class Reply:
+    """For an HTTP client behind our plugin. The subclasses serve TorchServe's other callers."""
+
+    _more: Mapping[str, str] = {}
+
+    def __init__(self, job_id: str, send: Callable[[bytes], None]) -> None:
+        self.job_id = job_id
+        self.send = send
+        self.status = 0
+        self.ended = False
+        self.error_body: Callable[[RequestError], object] = openai_body
+        self.error_event = b""
+        # Asked before each write: an error that it gives replaces whatever vLLM meant to say.
+        self.veto: Callable[[], RequestError | None] = lambda: None
+        self._content_type = ""
+        self._headers: dict[str, str] = {}
+        self._sent = False
+
+    def start(self, status: int, content_type: str, headers: Mapping[str, str]) -> None:
+        if self.ended:
+            return
+        self.status = status
+        self._content_type = _UNPRINTABLE.sub("?", content_type)
+        # One illegal header would kill the worker.
+        self._headers = {
+            name.lower(): _UNPRINTABLE.sub("?", str(value))
+            for name, value in headers.items()
+            if _HEADER_NAME.fullmatch(name.lower()) and name.lower() not in _NOT_OURS_TO_SET
+        }
+
+    def write(self, data: bytes, last: bool = False) -> None:
+        if self.ended:
+            return
+        if error := self.veto():
+            self.fail(error)
+        else:
+            self.ended = last
+            self._deliver(data, last)
+
+    def whole(
+        self, status: int, content_type: str, body: bytes, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.start(status, content_type, headers or {})
+        self.write(body, last=True)
+
+    def fail(self, error: BaseException) -> None:
+        """An error reply, or the stream's last event. No `[DONE]` follows: it was not done."""
+        if self.ended:
+            return
+        if not isinstance(error, RequestError):
+            error = RequestError("Internal error.", 500)
+        body = dumps(self.error_body(error))
+        if not self._sent:
+            self.start(error.status, JSON, error.headers)
+        elif self._content_type.startswith(EVENT_STREAM):
+            body = self.error_event + b"data: " + body + b"\n\n"
+        else:
+            self._headers, body = {":cut-short": "true"}, b""
+        self.status, self.ended = error.status, True
+        self._deliver(body, True)
+
+    def abandon(self) -> None:
+        """The client left, and the plugin has dropped the job already."""
+        if not self.ended:
+            self.status, self.ended = 499, True
+
+    def event_writer(self) -> Callable[[bytes], None]:
+        head, send, pack = prediction_head(self.job_id, self._more), self.send, INT.pack
+
+        def write(event: bytes) -> None:
+            if not self.ended:
+                send(head + pack(len(event)) + event)
+
+        return write
+
+    def _deliver(self, data: bytes, last: bool) -> None:
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            final = last and start + CHUNK_BYTES >= len(data)
+            self._predict(data[start : start + CHUNK_BYTES], _LAST if final else self._more)
+
+    def _predict(self, data: bytes, marks: Mapping[str, str]) -> None:
+        headers = {**self._headers, **marks}
+        if self._sent:
+            head = prediction_head(self.job_id, headers)
+        else:
+            phrase = _PHRASES.get(self.status, "Error")
+            head = prediction_head(self.job_id, headers, self.status, self._content_type, phrase)
+            self._sent, self._headers = True, {}
+        self.send(head + blob(data))
+
+
+class StockReply(Reply):
+    """For an HTTP client of TorchServe's own routes."""
+
+    _more = _MORE
+
+    def _deliver(self, data: bytes, last: bool) -> None:
+        if self._sent:
+            super()._deliver(data, last)
+        elif self.status >= 400:
+            # The connection closes after the first write, so that write is the whole reply.
+            self.ended = True
+            self._predict(self._one_blob(data), {})
+            self._predict(b"", _LAST)
+        else:
+            super()._deliver(data, False)  # a lone last chunk would have no HTTP head
+            if last:
+                self._predict(b"", _LAST)
+
+    def _one_blob(self, data: bytes) -> bytes:
+        if len(data) <= MAX_BLOB_BYTES:
+            return data
+        start = data[:2000].decode(errors="ignore")
+        return dumps(self.error_body(RequestError(f"{start}...", self.status)))
+
+
+class GrpcStreamReply(Reply):
+    """For StreamPredictions, which only the plugin can tell from Predictions."""
+
+    _more = _MORE
+
+
+class SingleReply(StockReply):
+    """For gRPC and `describe`, where a second prediction would kill the worker."""
+
+    def __init__(self, job_id: str, send: Callable[[bytes], None]) -> None:
+        super().__init__(job_id, send)
+        self._parts: list[bytes] = []
+
+    def event_writer(self) -> Callable[[bytes], None]:
+        return self.write
+
+    def fail(self, error: BaseException) -> None:
+        self._parts.clear()
+        super().fail(error)
+
+    def _deliver(self, data: bytes, last: bool) -> None:
+        self._parts.append(data)
+        if not last:
+            return
+        body = b"".join(self._parts)
+        if len(body) > MAX_BLOB_BYTES and self.status < 400:
+            problem = f"A gRPC reply holds at most {MAX_BLOB_BYTES} bytes. Use HTTP for this one."
+            self.status, body = 413, dumps(self.error_body(RequestError(problem, 413)))
+        self._predict(self._one_blob(body), _LAST)

@@ -1,0 +1,1 @@
+"""What the worker knows of TorchServe: its wire format, its Python host and its devices."""

@@ -1,0 +1,43 @@
+"""The worker's socket: one reader, and one writer that merges what is ready into one write."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+from tsvllm.worker.torchserve import wire
+
+
+class FrontEnd(asyncio.Protocol):
+    def __init__(self, on_job: Callable[[wire.Job], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_job = on_job
+        self._decoder = wire.Decoder()
+        self._ready: list[bytes] = []
+        self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        for job in self._decoder.feed(data):
+            self._on_job(job)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set_result(exc)
+
+    def send(self, prediction: bytes) -> None:
+        if not self._ready:
+            self._loop.call_soon(self._flush)
+        self._ready.append(prediction)
+
+    def announce(self, message: str) -> None:
+        """A frame with no predictions, which only our plugin understands."""
+        self._write(wire.frame((), message))
+
+    def _flush(self) -> None:
+        ready, self._ready = self._ready, []
+        self._write(b"".join(wire.frames(ready)))
+
+    def _write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
