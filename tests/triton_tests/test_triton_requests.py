@@ -8,7 +8,7 @@ import pytest
 
 from tsvllm.config import Limits
 from tsvllm.errors import RequestError
-from tsvllm.triton.request import read_body, read_request
+from tsvllm.triton.protocol.request import read_body, read_request
 
 
 def read(body, limits=None):
@@ -63,8 +63,8 @@ def test_any_parameter_is_refused_or_reaches_the_engine_process_readable():
     from vllm import SamplingParams
     from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-    from tsvllm.triton.generation import client_errors
-    from tsvllm.triton.sampling import sampling_params
+    from tsvllm.engine.generation.run import client_errors
+    from tsvllm.engine.generation.sampling import sampling_params
 
     chance = random.Random(0)
     scalars = [None, True, 0, 1, 3, -1, 0.5, 2**64, -(2**70), "", "2", "nan", "x", "{}"]
@@ -96,7 +96,7 @@ def report(name, number, count, last=False):
 
 
 def test_interleaved_streams_come_out_whole_wherever_they_are_cut(tokenizer):
-    from tsvllm.triton.decoding import Decoder
+    from tsvllm.engine.generation.decoding import Decoder
 
     chance, decoder = random.Random(0), Decoder(tokenizer, 60)
     words = ["안녕하세요", "👨‍👩‍👧", "🇰🇷", " ", "tea", "é", "\n", "뷁"]
@@ -115,7 +115,7 @@ def test_interleaved_streams_come_out_whole_wherever_they_are_cut(tokenizer):
 
 
 def test_a_stream_with_a_gap_or_past_its_lifetime_fails(tokenizer):
-    from tsvllm.triton.decoding import Decoder
+    from tsvllm.engine.generation.decoding import Decoder
 
     decoder = Decoder(tokenizer, lifetime_s=-1)
     decoder.reply([50], report("old", 0, 1))

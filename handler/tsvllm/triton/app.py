@@ -13,6 +13,6 @@ def build_app(
 
     A refusal escapes as RequestError, for the caller to send in Triton's shape.
     """
-    from tsvllm.triton.routes import Routes
+    from tsvllm.triton.protocol.routes import Routes
 
     return Routes(state, name, version, limits)

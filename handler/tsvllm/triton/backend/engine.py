@@ -13,14 +13,14 @@ from typing import Any
 import uvloop
 
 from tsvllm.engine.build import engine_arguments, start_engine
+from tsvllm.engine.generation.decoding import progress_reports
+from tsvllm.engine.generation.prompts import Prompts
+from tsvllm.engine.generation.request import Values
+from tsvllm.engine.generation.run import Generation, client_errors, is_engine_death, load_adapters
 from tsvllm.errors import RequestError
-from tsvllm.triton import tensors
 from tsvllm.triton.backend import host
-from tsvllm.triton.decoding import progress_reports
-from tsvllm.triton.generation import Generation, client_errors
-from tsvllm.triton.prompts import Prompts
-from tsvllm.triton.request import read_request
-from tsvllm.triton.tensors import Values
+from tsvllm.triton.protocol import tensors
+from tsvllm.triton.protocol.request import read_request
 
 # Triton does not announce a cancellation; it has to be asked.
 _POLL_S = 0.2
@@ -46,21 +46,13 @@ class TextEngine:
         self._thread.start()
         try:
             self._prompts = Prompts(self._engine.renderer, arguments)
-            self._adapters = self._wait(self._load_adapters(arguments.lora_modules or []))
+            self._adapters = self._wait(load_adapters(self._engine, arguments.lora_modules or []))
         except BaseException:
             self.close()
             raise
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    async def _load_adapters(self, modules: list[Any]) -> dict[str, Any]:
-        from vllm.lora.request import LoRARequest
-
-        adapters = {x.name: LoRARequest(x.name, i, x.path) for i, x in enumerate(modules, 1)}
-        for adapter in adapters.values():
-            await self._engine.add_lora(adapter)
-        return adapters
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -83,8 +75,6 @@ class TextEngine:
         task.add_done_callback(self._running.discard)
 
     async def _serve(self, sender: Any, inputs: Values, parameters: dict[str, Any]) -> None:
-        from vllm.v1.engine.exceptions import EngineDeadError
-
         work = asyncio.create_task(self._answer(sender, inputs, parameters))
         try:
             await self._watch(work, sender)
@@ -93,10 +83,9 @@ class TextEngine:
             return
         except asyncio.CancelledError:
             failure: Exception = RequestError("the model is being unloaded", 503)
-        except EngineDeadError:
-            failure = RequestError("vLLM's engine has died; load the model again", 503)
         except Exception as error:
-            failure = error
+            dead = RequestError("vLLM's engine has died; load the model again", 503)
+            failure = dead if is_engine_death(error) else error
         work.cancel()
         with suppress(Exception, asyncio.CancelledError):
             await work

@@ -10,8 +10,9 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from tsvllm.config import Config, load_config
+from tsvllm.engine.generation.request import Values
 from tsvllm.errors import RequestError
-from tsvllm.triton.tensors import SETTINGS_FILE, Tensor, Values
+from tsvllm.triton.protocol.tensors import SETTINGS_FILE, Tensor
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 CANCELLED = 499

@@ -1,19 +1,19 @@
 """The first and last steps of an ensemble. They load the tokenizer, but no weights."""
 
-import argparse
 import asyncio
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from tsvllm.engine.build import engine_arguments
-from tsvllm.triton import tensors
+from tsvllm.engine.generation.decoding import Decoder
+from tsvllm.engine.generation.prompts import Prompts, load_renderer
+from tsvllm.engine.generation.request import Values
+from tsvllm.engine.generation.run import client_errors
 from tsvllm.triton.backend import host
-from tsvllm.triton.decoding import Decoder
-from tsvllm.triton.generation import client_errors
-from tsvllm.triton.prompts import Prompts
-from tsvllm.triton.request import read_request
-from tsvllm.triton.tensors import Tensor, Values
+from tsvllm.triton.protocol import tensors
+from tsvllm.triton.protocol.request import read_request
+from tsvllm.triton.protocol.tensors import Tensor
 
 # How long after a request's time limit its last tokens may still be waiting in Triton's queue.
 _GRACE_S = 600
@@ -28,7 +28,7 @@ class Step:
         config = host.settings(args)
         self._limits = config.limits
         self._arguments = engine_arguments(config)
-        self._renderer = _renderer(self._arguments)
+        self._renderer = load_renderer(self._arguments)
 
     def _reply(self, inputs: Values) -> Values:
         raise NotImplementedError
@@ -69,13 +69,3 @@ class Postprocess(Step):
 
     def _reply(self, inputs: Values) -> Values:
         return self._decoder.reply(inputs["output_ids"], json.loads(inputs["progress"][0]))
-
-
-def _renderer(arguments: argparse.Namespace) -> Any:
-    from vllm import AsyncEngineArgs
-    from vllm.config import VllmConfig
-    from vllm.renderers import renderer_from_config
-
-    model = AsyncEngineArgs.from_cli_args(arguments).create_model_config()
-    model.quantization = None  # or vLLM would ask for a device that can run it
-    return renderer_from_config(VllmConfig(model_config=model))

@@ -11,6 +11,7 @@ from typing import Any
 
 from tsvllm.config import Config, Limits, dump_config
 from tsvllm.engine import vllm_args
+from tsvllm.engine.bare import engine_keyword
 from tsvllm.errors import ConfigError
 from tsvllm.triton.repository import forms, placement
 from tsvllm.triton.repository.owned import write_owned
@@ -74,19 +75,11 @@ def _with_full_paths(config: Config) -> Config:
     return replace(config.with_engine(**paths), adapters=adapters)
 
 
-def _keyword(option: str) -> str | None:
-    """The keyword of AsyncEngineArgs that an option sets; None for one of vLLM's API server."""
-    from vllm import AsyncEngineArgs
-
-    name = vllm_args.argument_name(option)
-    return name if name in {field.name for field in dataclasses.fields(AsyncEngineArgs)} else None
-
-
 def _model_json(config: Config, args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     """The keywords for Triton's backend, and the options that are none."""
     engine, others = {}, []
     for option, value in config.engine.items():
-        if keyword := _keyword(option):
+        if keyword := engine_keyword(option):
             # No parser reads these values, so they must be final: 4000, not "4k".
             parsed = getattr(args, keyword)
             engine[keyword] = parsed if _is_json(parsed) and not isinstance(value, dict) else value
@@ -112,7 +105,7 @@ def _without_equivalent(
     keys += [
         f"handler.vllm_engine_config.{option}"
         for option in config.engine
-        if not _keyword(option) and option not in (*options, "lora_modules")
+        if not engine_keyword(option) and option not in (*options, "lora_modules")
     ]
     keys += [
         f"handler.limits.{key}"

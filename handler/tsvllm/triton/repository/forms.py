@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tsvllm.triton import tensors
+from tsvllm.triton.protocol import tensors
+from tsvllm.triton.protocol.tensors import SETTINGS_FILE, model_config
 from tsvllm.triton.repository import pbtxt
 from tsvllm.triton.repository.placement import Group
-from tsvllm.triton.tensors import SETTINGS_FILE, model_config
 
 # The parameter in which the `vllm` form carries our settings that its backend has no place for.
 KEPT_SETTINGS = "TSVLLM_SETTINGS"

@@ -14,7 +14,7 @@ from tsvllm.config.text import read_text
 from tsvllm.engine import vllm_args
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import ConfigError
-from tsvllm.triton import tensors
+from tsvllm.triton.protocol import tensors
 from tsvllm.triton.repository import pbtxt, placement
 from tsvllm.triton.repository.forms import KEPT_SETTINGS
 

@@ -7,12 +7,11 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 from tsvllm.config import Limits
 from tsvllm.config.text import nearest
+from tsvllm.engine.generation.request import read_packed
 from tsvllm.errors import RequestError
-from tsvllm.triton.request import read_packed
 
 # vLLM's bookkeeping, or options for outputs that Triton's protocol does not have.
 _NOT_FOR_CLIENTS = {"output_kind", "skip_clone", "output_text_buffer_length", "flat_logprobs"}
@@ -25,6 +24,8 @@ _MAX_BIAS = 100.0
 
 @cache
 def _types() -> dict[str, Any]:
+    from vllm.sampling_params import SamplingParams
+
     return {
         field.name: field.type
         for field in msgspec.structs.fields(SamplingParams)
@@ -34,6 +35,8 @@ def _types() -> dict[str, Any]:
 
 def sampling_params(parameters: Mapping[str, Any], limits: Limits) -> Any:
     """SamplingParams checks few types, and a wrong one would fail in the engine's process."""
+    from vllm.sampling_params import SamplingParams
+
     values = {
         name: _value(name, value, limits)
         for name, value in parameters.items()
@@ -80,6 +83,8 @@ def _in_range(value: Any) -> bool:
 
 
 def _structured_outputs(value: Any, limits: Limits) -> Any:
+    from vllm.sampling_params import StructuredOutputsParams
+
     if isinstance(value, str):
         value = read_packed(value, "structured_outputs", limits)
     if not isinstance(value, dict):

@@ -12,12 +12,9 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-from vllm.sampling_params import SamplingParams
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-
+from tsvllm.engine.generation.request import Values
+from tsvllm.engine.generation.run import Generation
 from tsvllm.errors import RequestError
-from tsvllm.triton.generation import Generation
-from tsvllm.triton.tensors import Values
 
 Progress = dict[str, Any]
 _TEXT_OPTIONS = (
@@ -93,6 +90,9 @@ class Decoder:
         return {"text_output": texts, **progress["extras"]}
 
     def _open(self, progress: Progress) -> _Stream:
+        from vllm.sampling_params import SamplingParams
+        from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
         params = SamplingParams(**progress["options"])
         request = SimpleNamespace(
             request_id=progress["request"],

@@ -10,16 +10,11 @@ from contextlib import aclosing, contextmanager
 from typing import Any
 
 from jinja2 import TemplateError
-from vllm import exceptions
-from vllm.multimodal.media import ImageMediaIO
-from vllm.sampling_params import RequestOutputKind
-from vllm.v1.engine.exceptions import EngineGenerateError
 
 from tsvllm.config import Limits
+from tsvllm.engine.generation.request import Request, Values
+from tsvllm.engine.generation.sampling import sampling_params
 from tsvllm.errors import RequestError
-from tsvllm.triton.request import Request
-from tsvllm.triton.sampling import sampling_params
-from tsvllm.triton.tensors import Values
 
 _LOWEST_FLOAT32 = -3.4e38
 
@@ -27,6 +22,9 @@ _LOWEST_FLOAT32 = -3.4e38
 @contextmanager
 def client_errors() -> Iterator[None]:
     """Turns vLLM's refusals of a request into RequestError. A dead engine's error passes."""
+    from vllm import exceptions
+    from vllm.v1.engine.exceptions import EngineGenerateError
+
     try:
         yield
     except exceptions.GracefulHTTPError as error:
@@ -39,12 +37,20 @@ def client_errors() -> Iterator[None]:
         raise
 
 
+def is_engine_death(error: Exception) -> bool:
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    return isinstance(error, EngineDeadError)
+
+
 class Generation:
     """One request. `new[i]` is what sequence i has added at the current step, if anything."""
 
     def __init__(
         self, engine: Any, request: Request, adapters: Mapping[str, Any], limits: Limits
     ) -> None:
+        from vllm.sampling_params import RequestOutputKind
+
         if engine.model_config.runner_type != "generate":
             raise RequestError("this model does not support 'generate' requests")
         self.engine = engine
@@ -121,6 +127,16 @@ class Generation:
         return values
 
 
+async def load_adapters(engine: Any, modules: list[Any]) -> dict[str, Any]:
+    """Loads those of `--lora-modules`, for an engine that has no API server to do it."""
+    from vllm.lora.request import LoRARequest
+
+    adapters = {x.name: LoRARequest(x.name, i, x.path) for i, x in enumerate(modules, 1)}
+    for adapter in adapters.values():
+        await engine.add_lora(adapter)
+    return adapters
+
+
 def _adapter(name: Any, adapters: Mapping[str, Any]) -> Any:
     if name is None:
         return None
@@ -131,6 +147,8 @@ def _adapter(name: Any, adapters: Mapping[str, Any]) -> Any:
 
 
 def _decode(images: list[str]) -> list[Any]:
+    from vllm.multimodal.media import ImageMediaIO
+
     decoded = []
     for index, image in enumerate(images):
         try:

@@ -1,33 +1,20 @@
 """Reads a generate request, from Triton's JSON body or from its tensors."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from tsvllm import guards
 from tsvllm.config import Limits
+from tsvllm.engine.generation.request import Request, Values, parse_strictly, read_packed
 from tsvllm.errors import RequestError
-from tsvllm.triton.tensors import EXTRAS, INPUTS, Tensor, Values
+from tsvllm.triton.protocol.tensors import EXTRAS, INPUTS, Tensor
 
 _INPUTS = {tensor.name: tensor for tensor in INPUTS}
 _KINDS = {"STRING": (str, "a string"), "BOOL": (bool, "true or false")}
 
 
-@dataclass(frozen=True)
-class Request:
-    text: str | None
-    messages: list[dict[str, Any]] | None
-    images: list[str]
-    stream: bool
-    echo: str  # what every text_output starts with
-    extras: frozenset[str]
-    parameters: dict[str, Any]
-
-
 def read_body(body: bytes) -> tuple[Values, dict[str, Any]]:
     """Splits a JSON body into inputs and request parameters, as Triton's HTTP front end does."""
-    fields = _parse(body, "the request body")
+    fields = parse_strictly(body, "the request body")
     if not isinstance(fields, dict):
         raise RequestError("the request body must be a JSON object")
     if not isinstance(fields.get("id", ""), str):
@@ -99,26 +86,3 @@ def _messages(chat: Any) -> list[dict[str, Any]]:
         if kinds != {"role": str, "content": str}:
             raise RequestError(f"'messages[{index}]' must have two strings: 'role' and 'content'")
     return chat
-
-
-def read_packed(text: str, name: str, limits: Limits) -> Any:
-    """Parses JSON that came inside a string, where the limits on the body could not see it."""
-    try:
-        guards.parse_json(text.encode(), limits)
-    except RequestError as error:
-        raise RequestError(f"'{name}': {error}") from None
-    return _parse(text, f"'{name}'")
-
-
-def _parse(text: str | bytes, what: str) -> Any:
-    try:
-        value = json.loads(text)
-        # Python's parser lets through NaN, 1e999 and half a surrogate pair; vLLM takes none.
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except RecursionError:
-        raise RequestError(f"{what} is nested too deeply") from None
-    except UnicodeError:
-        raise RequestError(f"{what} is not valid UTF-8 text") from None
-    except ValueError as error:
-        raise RequestError(f"{what} is not valid JSON: {error}") from None
-    return value

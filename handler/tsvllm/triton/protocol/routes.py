@@ -9,11 +9,11 @@ from typing import Any
 
 from tsvllm import __version__
 from tsvllm.config import Limits
+from tsvllm.engine.generation.prompts import Prompts
+from tsvllm.engine.generation.run import Generation, client_errors
 from tsvllm.errors import RequestError
-from tsvllm.triton.generation import Generation, client_errors
-from tsvllm.triton.prompts import Prompts
-from tsvllm.triton.request import read_body, read_request
-from tsvllm.triton.tensors import INPUTS, OUTPUTS, model_config
+from tsvllm.triton.protocol.request import read_body, read_request
+from tsvllm.triton.protocol.tensors import INPUTS, OUTPUTS, model_config
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-# Triton's tensors are all flat here, so each is a list under its name.
-Values = dict[str, list[Any]]
-
 
 @dataclass(frozen=True)
 class Tensor:

@@ -3,19 +3,30 @@
 import argparse
 from typing import Any
 
-from vllm.renderers import ChatParams
-from vllm.utils.mistral import is_mistral_tokenizer
+from tsvllm.engine.generation.request import Request
 
-from tsvllm.triton.request import Request
 
-try:
-    from vllm.renderers.chat_utils import load_chat_template
-except ModuleNotFoundError:  # where older releases have it
-    from vllm.entrypoints.chat_utils import load_chat_template
+def load_renderer(arguments: argparse.Namespace) -> Any:
+    """The tokenizer and the chat template, with no weights."""
+    from vllm import AsyncEngineArgs
+    from vllm.config import VllmConfig
+    from vllm.renderers import renderer_from_config
+
+    model = AsyncEngineArgs.from_cli_args(arguments).create_model_config()
+    model.quantization = None  # or vLLM would ask for a device that can run it
+    return renderer_from_config(VllmConfig(model_config=model))
 
 
 class Prompts:
     def __init__(self, renderer: Any, args: argparse.Namespace) -> None:
+        from vllm.renderers import ChatParams
+        from vllm.utils.mistral import is_mistral_tokenizer
+
+        try:
+            from vllm.renderers.chat_utils import load_chat_template
+        except ModuleNotFoundError:  # where older releases have it
+            from vllm.entrypoints.chat_utils import load_chat_template
+
         self._renderer = renderer
         options = {"add_generation_prompt": True, **(args.default_chat_template_kwargs or {})}
         self._chat = ChatParams(

@@ -1,0 +1,61 @@
+"""vLLM's engine with no API server around it."""
+
+import dataclasses
+from collections.abc import AsyncIterator
+from itertools import count
+from typing import Any
+
+from tsvllm.config import Config
+from tsvllm.engine import vllm_args
+from tsvllm.engine.build import engine_arguments, start_engine
+
+
+def engine_keyword(option: str) -> str | None:
+    """The keyword of AsyncEngineArgs that an option sets; None for one of vLLM's API server."""
+    from vllm import AsyncEngineArgs
+
+    name = vllm_args.argument_name(option)
+    return name if name in {field.name for field in dataclasses.fields(AsyncEngineArgs)} else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A request that is tokenized already."""
+
+    id: str
+    prompt: dict[str, Any]
+    params: Any
+
+
+class BareEngine:
+    def __init__(self, config: Config) -> None:
+        self._engine = start_engine(engine_arguments(config))
+        self._defaults = self._engine.model_config.get_diff_sampling_param()
+        self._ids = count()
+
+    def prepare(self, body: dict[str, Any]) -> Prepared:
+        """Takes the body of an OpenAI completion or chat request."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        tokenizer = self._engine.get_tokenizer()
+        if "messages" in body:
+            text = tokenizer.apply_chat_template(
+                body["messages"], tokenize=False, add_generation_prompt=True
+            )
+            tokens = tokenizer.encode(text, add_special_tokens=False)
+        else:
+            tokens = tokenizer.encode(body["prompt"])
+        prompt = {"type": "token", "prompt_token_ids": tokens}
+        if "cache_salt" in body:
+            prompt["cache_salt"] = body["cache_salt"]
+        fields = self._defaults | {"max_tokens": body.get("max_completion_tokens")} | body
+        known = {key: fields[key] for key in SamplingParams.__struct_fields__ if key in fields}
+        params = SamplingParams(**known, output_kind=RequestOutputKind.DELTA, skip_clone=True)
+        return Prepared(str(next(self._ids)), prompt, params)
+
+    def generate(self, request: Prepared) -> AsyncIterator[Any]:
+        """vLLM's outputs, each with what is new since the last."""
+        return self._engine.generate(request.prompt, request.params, request.id)
+
+    def shutdown(self) -> None:
+        self._engine.shutdown()

@@ -1,0 +1,1 @@
+"""Generates from one prompt with no OpenAI route between, as Triton's models do."""

@@ -1,0 +1,1 @@
+"""Triton's generate protocol: its tensors, its requests and its HTTP routes."""
