@@ -112,6 +112,44 @@ def test_paths_are_tried_beside_the_file_and_under_home(load, tmp_path, monkeypa
         assert load(text).model == str(tmp_path / "내 모델" / "v 1")
 
 
+def test_names_under_custom_and_adapters_are_the_users_own(load):
+    config = load(CLEAN + "  custom: {a-b: 1, a_b: '2', deep: {--x: 1, x: 2}}\n")
+    assert config.custom == {"a-b": 1, "a_b": "2", "deep": {"--x": 1, "x": 2}}
+    assert load(dump_config(config)) == config
+    assert list(load(CLEAN + "  adapters: {a-b: x, a_b: y}\n").adapters) == ["a-b", "a_b"]
+    with pytest.raises(ConfigError, match="'a' is set twice"):
+        load(CLEAN + "  custom: {a: 1, a: 2}\n")
+
+
+def test_every_path_is_made_full_and_no_other_value(load, tmp_path):
+    for name in ("m", "vllm", "draft", "lora", "generation"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "blob").touch()
+    (tmp_path / "parser.py").symlink_to("blob")
+    text = """
+        handler:
+          adapters: {one: lora}
+          entry: parser.py
+          vllm_engine_config:
+            model: @m
+            served_model_name: m
+            tokenizer: org/hub-id
+            generation_config: @generation
+            spec_model: @draft
+            speculative_config: {model: @draft, method: draft}
+            lora_modules: [two=@lora, {name: lora, path: @lora}]
+            default_mm_loras: {image: @lora}
+            tool_parser_plugin: @parser.py
+            download_dir: @not-there-yet
+    """
+    config = load(text.replace("@", "")).with_full_paths()
+    assert config.engine == load(text.replace("@", f"{tmp_path}/")).engine
+    assert config.adapters == {"one": str(tmp_path / "lora")}
+    assert config.entry == str(tmp_path / "parser.py")
+    config = load("model: m\ngeneration_config: vllm").with_full_paths()
+    assert (config.served_names, config.engine["generation_config"]) == (["m"], "vllm")
+
+
 def test_a_vllm_serve_config_is_a_target(load):
     server = {}
     config = load("model: a/b\nport: 9000\nmax-model-len: 99\n", server=server)

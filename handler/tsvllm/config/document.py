@@ -12,6 +12,8 @@ from tsvllm.errors import ConfigError, KeyPath
 _MAX_DEPTH = 32
 _MAX_NODES = 100_000
 _MERGE = "tag:yaml.org,2002:merge"
+# Only here do `a-b` and `a_b` mean one key. Anywhere else, as under `custom`, names are the user's.
+_SECTIONS = ((), ("handler",), ("handler", "limits"), ("handler", "vllm_engine_config"))
 
 
 class Scalar(str):
@@ -114,9 +116,10 @@ class _Builder:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self.fail("a key must be a plain name", key_node)
             key = plain_key(key_node.value)
-            if key in first_lines:
-                problem = f"'{key_node.value}' is set twice; line {first_lines[key]} sets it too"
+            name = key if at in _SECTIONS else key_node.value
+            if name in first_lines:
+                problem = f"'{key_node.value}' is set twice; line {first_lines[name]} sets it too"
                 raise self.fail(problem, key_node)
-            first_lines[key] = self.document.lines[(*at, key)] = key_node.start_mark.line + 1
+            first_lines[name] = self.document.lines[(*at, key)] = key_node.start_mark.line + 1
             own[key_node.value] = self.build(value_node, (*at, key), depth)
         return merged | own

@@ -1,52 +1,66 @@
-"""The settings of one model, with their defaults."""
+"""The settings of one model. Keys, types, defaults and checks all follow from these classes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict, get_type_hints
 
+from tsvllm.config import paths
+from tsvllm.config.values import Rule
 from tsvllm.errors import ConfigError, KeyPath
 
 FORMAT_VERSION = 1
 ENGINE: KeyPath = ("handler", "vllm_engine_config")
 
-# The keys that TorchServe 0.12.0 reads (ModelConfig.build), by type.
-TORCHSERVE_KEYS: dict[str, type] = {
-    **dict.fromkeys(
-        (
-            *("minWorkers", "maxWorkers", "batchSize", "maxBatchDelay", "responseTimeout"),
-            *("startupTimeout", "parallelLevel", "maxRetryTimeoutInSec", "clientTimeoutInMills"),
-            *("jobQueueSize", "sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxNumSequence"),
-            "maxSequenceJobQueueSize",
-        ),
-        int,
-    ),
-    **dict.fromkeys(
-        ("asyncCommunication", "useJobTicket", "continuousBatching", "sequenceBatching", "useVenv"),
-        bool,
-    ),
-    "deviceType": str,
-    "parallelType": str,
-    "deviceIds": list,
-    "torchrun": dict,
-}
 
-HANDLER_KEYS: dict[str, type] = {
-    "format_version": int,
-    "vllm_engine_config": dict,
-    "model_path": str,
-    "chat_template": str,
-    "adapters": dict,
-    "limits": dict,
-    "access_log": bool,
-    "fast_path": bool,
-    "standby": bool,
-    "on_demand": bool,
-    "keep_alive_s": float,
-    "entry": str,
-    "extra_files": list,
-    "custom": dict,
-}
+def _java_int(least: int) -> Rule:
+    problem = f"'{{key}}' must be from {least} to {2**31 - 1}, not {{value}}"
+    return Rule(lambda value: least <= value < 2**31, problem)
+
+
+def _one_of(*words: str) -> Rule:
+    problem = f"{{key}} must be {' or '.join(words)}, or left out"
+    return Rule(lambda value: value.lower() in words, problem)
+
+
+_ABOVE_0 = Rule(lambda value: value > 0, "'{key}' must be above 0, not {value}")
+_FROM_0 = Rule(lambda value: value >= 0, "'{key}' must be 0 or more, not {value}")
+_OFF = Rule(lambda value: not value, "remove {key}: vLLM schedules requests and processes itself")
+_ASYNC = Rule(bool, "{key} must be true: without it, one request runs at a time")
+_NO_BATCH = Rule(lambda size: size == 1, "{key} must be 1: vLLM does the batching")
+Count = Annotated[int, _ABOVE_0]
+Seconds = Annotated[float, _ABOVE_0]
+JavaInt = Annotated[int, _java_int(0)]
+
+
+class TorchServeKeys(TypedDict, total=False):
+    """The keys that TorchServe 0.12.0 reads (ModelConfig.build)."""
+
+    minWorkers: Annotated[int, _java_int(1)]
+    maxWorkers: Annotated[int, _java_int(1)]
+    startupTimeout: Annotated[int, _java_int(1)]
+    asyncCommunication: Annotated[bool, _ASYNC]
+    batchSize: Annotated[int, _NO_BATCH]
+    deviceType: Annotated[str, _one_of("cpu", "gpu")]
+    deviceIds: list[int]
+    parallelType: Annotated[str, _one_of("custom")]
+    parallelLevel: JavaInt
+    maxBatchDelay: JavaInt
+    responseTimeout: JavaInt
+    maxRetryTimeoutInSec: JavaInt
+    clientTimeoutInMills: JavaInt
+    jobQueueSize: JavaInt
+    sequenceMaxIdleMSec: JavaInt
+    sequenceTimeoutMSec: JavaInt
+    maxNumSequence: JavaInt
+    maxSequenceJobQueueSize: JavaInt
+    useVenv: bool
+    useJobTicket: Annotated[bool, _OFF]
+    continuousBatching: Annotated[bool, _OFF]
+    sequenceBatching: Annotated[bool, _OFF]
+    torchrun: Annotated[dict[str, Any], _OFF]
+
 
 _PORT = "TorchServe's inference_address, or `tsvllm serve --host --port`"
 _TLS = "TorchServe's private_key_file and certificate_file, or `tsvllm serve --ssl-keyfile`"
@@ -82,21 +96,21 @@ def http_replacement(option: str) -> str | None:
 
 @dataclass(frozen=True)
 class Limits:
-    max_in_flight: int = 1024
-    request_timeout_s: float = 3600.0
-    drain_timeout_s: float = 30.0
-    engine_stall_s: float = 300.0
-    engine_retries: int = 5
-    hold_s: float = 300.0
-    worker_stall_s: float = 60.0
-    max_body_bytes: int = 64 * 1024 * 1024
-    max_json_depth: int = 64
-    max_json_objects: int = 20_000
-    max_json_values: int = 1_100_000
-    max_tokenize_bytes: int = 1024 * 1024
-    max_detokenize_ids: int = 131_072
-    max_n: int = 128
-    max_prompts: int = 2048
+    max_in_flight: Count = 1024
+    request_timeout_s: Seconds = 3600.0
+    drain_timeout_s: Annotated[float, _FROM_0] = 30.0
+    engine_stall_s: Seconds = 300.0
+    engine_retries: Annotated[int, _FROM_0] = 5
+    hold_s: Annotated[float, _FROM_0] = 300.0
+    worker_stall_s: Seconds = 60.0
+    max_body_bytes: Count = 64 * 1024 * 1024
+    max_json_depth: Count = 64
+    max_json_objects: Count = 20_000
+    max_json_values: Count = 1_100_000
+    max_tokenize_bytes: Count = 1024 * 1024
+    max_detokenize_ids: Count = 131_072
+    max_n: Count = 128
+    max_prompts: Count = 2048
 
 
 @dataclass(frozen=True)
@@ -105,16 +119,18 @@ class Config:
 
     engine: dict[str, Any]
     torchserve: dict[str, Any] = field(default_factory=dict)
+    # Each of these is the key of the same name under `handler`.
     adapters: dict[str, str] = field(default_factory=dict)
     limits: Limits = Limits()
     access_log: bool = False
     fast_path: bool = True
     standby: bool = False
     on_demand: bool = False
-    keep_alive_s: float = 300.0
+    keep_alive_s: Annotated[float, _FROM_0] = 300.0
     entry: str | None = None
     extra_files: tuple[str, ...] = ()
     custom: dict[str, Any] = field(default_factory=dict)
+    # Where the config came from.
     folder: Path = field(default_factory=Path.cwd, compare=False)
     source: Path | None = field(default=None, compare=False)
     lines: dict[KeyPath, int] = field(default_factory=dict, compare=False)
@@ -131,9 +147,32 @@ class Config:
             places = [self.folder / wanted]
             # The archiver puts what is inside each extra folder at the top of the model's folder.
             places += [self.folder / Path(x).expanduser() / wanted for x in self.extra_files]
-            return next((place.resolve() for place in places if place.exists()), None)
+            return next((paths.follow_links(place) for place in places if place.exists()), None)
         except (OSError, RuntimeError, ValueError):  # a template's text is no path at all
             return None
+
+    def map_paths(self, function: Callable[[str], str]) -> "Config":
+        """A copy in which `function` has replaced whatever may name a file or folder to read.
+
+        Places to write to become absolute. The model keeps the names that clients know it by.
+        """
+        engine = paths.map_options(self.engine, paths.INPUTS, function)
+        engine = paths.map_options(
+            engine, paths.PLACES, lambda place: str(self.folder / Path(place).expanduser())
+        )
+        if engine.get("model") != self.engine.get("model"):
+            engine["served_model_name"] = self.served_names
+        return replace(
+            self,
+            engine=engine,
+            adapters={name: function(path) for name, path in self.adapters.items()},
+            entry=self.entry and function(self.entry),
+            extra_files=tuple(map(function, self.extra_files)),
+        )
+
+    def with_full_paths(self) -> "Config":
+        """A copy that means the same in any folder."""
+        return self.map_paths(lambda path: str(self.find(path) or path))
 
     @property
     def model(self) -> str:
@@ -180,21 +219,28 @@ class Config:
 
     def document(self) -> dict[str, Any]:
         """The config as plain data, which loads again to an equal config."""
-        defaults = asdict(Limits())
-        optional = {
-            "adapters": self.adapters,
-            "limits": {k: v for k, v in asdict(self.limits).items() if v != defaults[k]},
-            "access_log": self.access_log,
-            "standby": self.standby,
-            "on_demand": self.on_demand,
-            "entry": self.entry,
-            "extra_files": list(self.extra_files),
-            "custom": self.custom,
-        }
         handler = {"format_version": FORMAT_VERSION, "vllm_engine_config": self.engine}
-        handler |= {key: value for key, value in optional.items() if value}
-        if self.keep_alive_s != Config.keep_alive_s:
-            handler["keep_alive_s"] = self.keep_alive_s
-        if not self.fast_path:
-            handler["fast_path"] = False
+        handler |= _changes(asdict(self), {key: asdict(Config({}))[key] for key in OWN_KEYS})
+        if "limits" in handler:
+            handler["limits"] = _changes(asdict(self.limits), asdict(Limits()))
         return self.torchserve | {"handler": handler}
+
+
+def _keys_of(section: type, *left_out: str) -> dict[str, Any]:
+    hints = get_type_hints(section, include_extras=True)
+    return {key: hint for key, hint in hints.items() if key not in left_out}
+
+
+OWN_KEYS = _keys_of(Config, "engine", "torchserve", "folder", "source", "lines")
+# The keys of each section of a file, with their types.
+SECTIONS: dict[KeyPath, dict[str, Any]] = {
+    (): _keys_of(TorchServeKeys) | {"handler": dict},
+    ("handler",): OWN_KEYS
+    | {"format_version": int, "vllm_engine_config": dict, "model_path": str, "chat_template": str},
+    ("handler", "limits"): _keys_of(Limits),
+}
+
+
+def _changes(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    changed = {key: values[key] for key in defaults if values[key] != defaults[key]}
+    return {key: list(value) if type(value) is tuple else value for key, value in changed.items()}

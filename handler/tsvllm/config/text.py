@@ -1,7 +1,7 @@
 """Reading text files as editors save them, and values as people type them."""
 
-import codecs
 import difflib
+import io
 import json
 import re
 from collections.abc import Iterable
@@ -10,33 +10,22 @@ from typing import Any
 
 from tsvllm.errors import ConfigError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]{1,2})?")
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with any byte-order mark gone and every line ending in a line feed."""
+    """The file's text, read by JSON's and YAML's rule: it is in UTF-8, UTF-16 or UTF-32."""
     try:
         data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    encoding = _encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(
-            "this is neither UTF-8 nor UTF-16 text; save the file as UTF-8", where=f"{path}:{line}"
-        ) from None
-    return re.sub(r"\r*\n|\r", "\n", text.lstrip("\ufeff")).rstrip("\x1a")
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        problem = "this is neither UTF-8 nor UTF-16 text; save the file as UTF-8"
+        raise ConfigError(problem, where=f"{path}:{line}") from None
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -47,15 +36,6 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ConfigError("expected a JSON object", where=str(path))
     return values
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:200]:
-        return "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
-    return "utf-8"
 
 
 def typed(text: str) -> Any:

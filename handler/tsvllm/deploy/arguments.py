@@ -7,20 +7,31 @@ from typing import Any
 
 from tsvllm.config import Config, load_target
 from tsvllm.config.options import parse_options
-from tsvllm.engine.vllm_args import PATH_OPTIONS
+from tsvllm.errors import ConfigError
 
 TARGET = "a YAML file, a model folder or a hub id"
 # There is no uvicorn here, so what these ask for is so already.
 NO_EFFECT = ("disable_uvicorn_access_log", "uvicorn_log_level")
 
 
+def load_all(args: argparse.Namespace) -> tuple[list[Config], dict[str, Any]]:
+    """A config for each target, and the HTTP server's options that no flag of ours has taken."""
+    if not (targets := args.targets + args.flagged):
+        raise ConfigError(f"name a model: {TARGET}")
+    server: dict[str, Any] = {}
+    return [load(args, target, server) for target in targets], server
+
+
+def add_targets(add: Any) -> None:
+    """Adds the arguments that `load_all` reads."""
+    add("targets", nargs="*", metavar="TARGET", help=TARGET)
+    add("--model", "--config", dest="flagged", action="append", default=[], help=argparse.SUPPRESS)
+
+
 def load(args: argparse.Namespace, target: str, server: dict[str, Any] | None = None) -> Config:
     """One target with the command line's options on top. Their paths count from here."""
     options = {k: v for k, v in parse_options(args.vllm_options).items() if k not in NO_EFFECT}
-    for key in PATH_OPTIONS:
-        if isinstance(options.get(key), str) and (path := Config({}).find(options[key])):
-            options[key] = str(path)
-    config = load_target(target, options, server)
+    config = load_target(target, Config(options).with_full_paths().engine, server)
     extra_files = (
         str(Path(p).absolute()) for listed in args.extra_files for p in listed.split(",")
     )

@@ -7,6 +7,7 @@ import os
 from functools import cache
 from typing import Any, NoReturn
 
+from tsvllm.config.paths import PATH_OPTIONS as PATH_OPTIONS
 from tsvllm.config.schema import ENGINE, Config
 from tsvllm.config.text import nearest
 from tsvllm.engine.releases import installed_vllm
@@ -15,8 +16,6 @@ from tsvllm.errors import ConfigError, TsvllmError
 CPU_KV_CACHE_BYTES = 2 * 1024**3
 # vLLM reads an empty list as "any domain", so the closed default is a name that cannot exist.
 NO_MEDIA_DOMAIN = "none.invalid"
-PATH_OPTIONS = ["model", "tokenizer", "chat_template", "hf_config_path"]
-PATH_OPTIONS += ["tool_parser_plugin", "reasoning_parser_plugin"]
 # Where a name has lived from vLLM 0.30 to 0.35, newest first.
 _HOMES = (
     "vllm.entrypoints.common.cli_args",
@@ -87,6 +86,7 @@ def effective_options(config: Config) -> dict[str, Any]:
     _parser()
     from vllm.platforms import current_platform
 
+    config = config.with_full_paths()
     options: dict[str, Any] = {
         "served_model_name": config.served_names,
         "enable_prompt_tokens_details": True,
@@ -101,14 +101,10 @@ def effective_options(config: Config) -> dict[str, Any]:
     options |= {key: value for key, value in config.engine.items() if value != []}
     if options["allowed_media_domains"] == ["*"]:
         del options["allowed_media_domains"]
-    for key in PATH_OPTIONS:
-        if isinstance(options.get(key), str):
-            options[key] = str(config.find(options[key]) or options[key])
     if config.adapters:
         options["enable_lora"] = True
         options["lora_modules"] = options.get("lora_modules", []) + [
-            {"name": name, "path": str(config.find(path) or path)}
-            for name, path in config.adapters.items()
+            {"name": name, "path": path} for name, path in config.adapters.items()
         ]
     return options
 

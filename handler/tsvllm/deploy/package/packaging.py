@@ -9,12 +9,10 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import tsvllm
 from tsvllm.config import ENGINE, Config, dump_config
 from tsvllm.config.text import read_json_object
-from tsvllm.engine.vllm_args import PATH_OPTIONS
 from tsvllm.errors import ConfigError, TsvllmError
 
 MARKER = "tsvllm-package.json"
@@ -23,7 +21,6 @@ _LEGAL_NAME = re.compile(r"[A-Za-z0-9](?!.*\.\.)[\w.-]{0,199}", re.ASCII)
 _STOCK_ENTRY = Path(tsvllm.__file__).parent.parent / "openai_handler.py"
 # Names such as handler.py and vllm_handler.py trip TorchServe up, so a user's file gets this one.
 _USER_ENTRY = "tsvllm_entry.py"
-_FOLDER_OPTIONS = ("download_dir", "allowed_local_media_path")
 
 
 def check_name(what: str, name: str) -> str:
@@ -139,32 +136,18 @@ class _Files:
         self.sources: dict[str, Path] = {}
 
     def portable_config(self, copy: bool) -> Config:
-        config = self.config
-        engine: dict[str, Any] = config.engine | {"served_model_name": config.served_names}
-        for key in PATH_OPTIONS:
-            if isinstance(engine.get(key), str):
-                engine[key] = self._take(engine[key], key, download=copy and key == "model")
-        for key in _FOLDER_OPTIONS:
-            if isinstance(engine.get(key), str):
-                engine[key] = str(config.folder / Path(engine[key]).expanduser())
-        if isinstance(draft := engine.get("speculative_config"), dict) and draft.get("model"):
-            engine["speculative_config"] = draft | {"model": self._absolute(str(draft["model"]))}
-        if "lora_modules" in engine:
-            engine["lora_modules"] = [self._lora_module(item) for item in engine["lora_modules"]]
-        adapters = {
-            name: self._take(path, f"adapter-{index}")
-            for index, (name, path) in enumerate(config.adapters.items())
-        }
+        config = self.config.with_engine(served_model_name=self.config.served_names)
+        if copy and not config.find(config.engine["model"]):
+            config = config.with_engine(model=str(self._download(config.engine["model"])))
+        portable = replace(config, entry=None, extra_files=()).map_paths(self._take)
         self._take_extra_files()
-        return replace(config, engine=engine, adapters=adapters, entry=None, extra_files=())
+        return portable
 
-    def _take(self, path: str, slot: str, download: bool = False) -> str:
-        source = self.config.find(path)
-        if source is None and download:
-            source = self._download(path)
-        if source is None:
+    def _take(self, path: str) -> str:
+        if (source := self.config.find(path)) is None:
             return path  # a hub id, or a template's text
-        inside = f"files/{slot}/{source.name}"
+        taken = (inside for inside, earlier in self.sources.items() if earlier == source)
+        inside = next(taken, f"files/{len(self.sources)}/{source.name}")
         self.sources[inside] = source
         return inside
 
@@ -178,15 +161,6 @@ class _Files:
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
             raise self.config.error(f"cannot fetch '{model}': {reason}", *ENGINE, "model") from None
-
-    def _lora_module(self, item: Any) -> Any:
-        if isinstance(item, dict) and isinstance(item.get("path"), str):
-            return item | {"path": self._absolute(item["path"])}
-        name, equals, path = str(item).partition("=")
-        return f"{name}={self._absolute(path)}" if path and equals else item
-
-    def _absolute(self, path: str) -> str:
-        return str(self.config.find(path) or path)
 
     def _take_extra_files(self) -> None:
         """As with the archiver, what is inside an extra folder goes to the package's top."""
