@@ -35,16 +35,19 @@ def server_jar() -> Path:
     return torchserve_home() / "ts" / "frontend" / "model-server.jar"
 
 
+def javac_options(classes: str | Path) -> list[str]:
+    return ["--release", "11", "-proc:none", "-cp", str(server_jar()), "-d", str(classes)]
+
+
 def build_jar(javac: str, jar: Path) -> None:
     with tempfile.TemporaryDirectory() as classes:
-        options = ["--release", "11", "-proc:none", "-cp", str(server_jar()), "-d", classes]
         sources = sorted(map(str, SOURCES.rglob("*.java")))
         result = subprocess.run(
-            [javac, *options, *sources], capture_output=True, text=True, check=False
+            [javac, *javac_options(classes), *sources], capture_output=True, text=True, check=False
         )
         if result.returncode:
             raise RuntimeError(f"the plugin did not compile:\n{result.stderr}")
         with zipfile.ZipFile(jar, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(_SERVICE, "tsvllm.Plugin\n")
+            archive.writestr(_SERVICE, "tsvllm.torchserve.Plugin\n")
             for file in sorted(Path(classes).rglob("*.class")):
                 archive.write(file, file.relative_to(classes))

@@ -5,8 +5,8 @@ import io.netty.channel.ChannelHandler;
 import io.netty.channel.ChannelInitializer;
 import io.netty.handler.ssl.SslContext;
 import org.pytorch.serve.util.ConnectorType;
-import tsvllm.Pipeline;
-import tsvllm.Shadows;
+import tsvllm.http.Pipeline;
+import tsvllm.torchserve.ClassReplacer;
 
 /** Takes the name of TorchServe's class, lets that class build its pipeline, then adds to it. */
 public class ServerInitializer extends ChannelInitializer<Channel> {
@@ -14,7 +14,8 @@ public class ServerInitializer extends ChannelInitializer<Channel> {
     private final ConnectorType port;
 
     public ServerInitializer(SslContext tls, ConnectorType port) {
-        this.original = (ChannelHandler) Shadows.newOriginal(ServerInitializer.class, tls, port);
+        this.original =
+                (ChannelHandler) ClassReplacer.newOriginal(ServerInitializer.class, tls, port);
         this.port = port;
     }
 

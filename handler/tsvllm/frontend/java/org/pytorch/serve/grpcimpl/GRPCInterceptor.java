@@ -5,8 +5,8 @@ import io.grpc.ServerCall;
 import io.grpc.ServerCallHandler;
 import io.grpc.ServerInterceptor;
 import org.pytorch.serve.util.ConnectorType;
-import tsvllm.GrpcDoorman;
-import tsvllm.Shadows;
+import tsvllm.auth.GrpcGuard;
+import tsvllm.torchserve.ClassReplacer;
 
 /** Takes the name of TorchServe's class, so that our checks come before its own. */
 public class GRPCInterceptor implements ServerInterceptor {
@@ -14,14 +14,14 @@ public class GRPCInterceptor implements ServerInterceptor {
     private final ConnectorType port;
 
     public GRPCInterceptor(ConnectorType port) {
-        this.original = (ServerInterceptor) Shadows.newOriginal(GRPCInterceptor.class, port);
+        this.original = (ServerInterceptor) ClassReplacer.newOriginal(GRPCInterceptor.class, port);
         this.port = port;
     }
 
     @Override
     public <Q, R> ServerCall.Listener<Q> interceptCall(
             ServerCall<Q, R> call, Metadata headers, ServerCallHandler<Q, R> next) {
-        ServerCall.Listener<Q> refused = GrpcDoorman.refuse(call, headers, port);
+        ServerCall.Listener<Q> refused = GrpcGuard.refuse(call, headers, port);
         return refused != null ? refused : original.interceptCall(call, headers, next);
     }
 }

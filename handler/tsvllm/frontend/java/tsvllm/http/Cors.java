@@ -1,0 +1,49 @@
+package tsvllm.http;
+
+import io.netty.handler.codec.http.HttpHeaders;
+import io.netty.handler.codec.http.HttpMethod;
+import io.netty.handler.codec.http.HttpRequest;
+import java.util.List;
+import tsvllm.torchserve.Jvm;
+
+/** TorchServe's cors_* settings, with a list of origins allowed where it takes one. */
+final class Cors {
+    private static final List<String> ORIGINS =
+            List.of(Jvm.setting("cors_allowed_origin", "").split("\\s*,\\s*"));
+    private static final String METHODS = Jvm.setting("cors_allowed_methods", "*");
+    private static final String HEADERS = Jvm.setting("cors_allowed_headers", "*");
+    private static final boolean CREDENTIALS =
+            Boolean.parseBoolean(Jvm.setting("tsvllm_cors_credentials", "false"));
+
+    private Cors() {}
+
+    static boolean isPreflight(HttpRequest request) {
+        return request.method() == HttpMethod.OPTIONS
+                && request.headers().contains("access-control-request-method");
+    }
+
+    static void allow(HttpRequest request, HttpHeaders reply) {
+        String origin = request.headers().get("origin", "");
+        if (origin.isEmpty() || !ORIGINS.contains(origin) && !ORIGINS.contains("*")) {
+            return;
+        }
+        boolean anyone = ORIGINS.contains("*") && !CREDENTIALS;
+        reply.set("access-control-allow-origin", anyone ? "*" : origin);
+        reply.set("access-control-expose-headers", "x-request-id, retry-after");
+        reply.add("vary", "Origin");
+        if (CREDENTIALS) {
+            reply.set("access-control-allow-credentials", "true");
+        }
+        if (isPreflight(request)) {
+            // To a browser, "*" does not cover Authorization; what it asked for does.
+            reply.set("access-control-allow-methods", orAsked(METHODS, request, "method"));
+            reply.set("access-control-allow-headers", orAsked(HEADERS, request, "headers"));
+            reply.set("access-control-max-age", 600);
+        }
+    }
+
+    private static String orAsked(String allowed, HttpRequest request, String what) {
+        String asked = request.headers().get("access-control-request-" + what, "*");
+        return allowed.equals("*") ? asked : allowed;
+    }
+}

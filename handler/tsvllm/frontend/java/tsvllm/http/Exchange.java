@@ -1,0 +1,287 @@
+package tsvllm.http;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import io.netty.buffer.Unpooled;
+import io.netty.channel.Channel;
+import io.netty.channel.ChannelFuture;
+import io.netty.channel.ChannelFutureListener;
+import io.netty.handler.codec.http.DefaultFullHttpResponse;
+import io.netty.handler.codec.http.DefaultHttpContent;
+import io.netty.handler.codec.http.DefaultHttpResponse;
+import io.netty.handler.codec.http.DefaultLastHttpContent;
+import io.netty.handler.codec.http.HttpRequest;
+import io.netty.handler.codec.http.HttpResponse;
+import io.netty.handler.codec.http.HttpResponseStatus;
+import io.netty.handler.codec.http.HttpUtil;
+import io.netty.handler.codec.http.HttpVersion;
+import io.netty.handler.codec.http.QueryStringDecoder;
+import java.io.ByteArrayOutputStream;
+import java.util.List;
+import java.util.Locale;
+import java.util.Map;
+import java.util.concurrent.Executor;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicInteger;
+import java.util.regex.Pattern;
+import org.pytorch.serve.util.messages.Predictions;
+import org.pytorch.serve.util.messages.RequestInput;
+import tsvllm.auth.Caller;
+import tsvllm.auth.Role;
+import tsvllm.protocol.Header;
+import tsvllm.torchserve.Jvm;
+import tsvllm.torchserve.StockMetrics;
+import tsvllm.workers.Registry;
+import tsvllm.workers.WorkerChannel;
+
+/**
+ * One HTTP request, and the reply to it. Everything here runs on `executor()`, the client's network
+ * thread.
+ */
+public final class Exchange {
+    private static final AtomicInteger UNSENT = new AtomicInteger();
+    private static final Pattern PLAIN_ID = Pattern.compile("[\\w.:-]{1,128}");
+    private static final int LINGER_S = 30;
+    private static final String EVENT_STREAM = "text/event-stream";
+    private static final byte[] COMMENT = ": waiting\n\n".getBytes(UTF_8);
+
+    /** The id under which a worker knows the request. */
+    public final String jobId = WorkerChannel.newJobId();
+    /** The id in the reply and the logs: the client's own, if it sent a plain one. */
+    public final String id;
+    public final Caller caller;
+
+    private final Channel channel;
+    private final HttpRequest request;
+    private final boolean management;
+    private final Runnable finished;
+    private Runnable onClientLeft = () -> {};
+    private boolean keepAlive;
+    private boolean lingering;
+    private boolean headSent;
+    private boolean begun;
+    private boolean done;
+    private boolean settled;
+    private boolean betweenEvents;
+    private boolean eventStream;
+    /** A reply that is no event stream, though the head that we sent has promised one. */
+    private ByteArrayOutputStream lateReply;
+
+    Exchange(Channel channel, HttpRequest request, Caller caller, boolean management,
+            Runnable finished) {
+        this.channel = channel;
+        this.request = request;
+        this.caller = caller;
+        this.management = management;
+        this.finished = finished;
+        this.keepAlive = HttpUtil.isKeepAlive(request);
+        String given = request.headers().get("x-request-id");
+        this.id = given != null && PLAIN_ID.matcher(given).matches() ? given : jobId;
+        UNSENT.incrementAndGet();
+    }
+
+    /** Requests taken whose replies are not yet all with the kernel. A stop waits for them. */
+    public static int unsent() {
+        return UNSENT.get();
+    }
+
+    public Executor executor() {
+        return channel.eventLoop();
+    }
+
+    /**
+     * Checks that the caller may use the model with these names now, and counts the request against
+     * its limits until the reply ends. Calling it again counts nothing more.
+     */
+    public void admit(List<String> modelNames) throws Refusal {
+        if (!caller.mayUse(modelNames)) {
+            throw new Refusal(403, "key_models", "This key may not use " + modelNames.get(0) + ".");
+        }
+    }
+
+    /** Writes the client's headers and all of ours but the path, which routing chooses. */
+    public void writeHeaders(Map<String, String> headers) {
+        for (Map.Entry<String, String> header : request.headers()) {
+            headers.merge(header.getKey().toLowerCase(Locale.ROOT), header.getValue(),
+                    (a, b) -> a + ", " + b);
+        }
+        headers.put(Header.METHOD, request.method().name());
+        headers.put(Header.QUERY, new QueryStringDecoder(request.uri()).rawQuery());
+        headers.put(Header.ID, id);
+        caller.writeHeaders(headers);
+        if (management && caller.role == Role.ADMIN) {
+            headers.put(Header.ADMIN, "true");
+        }
+    }
+
+    /** False while the client has had nothing but comments, so that any worker can still answer. */
+    public boolean hasBegun() {
+        return begun;
+    }
+
+    /** Whether the reply has ended, or the client has left. */
+    public boolean isDone() {
+        return done;
+    }
+
+    /** Sets what to do if the client leaves before the reply ends, in place of what was set. */
+    public void onClientLeft(Runnable action) {
+        onClientLeft = action;
+    }
+
+    /** Sends a comment, so that proxies keep the connection. Only for a request for a stream. */
+    public void keepWaiting() {
+        if (done) {
+            return;
+        }
+        if (!headSent) {
+            begin(200, EVENT_STREAM + "; charset=utf-8", Map.of(), COMMENT, false);
+        } else if (betweenEvents) {
+            chunk(COMMENT, false);
+        }
+    }
+
+    /** Nothing more is owed: the reply is out, the client left, or TorchServe will answer. */
+    void settle() {
+        if (!settled) {
+            settled = true;
+            UNSENT.decrementAndGet();
+        }
+    }
+
+    void clientLeft() {
+        done = true;
+        settle();
+        onClientLeft.run();
+    }
+
+    /** Passes on one part of a worker's reply. */
+    public void receive(Predictions part, boolean last) {
+        Map<String, String> headers = part.getHeaders();
+        if (headers.containsKey(Header.KEEP_ALIVE)) {
+            keepWaiting();
+        } else if (headers.containsKey(Header.CUT_SHORT)) {
+            channel.close();
+        } else {
+            send(part.getStatusCode(), part.getContentType(), headers, part.getResp(), last);
+        }
+    }
+
+    public void reply(int status, String contentType, String body) {
+        send(status, contentType, Map.of(), body.getBytes(UTF_8), true);
+    }
+
+    private void send(int status, String contentType, Map<String, String> headers, byte[] body,
+            boolean last) {
+        if (done) {
+            return;
+        }
+        if (headSent && !begun && !contentType.startsWith(EVENT_STREAM)) {
+            lateReply = new ByteArrayOutputStream();
+        }
+        begun = true;
+        if (!headSent) {
+            begin(status, contentType, headers, body, last);
+        } else if (lateReply == null) {
+            chunk(body, last);
+        } else {
+            lateReply.writeBytes(body);
+            if (last) {
+                chunk(Refusal.event(path(), lateReply.toString(UTF_8)).getBytes(UTF_8), true);
+            }
+        }
+    }
+
+    /** Ends the request with an error, in whatever way the client can still be told. */
+    public void fail(Refusal refusal) {
+        if (done) {
+            return;
+        }
+        HttpMetrics.refused(refusal.reason);
+        if (Registry.logsAccess()) {
+            Jvm.LOG.info("access id={} status={} refused={}", id, refusal.status, refusal.reason);
+        }
+        if (!headSent) {
+            byte[] body = refusal.json(path()).getBytes(UTF_8);
+            send(refusal.status, "application/json", refusal.headers, body, true);
+        } else if (betweenEvents) {
+            chunk(refusal.event(path()).getBytes(UTF_8), true);
+        } else {
+            channel.close(); // with no last chunk, the client sees that the body was cut
+        }
+    }
+
+    private String path() {
+        return new QueryStringDecoder(request.uri()).rawPath();
+    }
+
+    public void crash(Throwable cause) {
+        Jvm.LOG.error("request {} failed in the front end", id, cause);
+        fail(new Refusal(500, "internal", "The front end failed; see its log."));
+    }
+
+    /** Refuses while the client may still be sending: closing at once would reset it unread. */
+    void refuseEarly(Refusal refusal) {
+        keepAlive = false;
+        lingering = !refusal.reason.equals("bad_http");
+        fail(refusal);
+    }
+
+    private void begin(
+            int code, String contentType, Map<String, String> headers, byte[] body, boolean whole) {
+        headSent = true;
+        HttpResponseStatus status = HttpResponseStatus.valueOf(code);
+        HttpResponse head = whole ? new DefaultFullHttpResponse(HttpVersion.HTTP_1_1, status,
+                                            Unpooled.wrappedBuffer(body))
+                                  : new DefaultHttpResponse(HttpVersion.HTTP_1_1, status);
+        headers.forEach((name, value) -> {
+            if (!name.startsWith(":")) {
+                head.headers().set(name, value);
+            }
+        });
+        head.headers().remove(RequestInput.TS_STREAM_NEXT).set("x-request-id", id);
+        if (!contentType.isEmpty()) {
+            head.headers().set("content-type", contentType);
+        }
+        Cors.allow(request, head.headers());
+        if (whole) {
+            HttpUtil.setContentLength(head, body.length);
+        } else if (request.protocolVersion().equals(HttpVersion.HTTP_1_0)) {
+            keepAlive = false;
+        } else {
+            HttpUtil.setTransferEncodingChunked(head, true);
+        }
+        HttpUtil.setKeepAlive(head.headers(), request.protocolVersion(), keepAlive);
+        if (!request.uri().startsWith("/tsvllm/")) {
+            StockMetrics.answered(code);
+        }
+        if (whole) {
+            finish(channel.writeAndFlush(head));
+        } else {
+            eventStream = contentType.startsWith(EVENT_STREAM);
+            channel.write(head, channel.voidPromise());
+            chunk(body, false);
+        }
+    }
+
+    private void chunk(byte[] body, boolean last) {
+        if (last) {
+            finish(channel.writeAndFlush(new DefaultLastHttpContent(Unpooled.wrappedBuffer(body))));
+            return;
+        }
+        betweenEvents = eventStream && (body.length == 0 || body[body.length - 1] == '\n');
+        channel.writeAndFlush(
+                new DefaultHttpContent(Unpooled.wrappedBuffer(body)), channel.voidPromise());
+    }
+
+    private void finish(ChannelFuture written) {
+        done = true;
+        written.addListener(sent -> settle());
+        if (lingering) {
+            channel.eventLoop().schedule(() -> channel.close(), LINGER_S, TimeUnit.SECONDS);
+        } else if (!keepAlive) {
+            written.addListener(ChannelFutureListener.CLOSE);
+        }
+        finished.run();
+    }
+}

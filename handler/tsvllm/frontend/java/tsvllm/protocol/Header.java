@@ -1,0 +1,24 @@
+package tsvllm.protocol;
+
+/** Only the plugin and a worker can send these: HTTP cannot spell a name with a colon. */
+public final class Header {
+    public static final String METHOD = ":method";
+    public static final String PATH = ":path";
+    public static final String REST = ":rest";
+    public static final String QUERY = ":query";
+    public static final String ID = ":id";
+    public static final String CLIENT = ":client";
+    public static final String SERVER = ":server";
+    public static final String SCHEME = ":scheme";
+    public static final String ROOT_PATH = ":root-path";
+    public static final String KEY = ":key";
+    public static final String KEY_WEIGHT = ":key-weight";
+    public static final String ADMIN = ":admin";
+    public static final String GRPC_STREAM = ":grpc-stream";
+    public static final String CONTROL = ":control";
+    public static final String METRICS_MODE = ":metrics-mode";
+    public static final String CUT_SHORT = ":cut-short";
+    public static final String KEEP_ALIVE = ":keep-alive";
+
+    private Header() {}
+}

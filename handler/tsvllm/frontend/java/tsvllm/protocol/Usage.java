@@ -1,0 +1,9 @@
+package tsvllm.protocol;
+
+import java.util.Map;
+
+/** Tokens since the last such message. */
+public final class Usage extends Message {
+    /** For each key's name: prompt, cached and output. */
+    public Map<String, long[]> tokens = Map.of();
+}

@@ -1,0 +1,26 @@
+package tsvllm.torchserve;
+
+import org.pytorch.serve.util.ConfigManager;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/** The log, the settings and the threads of the TorchServe process that we live in. */
+public final class Jvm {
+    public static final Logger LOG = LoggerFactory.getLogger("tsvllm");
+    /** Whether `tsvllm serve` started it. */
+    public static final boolean SUPERVISED = System.getenv("TSVLLM_SUPERVISED") != null;
+
+    private Jvm() {}
+
+    /** A key of config.properties. Unit tests have no such file, and get the fallback. */
+    public static String setting(String key, String fallback) {
+        ConfigManager config = ConfigManager.getInstance();
+        return config == null ? fallback : config.getProperty(key, fallback);
+    }
+
+    public static void daemon(String name, Runnable task) {
+        Thread thread = new Thread(task, name);
+        thread.setDaemon(true);
+        thread.start();
+    }
+}

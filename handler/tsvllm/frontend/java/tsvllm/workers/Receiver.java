@@ -1,0 +1,14 @@
+package tsvllm.workers;
+
+import java.util.concurrent.Executor;
+import org.pytorch.serve.util.messages.Predictions;
+import tsvllm.http.Refusal;
+
+/** Whoever waits for a worker's reply. Both callbacks run on `executor()`. */
+public interface Receiver {
+    Executor executor();
+
+    void receive(Predictions part, boolean last);
+
+    void fail(Refusal refusal);
+}
