@@ -43,6 +43,17 @@ class Listen:
     def url(self) -> str:
         return f"{self._scheme}://{LOOPBACK if self.host == '0.0.0.0' else self.host}:{self.port}"
 
+    @property
+    def curl(self) -> str:
+        """A command that calls this server once a path is appended to it."""
+        key = ' -H "Authorization: Bearer ${VLLM_API_KEY%%,*}"' if self.api_key else ""
+        return f"curl{key} {self.url}"
+
+    @property
+    def admin_key(self) -> str | None:
+        """The key with which `serve` manages its own server."""
+        return next(iter(self.api_key), None)
+
     def check(self) -> None:
         if not 1 <= self.port <= 65533:
             raise ConfigError(f"the port must be from 1 to 65533, not {self.port}")
