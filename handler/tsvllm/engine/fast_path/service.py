@@ -13,7 +13,7 @@ from typing import Any
 from prometheus_client import Counter
 
 from tsvllm.engine.exchange import CHAT, COMPLETIONS, EVENT_STREAM, JSON, Incoming, Outgoing
-from tsvllm.engine.fast_path import fast_render
+from tsvllm.engine.fast_path import fast_render, shapes
 from tsvllm.engine.fast_path.fast_tokens import Tap, note_new_states
 from tsvllm.engine.releases import patch
 
@@ -67,6 +67,12 @@ class FastPath:
         self._chat_is_parsed = getattr(chat, "parser_cls", True) is not None
         note_new_states(engine.output_processor)
         fast_render.install(engine)
+
+    def knows(self, call: Incoming) -> bool:
+        """True if vLLM can validate this body quickly, with few errors or none."""
+        return call.path in self._services and shapes.is_well_formed(
+            call.payload, call.path == CHAT
+        )
 
     async def serve(self, call: Incoming, reply: Outgoing) -> bool:
         """False, with nothing done, if the request has to take vLLM's path."""
