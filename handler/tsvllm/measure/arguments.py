@@ -13,8 +13,9 @@ from tsvllm.config import Config, load_target
 from tsvllm.config.document import plain_key
 from tsvllm.config.options import parse_options
 from tsvllm.errors import ConfigError
-from tsvllm.measure.prompt_file import read_prompts
-from tsvllm.measure.workload import Load, Workload, default_requests
+from tsvllm.measure.load.api import Access
+from tsvllm.measure.load.prompt_file import read_prompts
+from tsvllm.measure.load.workload import Load, Workload, default_requests
 
 Value = TypeVar("Value")
 INPUT_LEN, OUTPUT_LEN, CLIENTS = 256, 128, 16
@@ -56,8 +57,8 @@ def whole_load(text: str) -> tuple[list[int], list[str]]:
 
 
 def add_workload_options(parser: argparse.ArgumentParser, clients_help: str) -> Any:
-    group = parser.add_argument_group("workload")
-    add = group.add_argument
+    """Returns the function that adds one more to the group."""
+    add = parser.add_argument_group("workload").add_argument
     add("--clients", type=listed(count), metavar="N,...", help=clients_help)
     add("--input-len", type=count, metavar="N", help=f"tokens in a random prompt ({INPUT_LEN})")
     add("--output-len", type=count, metavar="N", help=f"tokens in a reply ({OUTPUT_LEN})")
@@ -70,7 +71,7 @@ def add_workload_options(parser: argparse.ArgumentParser, clients_help: str) -> 
     add("--model-name", metavar="NAME", help="the served name or adapter to ask for (the first)")
     add("--timeout", type=positive, default=600, metavar="S", help="for one request (600)")
     add("--api-key", default=os.environ.get("VLLM_API_KEY"), metavar="KEY", help="or VLLM_API_KEY")
-    return group
+    return add
 
 
 def refuse(args: argparse.Namespace, beside: str, *options: str) -> None:
@@ -82,6 +83,10 @@ def refuse(args: argparse.Namespace, beside: str, *options: str) -> None:
 def config_of(args: argparse.Namespace, setting: dict[str, Any] | None = None) -> Config:
     # Options of vLLM's HTTP server are dropped: each server gets a free port on loopback.
     return load_target(args.config, parse_options(args.vllm_options) | (setting or {}), {})
+
+
+def access_of(args: argparse.Namespace) -> Access:
+    return Access(args.api_key, args.model_name, args.timeout, args.seed)
 
 
 def workload_of(args: argparse.Namespace) -> Workload:

@@ -34,7 +34,7 @@ def export(config: Config, root: Path, form: str, name: str) -> list[str]:
         )
     args = vllm_args.parse(config)
     groups, notes = placement.instance_groups(config)
-    portable = _with_full_paths(config)
+    portable = config.with_full_paths()
     if form == "vllm":
         engine, others = _model_json(portable, args)
         # The model is there only because a config needs one; `enable_lora`, only if it was set.
@@ -49,30 +49,19 @@ def export(config: Config, root: Path, form: str, name: str) -> list[str]:
         notes += _without_equivalent(config, _OUR_OPTIONS, _OUR_LIMITS)
     if others := [alias for alias in config.engine.get("served_model_name", ()) if alias != name]:
         notes.append(f"served_model_name: Triton answers to {name}, not to {', '.join(others)}")
-    paths = [portable.engine.get(key) for key in vllm_args.PATH_OPTIONS]
-    for path in (*paths, *portable.adapters.values()):
-        if isinstance(path, str) and config.find(path):
-            notes.append(f"{path} is not copied; Triton must find it at that path")
-            if not path.isascii():
-                notes.append(f"{path} is not ASCII, and Triton 2.51 cannot open such a path")
+    for path in filter(config.find, _paths_in(portable)):
+        notes.append(f"{path} is not copied; Triton must find it at that path")
+        if not path.isascii():
+            notes.append(f"{path} is not ASCII, and Triton 2.51 cannot open such a path")
     write_owned(root, name, files)
     return notes
 
 
-def _with_full_paths(config: Config) -> Config:
-    def full(path: str) -> str:
-        return str(config.find(path) or path)
-
-    paths = {
-        key: full(value)
-        for key, value in config.engine.items()
-        if key in vllm_args.PATH_OPTIONS and isinstance(value, str)
-    }
-    if paths["model"] != config.engine["model"]:
-        paths_and_names = {**paths, "served_model_name": config.served_names}
-        config = config.with_engine(**paths_and_names)
-    adapters = {name: full(path) for name, path in config.adapters.items()}
-    return replace(config.with_engine(**paths), adapters=adapters)
+def _paths_in(config: Config) -> list[str]:
+    """Those that Triton's models would read."""
+    found: dict[str, str] = {}
+    replace(config, entry=None, extra_files=()).map_paths(lambda path: found.setdefault(path, path))
+    return list(found)
 
 
 def _model_json(config: Config, args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:

@@ -9,6 +9,7 @@ from typing import Any
 from tsvllm.config import Config, dump_config, load_config
 from tsvllm.config.document import plain_key
 from tsvllm.config.loader import option_value
+from tsvllm.config.paths import PATH_OPTIONS
 from tsvllm.config.schema import http_replacement
 from tsvllm.config.text import read_text
 from tsvllm.engine import vllm_args
@@ -156,7 +157,7 @@ class _Importer:
                 self.note(path, f"{setting} is left out; this vLLM's engine has no such option")
             elif key in engine:
                 raise ConfigError(f"'{key}' is set twice, in two spellings", where=str(path))
-            elif key in vllm_args.PATH_OPTIONS and isinstance(value, str):
+            elif key in PATH_OPTIONS and isinstance(value, str):
                 engine[key] = self.locate(value, path)
             elif isinstance(value, float) and value.is_integer():
                 engine[key] = int(value)  # vLLM takes 2048.0 as a keyword, but not as an option

@@ -1,0 +1,1 @@
+"""`tsvllm bench`: measures a server, alone or beside its peers."""

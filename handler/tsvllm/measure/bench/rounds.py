@@ -1,0 +1,163 @@
+"""Applies each load to each server, in rounds, for each engine setting."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tsvllm.config import Config
+from tsvllm.engine import vllm_args
+from tsvllm.measure import progress
+from tsvllm.measure.load.stats import Figures, grouped
+from tsvllm.measure.load.workload import Load, Workload
+from tsvllm.measure.report.page import cell
+from tsvllm.measure.report.results import Results
+from tsvllm.measure.servers.child import ChildFailed
+from tsvllm.measure.servers.launch import OURS, PEERS, Launcher, sharing_device
+from tsvllm.measure.servers.targets import Server, Target
+
+# What is compared with each peer, as ours divided by theirs.
+COMPARED = ("tokens_per_s", "requests_per_s", "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms")
+
+
+@dataclass(frozen=True)
+class Plan:
+    servers: Sequence[str]  # ours first; each is a name to start or the URL of a running one
+    config: Config | None
+    settings: Sequence[dict[str, Any]]
+    loads: Sequence[Load]
+    rounds: int
+    warmup: int | None
+
+
+def setting_label(setting: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in setting.items())
+
+
+def run_line(figures: Figures) -> str:
+    failed = f", {figures['failed']} FAILED" if figures["failed"] else ""
+    return (
+        f"{cell(figures['tokens_per_s'])} tokens/s, TTFT p95 {cell(figures['ttft_p95_ms'])} ms, "
+        f"TPOT p95 {cell(figures['tpot_p95_ms'])} ms{failed}"
+    )
+
+
+def running_server(url: str, launcher: Launcher) -> Server:
+    server = Server(url, url, launcher.access)
+    server.ready()
+    return server
+
+
+def ratios(runs: Sequence[Figures], ours: str) -> list[Figures]:
+    """Ours over each peer's, round by round. A round with a failed request gives no ratio."""
+    found = []
+    for (setting, load), group in grouped(runs, "setting", "load").items():
+        by_server = grouped((run for run in group if not run["failed"]), "server")
+        mine = {run["round"]: run for run in by_server.pop((ours,), [])}
+        for (peer,), theirs in by_server.items():
+            pairs = [(mine[run["round"]], run) for run in theirs if run["round"] in mine]
+            if pairs:
+                rounds = {
+                    key: [a[key] / b[key] for a, b in pairs if a[key] and b[key]]
+                    for key in COMPARED
+                }
+                found.append({"setting": setting, "load": load, "peer": peer} | rounds)
+    return found
+
+
+class Bench:
+    def __init__(
+        self,
+        plan: Plan,
+        workload: Workload,
+        launcher: Launcher,
+        results: Results,
+        save: Callable[[], None],
+    ) -> None:
+        self._plan = plan
+        self._workload = workload
+        self._launcher = launcher
+        self._results = results
+        self._save = save
+        results.update(servers=[], runs=[], ratios=[])
+
+    def run(self) -> bool:
+        """Whether every server started and every request was answered."""
+        plan = self._plan
+        names = [name for name in plan.servers if name in (OURS, *PEERS)]
+        running = [running_server(url, self._launcher) for url in plan.servers if url not in names]
+        if plan.config is None or not names:
+            self._measure(list(running), "")
+        else:
+            configs = [plan.config.with_engine(**setting) for setting in plan.settings]
+            if len(configs) > 1 or names != [OURS]:
+                for config in configs:  # a mistake shows now, not after the first engine's minutes
+                    vllm_args.command_line(config)
+            engines = len(names) + (plan.servers[0] != OURS)
+            for setting, config in zip(plan.settings, configs, strict=True):
+                self._start_and_measure(names, sharing_device(config, engines), setting, running)
+        self._results["complete"] = True
+        failed = any(run["failed"] for run in self._results["runs"])
+        self._launcher.keep_logs |= failed
+        return not failed and not any("error" in server for server in self._results["servers"])
+
+    def _start_and_measure(
+        self, names: list[str], config: Config, setting: dict[str, Any], running: list[Server]
+    ) -> None:
+        if label := setting_label(setting):
+            progress.say(label)
+        with self._launcher.running(names, config) as (started, failures):
+            entry = {"setting": label, "memory_share": config.engine.get("gpu_memory_utilization")}
+            for target in started:
+                self._results["servers"].append(
+                    entry | {"server": target.name, "startup_s": target.startup_s}
+                )
+            for name, error in failures.items():
+                self._results["servers"].append(entry | {"server": name, "error": error})
+            self._save()
+            if OURS not in failures:
+                by_name = {target.name: target for target in [*running, *started]}
+                self._measure(
+                    [by_name[name] for name in self._plan.servers if name in by_name], label
+                )
+
+    def _measure(self, targets: list[Target], setting: str) -> None:
+        assert isinstance(targets[0], Server)
+        self._results["model"] = targets[0].model
+        workload = self._workload.fitted_to(targets[0].count_tokens)
+        for load in self._plan.loads:
+            if warmup := load.warmup(self._plan.warmup):
+                self._round(targets, workload, setting, warmup, 0)
+            for number in range(1, self._plan.rounds + 1):
+                self._round(targets, workload, setting, load, number)
+
+    def _round(
+        self, targets: list[Target], workload: Workload, setting: str, load: Load, number: int
+    ) -> None:
+        """Round 0 is the warm-up. A server that has died is taken out of `targets`."""
+        bodies = workload.bodies(load, f"round {number}")
+        # Who goes first changes, so that drift favours no one.
+        first = (number - 1) % max(1, len(targets))
+        for target in targets[first:] + targets[:first]:
+            try:
+                if number:
+                    self._record(target, setting, load, number, target.measure(load, bodies))
+                else:
+                    target.apply(load, bodies)
+                if target.child:
+                    target.child.check()
+            except ChildFailed as error:
+                progress.say(f"{target.name} died: {error}")
+                self._launcher.keep_logs = True
+                targets.remove(target)
+                for server in self._results["servers"]:
+                    if (server["server"], server["setting"]) == (target.name, setting):
+                        server["error"] = str(error)
+
+    def _record(
+        self, target: Target, setting: str, load: Load, number: int, figures: Figures
+    ) -> None:
+        progress.say(f"{load.label}; round {number}; {target.name}: {run_line(figures)}")
+        run = {"server": target.name, "setting": setting, "load": load.label, "round": number}
+        self._results["runs"].append(run | {"shape": load.shape} | asdict(load) | figures)
+        self._results["ratios"] = ratios(self._results["runs"], self._plan.servers[0])
+        self._save()

@@ -1,0 +1,1 @@
+"""Makes requests, sends them, and turns their timings into figures."""

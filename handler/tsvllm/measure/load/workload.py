@@ -1,0 +1,140 @@
+"""What to send: loads, and the request bodies that make them up."""
+
+import random
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Body = dict[str, Any]
+
+# Nearly every tokenizer spells each of these, after a space, with one token.
+_WORDS = """
+the of and to in is that it for was on are as with his they at be this from have or by one had not
+but what all were when we there can an your which their said if do will each about how up out them
+then she many some so these would other into has more her two like him see time could no make than
+first been its who now people my made over did down only way find use may water long little very
+after words called just where most know get through back much before go good new write our used me
+man too any day same right look think also around another came come work three word must because
+does part even place well such here take why things help put years different away again off went old
+number great tell men say small every found still between name should home big give air line set own
+under read last never us left end along while might next sound below saw something thought both few
+those always show large often together asked house world going want school important until form food
+keep children feet land side without boy once life enough took four head above kind began almost
+""".split()  # noqa: SIM905
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+@dataclass(frozen=True)
+class Load:
+    """`clients` requests at a time; or, with `rate`, arrivals a second and `clients` as a cap."""
+
+    clients: int | None
+    input_len: int | None  # None: the prompts come from a file
+    output_len: int
+    requests: int
+    rate: float | None = None
+    endpoint: str = "completions"
+    turn_away: bool = False  # an arrival at the cap is dropped, as `max_in_flight` drops it
+
+    @property
+    def shape(self) -> str:
+        prompts = "file" if self.input_len is None else f"{self.input_len} in"
+        return f"{self.endpoint}, {prompts}, {self.output_len} out"
+
+    @property
+    def label(self) -> str:
+        parts = [f"{self.rate:g}/s"] if self.rate else []
+        if self.clients:
+            parts.append(counted(self.clients, "client"))
+        return ", ".join([*parts, self.shape])
+
+    def warmup(self, requests: int | None) -> "Load | None":
+        """What goes before this load: unless told otherwise, one request from each client."""
+        if requests is None:
+            requests = min(max(2, self.clients or 0), self.requests)
+        clients = self.clients or requests
+        return replace(self, requests=requests, rate=None, clients=clients) if requests else None
+
+
+def default_requests(clients: int | None, rate: float | None = None) -> int:
+    return max(16, round(20 * rate) if rate else 4 * (clients or 1))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A line of the user's file: text, or chat messages."""
+
+    content: str | list[Any]
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Words:
+    """Makes random text of a set length in tokens, without loading a tokenizer."""
+
+    words: Sequence[str] = tuple(_WORDS)
+    special_tokens: int = 0
+
+    @classmethod
+    def fitted(cls, count_tokens: Callable[[str], int | None]) -> "Words":
+        """Keeps the words that are one token each to this server."""
+        anchor = count_tokens(" the")
+        if anchor is None:
+            return cls()
+
+        def single(words: Sequence[str]) -> list[str]:
+            if count_tokens(" the " + " ".join(words)) == anchor + len(words):
+                return list(words)
+            half = len(words) // 2
+            return single(words[:half]) + single(words[half:]) if half else []
+
+        words = single(_WORDS)
+        # Too few would repeat prompts. Results give the true lengths either way.
+        return cls(words, anchor - 1) if len(words) >= 16 else cls()
+
+    def text(self, tokens: int, rng: random.Random) -> str:
+        return " " + " ".join(rng.choices(self.words, k=max(1, tokens)))
+
+
+@dataclass(frozen=True)
+class Workload:
+    seed: int = 0
+    prompts: Sequence[Prompt] = ()
+    extra_body: Body = field(default_factory=dict)
+    words: Words = Words()
+
+    def fitted_to(self, count_tokens: Callable[[str], int | None]) -> "Workload":
+        return self if self.prompts else replace(self, words=Words.fitted(count_tokens))
+
+    def bodies(self, load: Load, draw: str) -> list[Body]:
+        """Requests without a model name. The same seed, load and `draw` give the same prompts."""
+        rng = random.Random(f"{self.seed} {load} {draw}")
+        if load.input_len is not None:
+            tokens = load.input_len - self.words.special_tokens
+            texts = (self.words.text(tokens, rng) for _ in range(load.requests))
+            return [self.body(Prompt(text), load, ignore_eos=True) for text in texts]
+        # Each pass over the file has a salt of its own: prompts share a prefix as they would in
+        # service, but a repeated one finds nothing in the cache.
+        salt = secrets.token_hex(8)
+        size = len(self.prompts)
+        return [
+            self.body(self.prompts[n % size], load, cache_salt=f"{salt}-{n // size}")
+            for n in range(load.requests)
+        ]
+
+    def body(self, prompt: Prompt, load: Load, **fields: Any) -> Body:
+        length = prompt.max_tokens or load.output_len
+        content = prompt.content
+        if isinstance(content, str) and load.endpoint == "chat":
+            content = [{"role": "user", "content": content}]
+        if isinstance(content, str):
+            fields |= {"prompt": content, "max_tokens": length}
+        else:
+            fields |= {"messages": content, "max_completion_tokens": length}
+        return (
+            fields | self.extra_body | {"stream": True, "stream_options": {"include_usage": True}}
+        )

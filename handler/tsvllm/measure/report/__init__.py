@@ -1,0 +1,1 @@
+"""Saves results as JSON, and shows them as text and as HTML."""

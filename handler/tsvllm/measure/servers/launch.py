@@ -1,0 +1,165 @@
+"""Starts and stops the servers of a measurement, all from one config."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+from pathlib import Path
+
+from tsvllm.config import Config, dump_config
+from tsvllm.engine import vllm_args
+from tsvllm.errors import TsvllmError
+from tsvllm.measure import progress
+from tsvllm.measure.load.api import Access
+from tsvllm.measure.servers.child import Child, free_ports
+from tsvllm.measure.servers.targets import EngineAlone, Server, Target
+
+OURS = "tsvllm"
+PEERS = ("vllm", "vllm-rust", "engine")
+_DEVICE_SHARE = 0.9
+STARTUP_TIMEOUT_S = 1800
+
+
+def sharing_device(config: Config, engines: int) -> Config:
+    """Lowers an engine's share of the memory until `engines` of them fit side by side."""
+    if engines < 2:
+        return config
+    share = config.engine.get("gpu_memory_utilization")
+    if share is None:
+        if "kv_cache_memory_bytes" in vllm_args.effective_options(config).keys() - config.engine:
+            return config  # a CPU, where the cache has a small fixed size
+    elif not isinstance(share, (int, float)) or share * engines <= 1:
+        return config
+    return config.with_engine(gpu_memory_utilization=round((share or _DEVICE_SHARE) / engines, 3))
+
+
+def _vllm_serve(config: Config, rust: bool) -> list[str]:
+    words = vllm_args.command_line(config)
+    if rust:  # it refuses what it does not implement, and this default of ours is one such option
+        words = vllm_args.command_line(config.with_engine(allowed_media_domains=["*"]))
+    else:
+        words.append("--disable-uvicorn-access-log")
+    model = next(word for word in words if word.startswith("--model="))
+    words.remove(model)
+    try:
+        metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        # The `vllm` command fails in a build of another name. This module is the same server.
+        module = "vllm.entrypoints.launchers.api_server.entry"
+        if not rust and importlib.util.find_spec(module):
+            return ["-m", module, model, *words]
+    return ["-m", "vllm.entrypoints.cli.main", "serve", model.removeprefix("--model="), *words]
+
+
+class Launcher:
+    """Holds the servers' configs, state and logs in a folder, which stays if anything failed."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.keep_logs = False
+        self._folder: Path | None = None
+        self._started = 0
+        self._ports: set[int] = set()
+
+    def __enter__(self) -> "Launcher":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._folder is None:
+            return
+        if self.keep_logs or (kind and issubclass(kind, Exception)):
+            progress.say(f"The servers' logs are in {self._folder}")
+        else:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def child(self, name: str, config: Config, module: str) -> Child:
+        """Runs a module of ours that takes a config's path and talks through `pipe`."""
+        place = self._place(name, config)
+        return self._spawn(["-m", module, f"{place}.yaml"], place, "front end", piped=True)
+
+    def _place(self, name: str, config: Config) -> Path:
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="tsvllm-measure-"))
+        self._started += 1
+        place = self._folder / f"{self._started}-{name}"
+        place.with_suffix(".yaml").write_text(dump_config(config.with_full_paths()), "utf-8")
+        return place
+
+    def _spawn(
+        self, arguments: list[str], place: Path, part: str, piped: bool = False, rust: bool = False
+    ) -> Child:
+        env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(rust)))
+        if self.access.key:
+            env["VLLM_API_KEY"] = self.access.key
+        return Child([sys.executable, *arguments], env, place.with_suffix(".log"), part, piped)
+
+    def _begin(self, name: str, config: Config) -> Target:
+        if name == "engine":
+            child = self.child(name, config, "tsvllm.measure.servers.engine_alone")
+            return EngineAlone(name, self.access, child)
+        place = self._place(name, config)
+        port = free_ports(3, self._ports)
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        if name == OURS:
+            serve = ["-m", "tsvllm", "serve", f"{place}.yaml", "--state-dir", str(place)]
+            child = self._spawn(serve + address, place, "launcher")
+        else:
+            rust = name == "vllm-rust"
+            part = "launcher" if rust else "front end"
+            child = self._spawn(_vllm_serve(config, rust) + address, place, part, rust=rust)
+        return Server(name, f"http://127.0.0.1:{port}", self.access, child)
+
+    @contextmanager
+    def running(
+        self, names: Sequence[str], config: Config, timeout_s: float = STARTUP_TIMEOUT_S
+    ) -> Iterator[tuple[list[Target], dict[str, str]]]:
+        """Gives the servers that started, and why each of the others did not."""
+        # An engine sizes its cache from the free memory, which another's start would upset.
+        together = "kv_cache_memory_bytes" in config.engine
+        started: list[Target] = []
+        failures: dict[str, str] = {}
+        try:
+            for group in [names] if together else [[name] for name in names]:
+                if OURS in failures:
+                    break
+                for name in group:
+                    progress.say(f"Starting {name}")
+                    started.append(self._begin(name, config))
+                failures |= self._wait(started[len(started) - len(group) :], timeout_s)
+            yield [target for target in started if target.name not in failures], failures
+        finally:
+            stop([target.child for target in started if target.child])
+
+    def _wait(self, starting: list[Target], timeout_s: float) -> dict[str, str]:
+        failures = {}
+        while starting:
+            time.sleep(0.1)
+            for target in list(starting):
+                assert target.child is not None
+                waited_s = time.monotonic() - target.child.started
+                try:
+                    if not target.ready():
+                        if waited_s > timeout_s:
+                            raise TsvllmError(f"not ready after {timeout_s:.0f} s")
+                        progress.status(f"Waiting for {target.name}: {waited_s:.0f} s")
+                        continue
+                    target.startup_s = waited_s
+                    progress.say(f"{target.name} is ready after {waited_s:.0f} s")
+                except TsvllmError as error:
+                    self.keep_logs = True
+                    failures[target.name] = str(error)
+                    progress.say(f"{target.name} did not start: {error}")
+                    stop([target.child])
+                starting.remove(target)
+        return failures
+
+
+def stop(children: Sequence[Child]) -> None:
+    with ExitStack() as stack:  # a second Ctrl-C must not leave the rest running
+        for child in children:
+            stack.callback(child.stop)
+            child.ask_to_stop()

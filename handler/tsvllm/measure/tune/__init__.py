@@ -1,0 +1,1 @@
+"""`tsvllm tune`: finds the fastest settings within latency targets."""

@@ -1,0 +1,280 @@
+"""Finds the engine setting and client count that serve the most tokens within the targets.
+
+With no more clients than `max_num_seqs`, that setting makes no difference. So one wide engine,
+loaded at many client counts, stands for every value of it, and only `max_num_batched_tokens` and
+the last check need a restart. The search depends on nothing but its measurements: given those of
+an interrupted search, it takes the same path again.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from tsvllm.errors import TsvllmError
+from tsvllm.measure.load.stats import Figures
+from tsvllm.measure.servers.child import out_of_memory
+from tsvllm.measure.tune.levels import Level, Setting, Targets, noise
+
+SEARCH, CONFIRM, OVERLOAD = "search", "confirm", "overload"
+# Client counts about 4% apart, so that the best one is never far from a rung.
+LADDER = sorted({round(2 ** (step / 18)) for step in range(10 * 18 + 1)})
+REPEATS = 3
+_FIRST_CLIENTS = 8
+_LEAST_GAIN = 0.02
+_MOST_BATCHES_IN_FLIGHT = 4  # a longer queue adds no throughput, and takes long to measure
+_CLEARLY_MET, _CLEARLY_MISSED = 0.8, 1.5  # a run between these is repeated
+_TOKENS_STEP, _LEAST_TOKENS, _MOST_TOKENS = 4, 64, 32768
+
+
+class StartFailed(TsvllmError):
+    """The engine does not start with this setting."""
+
+
+class OutOfTime(Exception):
+    """This phase of the search has used its share of the budget."""
+
+
+# Takes a setting, a client count, the phase and the repeat's number.
+Measure = Callable[[Setting, int, str, int], Figures]
+
+
+@dataclass(frozen=True)
+class Space:
+    first: Setting
+    clients: Sequence[int] = tuple(LADDER)
+    fixed: bool = False  # the model was compiled for `first`
+    least_tokens: int = _LEAST_TOKENS
+
+
+class Search:
+    def __init__(self, measure: Measure, targets: Targets, space: Space) -> None:
+        self._measure = measure
+        self._targets = targets
+        self._space = space
+        self.levels: dict[str, dict[tuple[Setting, int], Level]] = {SEARCH: {}, CONFIRM: {}}
+        self.winner: Level | None = None
+        self.choice: Level | None = None
+        self.out_of_time = False
+
+    def run(self) -> None:
+        """Leaves the search's best in `winner`, and what fresh runs confirmed in `choice`."""
+        try:
+            self._search_seqs()
+            if not self._space.fixed:
+                self._search_tokens()
+        except OutOfTime:
+            self.out_of_time = True
+            for setting in self.settings():
+                self._offer(self.best(setting))
+        if self.winner and self.winner.strain <= 1:
+            self._confirm(self.winner)
+
+    @property
+    def tie(self) -> float:
+        """Throughputs closer than this are equal: two standard errors of their difference."""
+        levels = self._all_levels()
+        spread = noise([run["tokens_per_s"] for run in level.runs] for level in levels)
+        return max(_LEAST_GAIN, 2 * spread * math.sqrt(2 / REPEATS))
+
+    def settings(self) -> list[Setting]:
+        return list(dict.fromkeys(setting for setting, _ in self.levels[SEARCH]))
+
+    def tried(self, setting: Setting, phase: str = SEARCH) -> list[Level]:
+        levels = [level for level in self.levels[phase].values() if level.setting == setting]
+        return sorted(levels, key=lambda level: level.clients)
+
+    def best(self, setting: Setting) -> Level:
+        """The fastest level within the targets, or else the one that came nearest."""
+        return max(self.tried(setting), key=lambda x: (-max(1, x.strain), x.tokens_per_s))
+
+    def limit(self, level: Level, phase: str = SEARCH) -> Level | None:
+        """The lowest level, from this one up, that missed a target."""
+        above = (x for x in self.tried(level.setting, phase) if x.clients >= level.clients)
+        return next((x for x in above if not self._passes(x, phase) and x is not self.choice), None)
+
+    def _all_levels(self) -> list[Level]:
+        return [level for phase in self.levels.values() for level in phase.values()]
+
+    def _search_seqs(self) -> None:
+        setting, too_wide = self._space.first, math.inf
+        while self.winner is None:
+            try:
+                self._explore(setting, _FIRST_CLIENTS, 2)
+            except StartFailed as error:
+                if self._space.fixed:
+                    raise
+                failed, setting = setting, _after_failure(setting, error)
+                too_wide = min(
+                    too_wide, failed.max_num_seqs if out_of_memory(str(error)) else math.inf
+                )
+        # An engine that is at its best when full may do better if wider.
+        while not self._space.fixed and self.winner.clients == setting.max_num_seqs:
+            seqs = setting.max_num_seqs
+            wider = min(self._space.clients[-1], seqs * (4 if seqs * 4 < too_wide else 2))
+            if not seqs < wider < too_wide or self.winner.strain > 1:
+                break
+            try:
+                setting = Setting(wider, max(wider, setting.max_num_batched_tokens or 0))
+                self._explore(setting, seqs * 2, 2)
+            except StartFailed:
+                setting, too_wide = self.winner.setting, wider
+
+    def _search_tokens(self) -> None:
+        assert self.winner is not None
+        limit = self.limit(self.winner)
+        # Smaller steps let running requests decode sooner; larger ones finish prompts sooner.
+        factors = [_TOKENS_STEP, 1 / _TOKENS_STEP] if limit else [_TOKENS_STEP]
+        if limit and limit.binding != "ttft_p95_ms":
+            factors.reverse()
+        for factor in factors:
+            start = self.winner
+            while setting := self._neighbour(self.winner, factor):
+                before = self.winner
+                with suppress(StartFailed):
+                    self._explore(setting, before.clients, 1.2)
+                if self.winner is before:
+                    break
+            if self.winner is not start:
+                return
+
+    def _neighbour(self, level: Level, factor: float) -> Setting | None:
+        """The next `max_num_batched_tokens`, unless this load could not tell the two apart."""
+        tokens = level.setting.max_num_batched_tokens
+        run = level.runs[0]
+        if tokens is None or not run["completed"]:
+            return None
+        other = round(tokens * factor)
+        clients = (self.limit(level) or level).clients
+        burst = clients * run["input_tokens"] / run["completed"]
+        least = max(self._space.least_tokens, level.clients)
+        if min(tokens, other) >= burst or not least <= other <= _MOST_TOKENS:
+            return None
+        return Setting(min(level.setting.max_num_seqs, other), other)
+
+    def _explore(self, setting: Setting, start: int, step: float) -> None:
+        ladder = list(self._space.clients)
+        if not self._space.fixed:
+            ladder = [n for n in ladder if n <= setting.max_num_seqs] or ladder[:1]
+        self._climb(setting, ladder, start, step, SEARCH)
+        # The best of many noisy runs is partly luck, which repeats take away.
+        while len((best := self.best(setting)).runs) < REPEATS and best.strain <= _CLEARLY_MISSED:
+            self._level(setting, best.clients, SEARCH, REPEATS)
+        self._offer(best)
+
+    def _offer(self, level: Level) -> None:
+        """A tie leaves the earlier setting, which is nearer to the user's."""
+        winner = self.winner
+        if winner is None:
+            better = True
+        elif winner.strain > 1:
+            better = level.strain <= 1 or level.strain * (1 + self.tie) < winner.strain
+        else:
+            better = level.strain <= 1 and level.tokens_per_s > winner.tokens_per_s * (1 + self.tie)
+        if better:
+            self.winner = level
+
+    def _climb(
+        self, setting: Setting, ladder: list[int], start: int, step: float, phase: str
+    ) -> None:
+        """Strides out from `start` until the targets' edge lies between two rungs, then bisects."""
+        good, bad = -1, len(ladder)
+        at = bisect_left(ladder, start)
+        while bad - good > 1:
+            at = min(max(at, good + 1), bad - 1)
+            level = self._level(setting, ladder[at], phase)
+            if not self._passes(level, phase):
+                bad = at
+            elif phase == SEARCH and good >= 0 and self._is_flat(setting, ladder[good], ladder[at]):
+                peak = self.best(setting).clients
+                for clients in (peak / math.sqrt(2), min(peak * math.sqrt(2), ladder[at])):
+                    self._level(setting, ladder[bisect_left(ladder, clients)], phase)
+                return
+            else:
+                good = at
+            if bad == len(ladder):
+                at = bisect_left(ladder, ladder[at] * step)
+            elif good < 0:
+                at = bisect_right(ladder, ladder[at] / step) - 1
+            else:
+                at = (good + bad) // 2
+            step = min(2, step * step)
+
+    def _is_flat(self, setting: Setting, fewer: int, more: int) -> bool:
+        """Whether twice the clients gave nothing more, even when tried again."""
+        if more < 2 * fewer:
+            return False
+        for runs in (1, REPEATS):
+            low, high = (self._level(setting, n, SEARCH, runs) for n in (fewer, more))
+            if high.tokens_per_s > low.tokens_per_s * (1 + _LEAST_GAIN):
+                return False
+        return True
+
+    def _level(self, setting: Setting, clients: int, phase: str, least_runs: int = 1) -> Level:
+        level = self.levels[phase].get((setting, clients)) or Level(setting, clients, self._targets)
+        while len(level.runs) < least_runs or _undecided(level, phase):
+            level.runs.append(self._measure(setting, clients, phase, len(level.runs)))
+            self.levels[phase][setting, clients] = level
+            # Clients that start together stay in step, which hides how much each new prompt
+            # slows the others' tokens. Real arrivals do not.
+            if phase == CONFIRM and level.overload is None and level.strain <= 1:
+                level.overload = self._measure(setting, clients, OVERLOAD, 0)
+        return level
+
+    def _passes(self, level: Level, phase: str) -> bool:
+        if phase == SEARCH:
+            return level.strain <= 1
+        # The next run must meet the targets too, so leave room for the noise.
+        room = 1 + 2 * noise(each.strains for each in self._all_levels())
+        if level.overload is None or not _always_met(level):
+            return False
+        return max(level.strain, self._targets.strain(level.overload)) * room <= 1
+
+    def _confirm(self, winner: Level) -> None:
+        """Runs the final setting on new prompts, and finds how many requests it may hold."""
+        setting = winner.setting
+        if not self._space.fixed:
+            setting = replace(setting, max_num_seqs=min(winner.clients, setting.max_num_seqs))
+        ladder = [n for n in self._space.clients if n <= winner.clients * _MOST_BATCHES_IN_FLIGHT]
+        try:
+            for each in dict.fromkeys([setting, winner.setting]):
+                with suppress(StartFailed):
+                    self._climb(each, ladder, winner.clients, 1.1, CONFIRM)
+                    break
+        except OutOfTime:
+            self.out_of_time = True
+        met = [level for level in self.levels[CONFIRM].values() if _always_met(level)]
+        met.sort(key=lambda level: level.clients)
+        if safe := [level for level in met if self._passes(level, CONFIRM)] or met[:1]:
+            fastest = max(level.tokens_per_s for level in safe)
+            # Among equals, the one that refuses the fewest requests.
+            self.choice = [x for x in safe if x.tokens_per_s * (1 + self.tie) >= fastest][-1]
+
+
+def _always_met(level: Level) -> bool:
+    return len(level.runs) >= REPEATS and level.targets.strain(level.worst) <= 1
+
+
+def _undecided(level: Level, phase: str) -> bool:
+    if len(level.runs) >= REPEATS:
+        return False
+    if phase == CONFIRM:
+        return level.targets.strain(level.worst) <= 1
+    return _CLEARLY_MET < level.strains[0] < _CLEARLY_MISSED and (
+        len(level.runs) < 2 or min(level.strains) <= 1 < max(level.strains)
+    )
+
+
+def _after_failure(setting: Setting, error: StartFailed) -> Setting:
+    """What to try when no engine has started yet. Raises the error if no setting can mend it."""
+    seqs, tokens = setting.max_num_seqs, setting.max_num_batched_tokens or _LEAST_TOKENS
+    if out_of_memory(str(error)) and seqs > 1:
+        return Setting(max(1, seqs // 4), max(tokens // 2, min(tokens, 2048)))
+    if (
+        "max_num_batched_tokens" in str(error)
+        and not out_of_memory(str(error))
+        and tokens < _MOST_TOKENS
+    ):
+        return Setting(seqs, tokens * _TOKENS_STEP)
+    raise error

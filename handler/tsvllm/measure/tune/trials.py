@@ -1,0 +1,150 @@
+"""Runs the measurements that the search asks for: within the budget, and each only once."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tsvllm.config import Config
+from tsvllm.errors import ConfigError
+from tsvllm.measure import progress
+from tsvllm.measure.bench.rounds import run_line, setting_label
+from tsvllm.measure.load.stats import Figures
+from tsvllm.measure.load.workload import Load, Workload
+from tsvllm.measure.report.results import Results
+from tsvllm.measure.servers.launch import OURS, STARTUP_TIMEOUT_S, Launcher
+from tsvllm.measure.servers.targets import Server
+from tsvllm.measure.tune.levels import Setting
+from tsvllm.measure.tune.search import CONFIRM, OVERLOAD, REPEATS, SEARCH, OutOfTime, StartFailed
+
+_NO_REFUSALS = 2**20  # the client stands in for the limit, so that trying one needs no restart
+_OVERLOAD_FACTOR = 3
+
+
+class Engines:
+    """Keeps one server running, with the setting that was last asked for."""
+
+    def __init__(
+        self, config: Config, workload: Workload, launcher: Launcher, warmup: int | None
+    ) -> None:
+        self._config = replace(config, limits=replace(config.limits, max_in_flight=_NO_REFUSALS))
+        self._workload = workload
+        self._launcher = launcher
+        self._warmup = warmup
+        self._running = ExitStack()
+        self._server: Server | None = None
+        self._cold = True
+        self.setting: Setting | None = None
+
+    def start(self, setting: Setting, timeout_s: float) -> None:
+        self.stop()
+        config = self._config.with_engine(**setting.options())
+        progress.say(setting_label(setting.options()))
+        starting = self._launcher.running([OURS], config, min(timeout_s, STARTUP_TIMEOUT_S))
+        started, failures = self._running.enter_context(starting)
+        if failures:
+            raise StartFailed(failures[OURS])
+        assert isinstance(started[0], Server)
+        self._server, self.setting = started[0], setting
+        self._workload = self._workload.fitted_to(self._server.count_tokens)
+        self._cold = True
+
+    def run(self, load: Load, draw: str, timeout_s: float) -> Figures:
+        """Raises asyncio.TimeoutError."""
+        assert self._server is not None
+        self._server.deadline = time.monotonic() + timeout_s
+        if self._cold and (warmup := load.warmup(self._warmup)):
+            self._server.apply(warmup, self._workload.bodies(warmup, "warm-up"))
+        self._cold = False
+        figures = self._server.measure(load, self._workload.bodies(load, draw))
+        if figures["failed"]:  # its engine may be dead, or busy with what timed out
+            self._launcher.keep_logs = True
+            self.stop()
+        return figures
+
+    def stop(self) -> None:
+        self._server = self.setting = None
+        self._running.close()
+
+
+class Trials:
+    """The search's `measure`. What `results` already holds is not measured again."""
+
+    def __init__(
+        self,
+        engines: Engines,
+        load_for: Callable[[int], Load],
+        results: Results,
+        save: Callable[[], None],
+        budget_s: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._engines = engines
+        self._load_for = load_for
+        self._runs: list[Figures] = results.setdefault("runs", [])
+        self._starts: list[Figures] = results.setdefault("starts", [])
+        self._save = save
+        self._clock = clock
+        self._budget_s = budget_s
+        self._deadline = clock() + budget_s
+
+    def measure(self, setting: Setting, clients: int, phase: str, repeat: int) -> Figures:
+        key = {"setting": setting_label(setting.options()), "clients": clients}
+        key |= {"phase": phase, "repeat": repeat}
+        for run in self._runs:
+            if key.items() <= run.items():
+                return run
+        load = self._load_for(clients)
+        if phase == OVERLOAD:
+            served = self.measure(setting, clients, CONFIRM, 0)["requests_per_s"]
+            load = replace(load, rate=round(_OVERLOAD_FACTOR * served, 3), turn_away=True)
+        if self._engines.setting != setting:
+            self._start(setting, phase)
+        try:
+            figures = self._engines.run(load, f"{phase} {repeat}", self._time_for(phase))
+        except asyncio.TimeoutError:
+            raise OutOfTime from None
+        refused = [
+            error for error in figures["errors"] if error.startswith(("HTTP 400", "HTTP 404"))
+        ]
+        if refused:
+            raise ConfigError(f"the server refuses this workload: {refused[0]}")
+        left = max(0, self._deadline - self._clock()) / 60
+        progress.say(f"{phase}: {load.label}: {run_line(figures)} ({left:.0f} min left)")
+        self._runs.append(key | figures)
+        self._save()
+        return self._runs[-1]
+
+    def _start(self, setting: Setting, phase: str) -> None:
+        label = setting_label(setting.options())
+        # With nothing measured yet, the cause may have been outside, and mended since.
+        for start in self._starts if self._runs else ():
+            if start["setting"] == label and "error" in start:
+                raise StartFailed(start["error"])
+        began = self._clock()
+        allowed_s = self._time_for(phase, self._start_s())
+        try:
+            self._engines.start(setting, allowed_s)
+        except StartFailed as error:
+            if self._clock() - began >= allowed_s:
+                raise OutOfTime from None
+            self._starts.append({"setting": label, "error": str(error)})
+            self._save()
+            raise
+        self._starts[:] = [x for x in self._starts if x["setting"] != label or "error" not in x]
+        self._starts.append({"setting": label, "seconds": self._clock() - began})
+
+    def _start_s(self) -> float:
+        """The latest start: the first one may have filled caches of compiled code."""
+        return next((x["seconds"] for x in reversed(self._starts) if "seconds" in x), 0)
+
+    def _time_for(self, phase: str, needed_s: float = 0) -> float:
+        """The seconds that this phase may still use. The search leaves some to confirm in."""
+        left = self._deadline - self._clock()
+        if phase == SEARCH and self._runs:
+            run_s = max(run["duration_s"] for run in self._runs)
+            left -= min(1.2 * self._start_s() + (3 * REPEATS + 2) * run_s, self._budget_s / 2)
+        if left <= needed_s:
+            raise OutOfTime
+        return left

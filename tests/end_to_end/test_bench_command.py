@@ -1,0 +1,213 @@
+"""`tsvllm bench` on servers with no model."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from fake_openai import DONE, FakeOpenAI, token, usage
+from tsvllm.cli import main
+from tsvllm.measure.bench.page import bench_page
+from tsvllm.measure.load.sample import EventReader
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+
+
+def bench(server, options):
+    code = main(["bench", "--url", server.url, "--output-len", "3", *options.split()])
+    return code, json.loads(Path("tsvllm-bench.json").read_text())
+
+
+def test_each_load_keeps_its_clients_busy_on_their_own_connections():
+    together = threading.Barrier(4, timeout=30)
+
+    def behave(handler, body, _):
+        together.wait()
+        handler.answer(body)
+
+    with FakeOpenAI(behave) as server:
+        code, results = bench(server, "--clients 4 --requests 12 --warmup 0")
+    (run,) = results["runs"]
+    assert (code, run["completed"], run["output_tokens"], results["complete"]) == (0, 12, 36, True)
+    assert len({request["peer"] for request in server.requests}) == 4
+
+
+def test_a_rate_does_not_wait_for_answers():
+    all_arrived = threading.Barrier(10, timeout=30)
+
+    def behave(handler, body, _):
+        all_arrived.wait()
+        handler.answer(body)
+
+    with FakeOpenAI(behave) as server:
+        code, results = bench(server, "--rate 200 --requests 10 --warmup 0 --endpoint chat")
+    assert (code, results["runs"][0]["completed"]) == (0, 10)
+    assert {request["path"] for request in server.requests} == {"/v1/chat/completions"}
+
+
+def test_every_kind_of_failure_is_counted_and_named(capsys):
+    released = threading.Event()
+
+    def behave(handler, body, number):
+        if number == 1:
+            handler.reply(429, {"error": {"message": "<script>busy</script>"}})
+        elif number == 2:
+            handler.stream(token(), whole=False)
+        elif number == 3:
+            released.wait(30)
+        else:
+            handler.answer(body)
+
+    with FakeOpenAI(behave) as server:
+        code, results = bench(server, "--clients 1 --requests 5 --warmup 0 --timeout 2")
+        released.set()
+    (run,) = results["runs"]
+    assert (code, run["completed"], run["failed"], run["output_tokens"]) == (1, 2, 3, 6)
+    assert run["errors"] == {
+        "HTTP 429: <script>busy</script>": 1,
+        "the server closed the connection": 1,
+        "no whole reply within 2 s": 1,
+    }
+    assert "1 failed with: HTTP 429" in capsys.readouterr().out
+    page = Path("tsvllm-bench.html").read_text()
+    assert "&lt;script&gt;busy" in page
+    assert "<svg" in page
+    assert not re.search(r'<script|<link|src=|href="[^#]|url\([^#]', page)
+
+
+def test_rounds_alternate_with_the_same_prompts_for_both_and_new_ones_each_time():
+    order = []
+    with FakeOpenAI(order=order) as ours, FakeOpenAI(order=order) as peer:
+        _, results = bench(ours, f"--against {peer.url} --clients 1 --requests 1 --warmup 1")
+    a, b = ours.url, peer.url
+    assert order[2:] == [a, b, b, a, a, b]
+    prompts = [request["prompt"] for request in ours.requests]
+    assert prompts == [request["prompt"] for request in peer.requests]
+    assert len(set(prompts)) == 4
+    assert len(results["ratios"][0]["tokens_per_s"]) == 3
+
+
+def test_several_whole_loads_run_in_one_command():
+    with FakeOpenAI() as server:
+        assert main(f"bench --url {server.url} --load 2,5,1 --load 1,9,4,3,chat".split()) == 0
+    runs = json.loads(Path("tsvllm-bench.json").read_text())["runs"]
+    assert [(run["load"], run["output_tokens"]) for run in runs] == [
+        ("2 clients, completions, 5 in, 1 out", 16),
+        ("1 client, chat, 9 in, 4 out", 12),
+    ]
+
+
+def test_the_seed_decides_the_prompts():
+    with FakeOpenAI() as server:
+        for seed in (1, 1, 2):
+            bench(server, f"--clients 1 --requests 1 --warmup 0 --seed {seed}")
+    first, again, other = (request["prompt"] for request in server.requests)
+    assert first == again != other
+
+
+def test_a_repeated_line_of_the_users_file_cannot_hit_the_prefix_cache():
+    Path("p.jsonl").write_text('{"prompt": "a", "max_tokens": 2}\n{"prompt": "b"}\n')
+    with FakeOpenAI() as server:
+        bench(server, "--prompts p.jsonl --clients 1 --requests 4 --warmup 2")
+    assert [(x["prompt"], x["max_tokens"]) for x in server.requests] == [("a", 2), ("b", 3)] * 3
+    salts = [request["cache_salt"] for request in server.requests]
+    assert salts[0::2] == salts[1::2]
+    assert len(set(salts)) == 3
+
+
+def test_cached_random_prompts_and_a_busy_client_are_warned_of():
+    with FakeOpenAI(
+        lambda handler, *_: handler.stream(token(), usage(1, cached=5), DONE)
+    ) as server:
+        _, results = bench(server, "--clients 1 --requests 2 --input-len 7")
+    assert 0 < results["runs"][0]["client_cpu"] <= 1.01
+    for busy, warned in ((0.2, False), (0.95, True)):
+        results["runs"][0]["client_cpu"] = busy
+        warnings = " ".join(bench_page(results).warnings)
+        assert "another --seed" in warnings
+        assert ("may be the limit" in warnings) == warned
+
+
+def test_the_key_is_sent_and_never_saved(capsys):
+    with FakeOpenAI(key="sk-secret") as server:
+        assert main(["bench", "--url", server.url]) == 1
+        assert "--api-key" in capsys.readouterr().err
+        assert bench(server, "--clients 1 --requests 1 --api-key sk-secret")[0] == 0
+    assert not any("sk-secret" in file.read_text() for file in Path().iterdir())
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_keeps_what_it_had(how):
+    second_load, released = threading.Event(), threading.Event()
+
+    def behave(handler, body, number):
+        if number <= 2:
+            handler.answer(body)
+        else:
+            second_load.set()
+            released.wait(60)
+
+    with FakeOpenAI(behave) as server:
+        options = ["--url", server.url, "--clients", "1,2", "--requests", "2", "--warmup", "0"]
+        with subprocess.Popen([sys.executable, "-m", "tsvllm", "bench", *options]) as process:
+            assert second_load.wait(60)
+            process.send_signal(how)
+            assert process.wait(30) != 0
+        released.set()
+    results = json.loads(Path("tsvllm-bench.json").read_text())
+    assert ([run["clients"] for run in results["runs"]], results["complete"]) == ([1], False)
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatch, request):
+    # A shell starts a background job, as the tests may be, with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    feed = EventReader.feed
+
+    def signal_once(*arguments):
+        monkeypatch.setattr(EventReader, "feed", feed)
+        signal.raise_signal(how)
+        feed(*arguments)
+
+    monkeypatch.setattr(EventReader, "feed", signal_once)
+    with FakeOpenAI() as server:
+        assert main(["bench", "--url", server.url, "--clients", "1", "--requests", "50"]) == 130
+    assert len(server.requests) < 50
+
+
+@pytest.mark.parametrize(
+    ("command", "problem"),
+    [
+        ("bench", "name a CONFIG"),
+        ("bench --url localhost:80", "not a URL"),
+        ("bench --url URL --against vllm", "needs a CONFIG"),
+        ("bench c.yaml --against triton", "--against takes"),
+        ("bench --url URL --sweep max_num_seqs=1,2", "cannot be restarted"),
+        ("bench c.yaml --sweep max_num_seqs", "OPTION=VALUE"),
+        ("bench c.yaml --sweep port=1,2", "HTTP server"),
+        ("bench c.yaml --load 1,2,3 --clients 4", "--clients does not go with --load"),
+        ("bench c.yaml --clients 8 --requests 4", "cannot keep 8 clients busy"),
+        ("bench c.yaml --kv-cache --against vllm", "does not go with --kv-cache"),
+        ("bench c.yaml --report c.yaml/inside", "cannot write"),
+        ("bench --url URL --model-name other", "serves fake, not 'other'"),
+        ("tune c.yaml --ttft-p95 1 --tpot-p95 1 --output ./c.yaml", "add --overwrite"),
+        ("tune c.yaml --ttft-p95 1 --tpot-p95 1 --rate 3", "finds the load itself"),
+        ("tune c.yaml --ttft-p95 1 --tpot-p95 1 --report future", "format_version 2"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_starts(command, problem, capsys):
+    Path("c.yaml").write_text("handler:\n  model_path: m\n")
+    Path("future.json").write_text('{"format_version": 2}')
+    with FakeOpenAI() as server:
+        assert main(command.replace("URL", server.url).split()) == 2
+    assert problem in capsys.readouterr().err
