@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -87,12 +88,12 @@ def test_every_kind_of_failure_is_counted_and_named(capsys):
 def test_rounds_alternate_with_the_same_prompts_for_both_and_new_ones_each_time():
     order = []
     with FakeOpenAI(order=order) as ours, FakeOpenAI(order=order) as peer:
-        _, results = bench(ours, f"--against {peer.url} --clients 1 --requests 1 --warmup 1")
+        _, results = bench(ours, f"--against {peer.url} --clients 1 --requests 3 --warmup 1")
     a, b = ours.url, peer.url
-    assert order[2:] == [a, b, b, a, a, b]
+    assert order[2::3] == [a, b, b, a, a, b]
     prompts = [request["prompt"] for request in ours.requests]
     assert prompts == [request["prompt"] for request in peer.requests]
-    assert len(set(prompts)) == 4
+    assert len(set(prompts)) == 10
     assert len(results["ratios"][0]["tokens_per_s"]) == 3
 
 
@@ -106,11 +107,71 @@ def test_several_whole_loads_run_in_one_command():
     ]
 
 
+def test_a_round_is_three_waves_at_least():
+    with FakeOpenAI() as server:
+        _, results = bench(server, "--clients 4 --requests 4")
+    assert results["runs"][0]["completed"] == 12
+
+
+def test_each_agent_resends_its_own_conversation_after_a_warm_up_on_every_server():
+    options = "--endpoint agent --clients 3 --input-len 100 --requests 9 --rounds 2 --warmup 0"
+    order = []
+    with FakeOpenAI(order=order) as ours, FakeOpenAI(order=order) as peer:
+        _, results = bench(ours, f"{options} --tools 2 --against {peer.url}")
+    assert order[:6] == [peer.url] * 3 + [ours.url] * 3
+    conversations = []
+    for server in (ours, peer):
+        by_agent = {}
+        for request in server.requests:
+            assert (len(request["tools"]), request["path"]) == (2, "/v1/chat/completions")
+            by_agent.setdefault(request["messages"][0]["content"], []).append(request["messages"])
+        assert [len(turns) for turns in by_agent.values()] == [1 + 2 * 3] * 3
+        for turns in by_agent.values():
+            assert sum(len(message["content"].split()) for message in turns[0][:-1]) == 100
+            assert all(later[:-2] == earlier for earlier, later in pairwise(turns))
+        conversations.append(by_agent)
+    assert conversations[0] == conversations[1]
+    assert "KV cache too small" in " ".join(bench_page(results).warnings)
+
+
+def test_a_peer_that_refuses_a_load_or_hangs_does_not_stop_the_others(capsys):
+    released = threading.Event()
+
+    def refuse_chat(handler, body, _):
+        return handler.reply(400, {"error": "no"}) if "messages" in body else handler.answer(body)
+
+    with (
+        FakeOpenAI() as ours,
+        FakeOpenAI(refuse_chat) as picky,
+        FakeOpenAI(lambda *_: released.wait(30)) as hung,
+    ):
+        peers = f"--against {picky.url} --against {hung.url} --timeout 2 --warmup 1"
+        code, results = bench(ours, f"{peers} --clients 1 --endpoint chat,completions --rounds 1")
+        released.set()
+    assert (code, results["complete"], len(hung.requests)) == (1, True, 1)
+    assert {entry["server"] for entry in results["servers"]} == {picky.url, hung.url}
+    (best,) = results["ratios_to_best"]
+    assert ("completions" in best["load"], best["peers"]["tokens_per_s"]) == (True, picky.url)
+    assert "HTTP 400: no" in capsys.readouterr().out
+
+
+def test_the_report_names_the_model_and_its_terms_and_needs_no_matplotlib(monkeypatch):
+    with FakeOpenAI() as server:
+        bench(server, "--clients 1,2")
+        page = Path("tsvllm-bench.html").read_text()
+        for words in ("bench: fake<", "The most was", ">2 clients</text>", "TTFT is the time"):
+            assert words in page
+        monkeypatch.setitem(sys.modules, "matplotlib", None)
+        assert bench(server, "--clients 1,2")[0] == 0
+    page = Path("tsvllm-bench.html").read_text()
+    assert ("<svg" in page, "<table" in page, "no charts" in page) == (False, True, True)
+
+
 def test_the_seed_decides_the_prompts():
     with FakeOpenAI() as server:
         for seed in (1, 1, 2):
             bench(server, f"--clients 1 --requests 1 --warmup 0 --seed {seed}")
-    first, again, other = (request["prompt"] for request in server.requests)
+    first, again, other = (request["prompt"] for request in server.requests[::3])
     assert first == again != other
 
 
@@ -150,14 +211,14 @@ def test_a_stopped_run_keeps_what_it_had(how):
     second_load, released = threading.Event(), threading.Event()
 
     def behave(handler, body, number):
-        if number <= 2:
+        if number <= 6:
             handler.answer(body)
         else:
             second_load.set()
             released.wait(60)
 
     with FakeOpenAI(behave) as server:
-        options = ["--url", server.url, "--clients", "1,2", "--requests", "2", "--warmup", "0"]
+        options = ["--url", server.url, "--clients", "1,2", "--requests", "6", "--warmup", "0"]
         with subprocess.Popen([sys.executable, "-m", "tsvllm", "bench", *options]) as process:
             assert second_load.wait(60)
             process.send_signal(how)
@@ -197,6 +258,7 @@ def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatc
         ("bench c.yaml --sweep port=1,2", "HTTP server"),
         ("bench c.yaml --load 1,2,3 --clients 4", "--clients does not go with --load"),
         ("bench c.yaml --clients 8 --requests 4", "cannot keep 8 clients busy"),
+        ("bench c.yaml --endpoint agent --rate 2", "--rate does not go with an agent load"),
         ("bench c.yaml --kv-cache --against vllm", "does not go with --kv-cache"),
         ("bench c.yaml --report c.yaml/inside", "cannot write"),
         ("bench --url URL --model-name other", "serves fake, not 'other'"),

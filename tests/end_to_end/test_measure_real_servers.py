@@ -32,23 +32,33 @@ def measure(tmp_path):
 
 def test_our_server_vllm_and_the_bare_engine_get_the_same_work(measure, tiny, tiny_model, tmp_path):
     write_config(tmp_path / "c.yaml", tiny_model)
-    peers = "--against vllm --against engine --rounds 2"
-    loads = "--load 4,40,8,12 --endpoint completions,chat"
-    results, shown = measure(f"bench c.yaml --url {tiny.url} {peers} {loads}")
-    assert len(results["runs"]) == 3 * 2 * 2
-    assert {(run["completed"], run["output_tokens"]) for run in results["runs"]} == {(12, 96)}
-    plain, chat = (
-        {run["input_tokens"] for run in results["runs"] if run["endpoint"] == route}
-        for route in ("completions", "chat")
+    peers = "--against vllm --against vllm-multi --against engine --rounds 2"
+    # These servers have no tool parser, and so take tools only if told to call none.
+    loads = (
+        '--load 4,300,8,12 --endpoint completions,chat,agent --extra-body {"tool_choice":"none"}'
     )
-    assert plain == {12 * 40}
-    assert len(chat) == 1
-    assert [len(entry["tokens_per_s"]) for entry in results["ratios"]] == [2] * 4
-    parts = {run["server"]: run["memory_mb"].keys() for run in results["runs"]}
+    results, shown = measure(f"bench c.yaml --url {tiny.url} {peers} {loads}")
+    runs = results["runs"]
+    assert len(runs) == 4 * 3 * 2
+    assert {(run["completed"], run["output_tokens"]) for run in runs} == {(12, 96)}
+    plain, chat, agent = (
+        {run["input_tokens"] for run in runs if run["endpoint"] == route}
+        for route in ("completions", "chat", "agent")
+    )
+    assert plain == {12 * 300}
+    assert (len(chat), len(agent)) == (1, 2)  # the conversations grow from round to round
+    assert all(run["cached_tokens"] >= 12 * 300 for run in runs if run["endpoint"] == "agent")
+    assert [len(entry["tokens_per_s"]) for entry in results["ratios"]] == [2] * 9
+    assert len(results["ratios_to_best"]) == 3
+    parts = {run["server"]: run["memory_mb"].keys() for run in runs}
     assert parts[tiny.url] >= {"java", "worker", "engine"}
     assert parts["vllm"] >= {"front end", "engine"} <= parts["engine"]
-    assert all("queue_mean_ms" in run for run in results["runs"] if run["server"] != "engine")
-    assert "Ours divided by the peer's" in shown
+    assert parts["vllm-multi"] >= {"launcher", "front end", "engine"}
+    for run in runs:
+        around = [us for part, us in run["cpu_us_per_request"].items() if part != "engine"]
+        assert run["front_end_us_per_request"] == pytest.approx(sum(around))
+    assert all("queue_mean_ms" in run for run in runs if run["server"] in (tiny.url, "vllm"))
+    assert "times that of the best peer" in shown
 
 
 def test_the_prefix_cache_is_hit_only_where_it_is_on(measure, tiny, tiny_model, tmp_path):

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import pytest
 
-from tsvllm.measure.bench.rounds import ratios
+from tsvllm.measure.bench.ratios import ratios, ratios_to_best
 from tsvllm.measure.load.driver import arrival_times, drive
 from tsvllm.measure.load.sample import Sample
 from tsvllm.measure.load.stats import PERCENTILES, summarize
@@ -60,6 +60,18 @@ def test_ratios_pair_rounds_and_leave_out_one_with_failures():
     runs = [run("us", 1, 30), run("peer", 1, 10), run("peer", 2, 40), run("us", 2, 20)]
     (found,) = ratios([*runs, run("us", 3, 90), run("peer", 3, 1, failed=1)], "us")
     assert (found["peer"], found["tokens_per_s"], found["tpot_p50_ms"]) == ("peer", [3, 0.5], [])
+
+
+def test_the_best_peer_is_chosen_for_each_figure_and_is_never_the_bare_engine():
+    figures = {"vllm": ([2, 2.2], [0.9]), "rust": ([0.8, 0.9], [0.5]), "engine": ([0.1], [9])}
+    (best,) = ratios_to_best(
+        [
+            {"setting": "", "load": "a", "peer": peer, "tokens_per_s": speed, "ttft_p50_ms": wait}
+            for peer, (speed, wait) in figures.items()
+        ]
+    )
+    assert best["peers"] == {"tokens_per_s": "rust", "ttft_p50_ms": "vllm"}
+    assert (best["tokens_per_s"], best["ttft_p50_ms"]) == ([0.8, 0.9], [0.9])
 
 
 def test_arrivals_are_seeded_and_keep_the_rate():

@@ -40,7 +40,10 @@ class BareEngine:
         tokenizer = self._engine.get_tokenizer()
         if "messages" in body:
             text = tokenizer.apply_chat_template(
-                body["messages"], tokenize=False, add_generation_prompt=True
+                body["messages"],
+                tools=body.get("tools"),
+                tokenize=False,
+                add_generation_prompt=True,
             )
             tokens = tokenizer.encode(text, add_special_tokens=False)
         else:

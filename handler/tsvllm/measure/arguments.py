@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,12 +14,15 @@ from tsvllm.config import Config, load_target
 from tsvllm.config.document import plain_key
 from tsvllm.config.options import parse_options
 from tsvllm.errors import ConfigError
+from tsvllm.measure import progress
 from tsvllm.measure.load.api import Access
 from tsvllm.measure.load.prompt_file import read_prompts
-from tsvllm.measure.load.workload import Load, Workload, default_requests
+from tsvllm.measure.load.workload import AGENT, Load, Workload, default_requests
 
 Value = TypeVar("Value")
 INPUT_LEN, OUTPUT_LEN, CLIENTS = 256, 128, 16
+_LEAST_WAVES = 3  # with fewer, a round is mostly its own start and end
+_ENDPOINTS = ("completions", "chat", AGENT)
 LOAD_FORM = "CLIENTS,IN,OUT[,REQUESTS][,ENDPOINT]"
 
 
@@ -43,7 +47,7 @@ def listed(parse: Callable[[str], Value]) -> Callable[[str], list[Value]]:
 count = _checked(int, lambda n: n > 0, "a whole number above 0")
 count_or_zero = _checked(int, lambda n: n >= 0, "a whole number")
 positive = _checked(float, lambda n: 0 < n < math.inf, "a number above 0")
-endpoint = _checked(str, lambda name: name in ("completions", "chat"), "completions or chat")
+endpoint = _checked(str, lambda name: name in _ENDPOINTS, "completions, chat or agent")
 json_object = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
 
 
@@ -63,14 +67,20 @@ def add_workload_options(parser: argparse.ArgumentParser, clients_help: str) -> 
     add("--input-len", type=count, metavar="N", help=f"tokens in a random prompt ({INPUT_LEN})")
     add("--output-len", type=count, metavar="N", help=f"tokens in a reply ({OUTPUT_LEN})")
     add("--prompts", type=Path, metavar="FILE", help="JSON Lines, in place of random prompts")
-    add("--endpoint", type=listed(endpoint), metavar="NAME", help="completions (default) or chat")
+    add(
+        "--endpoint",
+        type=listed(endpoint),
+        metavar="NAME",
+        help="completions (default), chat or agent",
+    )
     add("--requests", type=count, metavar="N", help="in each run (4 a client, at least 16)")
     add("--warmup", type=count_or_zero, metavar="N", help="requests not measured (one a client)")
     add("--seed", type=int, default=0, help="of the prompts and arrival times (0)")
     add("--extra-body", type=json_object, default={}, metavar="JSON", help="added to each request")
     add("--model-name", metavar="NAME", help="the served name or adapter to ask for (the first)")
     add("--timeout", type=positive, default=600, metavar="S", help="for one request (600)")
-    add("--api-key", default=os.environ.get("VLLM_API_KEY"), metavar="KEY", help="or VLLM_API_KEY")
+    first_key = os.environ.get("VLLM_API_KEY", "").split(",")[0].strip()
+    add("--api-key", default=first_key or None, metavar="KEY", help="or the first in VLLM_API_KEY")
     return add
 
 
@@ -119,6 +129,20 @@ def endpoints_of(args: argparse.Namespace, workload: Workload) -> list[str]:
 
 
 def loads_of(args: argparse.Namespace, workload: Workload) -> list[Load]:
+    loads = []
+    for asked in _asked_loads(args, workload):
+        load = asked
+        if load.endpoint == AGENT:
+            refuse(args, "an agent load", "rate", "prompts")
+            load = replace(load, tools=args.tools)
+        if not load.rate and load.requests < (least := _LEAST_WAVES * (load.clients or 1)):
+            progress.say(f"{load.label}: a round is three waves at least, so {least} requests")
+            load = replace(load, requests=least)
+        loads.append(load)
+    return loads
+
+
+def _asked_loads(args: argparse.Namespace, workload: Workload) -> list[Load]:
     routes = endpoints_of(args, workload)
     if not args.load:
         levels = product(

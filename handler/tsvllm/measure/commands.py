@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.measure import arguments
-from tsvllm.measure.arguments import LOAD_FORM, count, listed, positive, whole_load
+from tsvllm.measure.arguments import LOAD_FORM, count, count_or_zero, listed, positive, whole_load
 
 _MORE = "Any other option is an option of `vllm serve`, and goes on top of the config."
 _CONFIG = "a YAML file, model folder or model id"
@@ -35,12 +35,14 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", nargs="?", metavar="CONFIG", help=f"{_CONFIG} to start")
     add("--url", help="measure this running server; CONFIG then serves only for the peers")
-    add_many("--against", "PEER", "vllm, vllm-rust, engine or a URL")
+    add_many("--against", "PEER", "vllm, vllm-multi, vllm-rust, engine or a URL")
     add_many("--sweep", "OPTION=A,B", "restart for each value")
     add("--kv-cache", action="store_true", help="show what the KV cache and the prefix cache buy")
     add("--rounds", type=count, metavar="N", help="of each load (1; 3 with --against, --kv-cache)")
+    add("--start-timeout", type=positive, metavar="S", help="for each server to be ready (1800)")
     add = arguments.add_workload_options(parser, "requests at a time; a load for each (16)")
     add("--rate", type=listed(positive), metavar="R,...", help="arrivals a second; a load for each")
+    add("--tools", type=count_or_zero, default=8, metavar="N", help="that an agent defines (8)")
     add_many("--load", LOAD_FORM, "a whole load", type=whole_load)
 
 

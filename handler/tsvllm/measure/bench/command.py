@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     results = new_results("bench", config, workload)
     with (
         files.reporting(results, bench_page) as save,
-        Launcher(arguments.access_of(args)) as launcher,
+        Launcher(arguments.access_of(args), args.start_timeout) as launcher,
     ):
         return 0 if Bench(plan, workload, launcher, results, save).run() else 1
 
@@ -58,7 +58,7 @@ def _kv_cache(
     results = new_results("kv-cache", config, workload)
     with (
         files.reporting(results, kv_cache_page) as save,
-        Launcher(arguments.access_of(args)) as launcher,
+        Launcher(arguments.access_of(args), args.start_timeout) as launcher,
     ):
         study = KvCache(lengths, args.rounds or _ROUNDS, workload, results, save)
         return 0 if study.run(config, args.url, launcher) else 1

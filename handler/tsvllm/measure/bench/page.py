@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
+from tsvllm.measure.bench.ratios import ratios_to_best
 from tsvllm.measure.load.stats import PERCENTILES, Figures, grouped, middle
+from tsvllm.measure.load.workload import AGENT
 from tsvllm.measure.report.page import Chart, Page, Table, cell, curve, new_page
 from tsvllm.measure.report.results import Results
 
 BUSY_CLIENT = 0.7  # of one core; above this, replies wait for the client to read them
-_REPEATED_PROMPTS = 0.9
+_NEARLY_ALL = 0.9
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2EL"}
 _RATIOS = {
     "tokens_per_s": "tokens/s",
@@ -18,6 +20,7 @@ _RATIOS = {
     "ttft_p50_ms": "TTFT p50",
     "ttft_p95_ms": "TTFT p95",
     "tpot_p50_ms": "TPOT p50",
+    "front_end_us_per_request": "front-end CPU",
 }
 
 
@@ -43,6 +46,20 @@ Groups = dict[tuple[str, str], list[Figures]]
 
 
 def _verdict(results: Results, groups: Groups) -> str:
+    def span(entries: list[Figures]) -> str:
+        found = sorted(median(entry["tokens_per_s"]) for entry in entries)
+        return " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (found[0], found[-1])))
+
+    if best := ratios_to_best(results["ratios"]):
+        peers = dict.fromkeys(entry["peers"]["tokens_per_s"] for entry in best)
+        default = [entry for entry in results["ratios"] if entry["peer"] == "vllm"]
+        also = (
+            f", and {span(default)} times that of vllm" if default and [*peers] != ["vllm"] else ""
+        )
+        return (
+            f"Our throughput was {span(best)} times that of the best peer on each load "
+            f"({', '.join(peers)}){also}."
+        )
     speeds = {names: middle(runs, "tokens_per_s") or 0.0 for names, runs in groups.items()}
     if not any(speeds.values()):
         return "No request was answered."
@@ -88,14 +105,16 @@ def _ratios(results: Results) -> Table:
             return f"{values[0]:.2f}" if values else None
         return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
-    rows = [
-        [
-            entry["load"],
-            f"{entry['peer']} {entry['setting']}".strip(),
-            *(spread(entry[key]) for key in _RATIOS),
-        ]
-        for entry in results["ratios"]
-    ]
+    def row(entry: Figures, peer: str) -> list[str | None]:
+        cells = {key: spread(entry.get(key, ())) for key in _RATIOS}
+        cells |= {key: f"{cells[key]} {name}" for key, name in entry.get("peers", {}).items()}
+        return [entry["load"], f"{peer} {entry['setting']}".strip(), *cells.values()]
+
+    rows = []
+    for group in grouped(results["ratios"], "setting", "load").values():
+        if sum(entry["peer"] != "engine" for entry in group) > 1:
+            rows += [row(best, "the best") for best in ratios_to_best(group)]
+        rows += [row(entry, entry["peer"]) for entry in group]
     title = "Ours divided by the peer's: median of the rounds (lowest-highest)"
     return Table(title, ["load", "peer", *_RATIOS.values()], rows)
 
@@ -108,12 +127,25 @@ def _cost(groups: Groups, note: str) -> Table:
         return [float(sum(parts.values())), listed]
 
     rows = [
-        [*names, *by_part(runs, "cpu_us_per_token"), *by_part(runs, "memory_mb")]
+        [
+            *names,
+            middle(runs, "front_end_us_per_request"),
+            *by_part(runs, "cpu_us_per_token"),
+            *by_part(runs, "memory_mb"),
+        ]
         for names, runs in groups.items()
         if any("memory_mb" in run for run in runs)
     ]
-    header = ["load", "server", "CPU", "by process", "memory", "by process"]
-    return Table(f"CPU in microseconds an output token, and memory in MB (PSS{note})", header, rows)
+    header = [
+        "load",
+        "server",
+        "front end, a request",
+        "all, a token",
+        "by process",
+        "memory",
+        "by process",
+    ]
+    return Table(f"CPU in microseconds, and memory in MB (PSS{note})", header, rows)
 
 
 def _startup(results: Results) -> Table:
@@ -164,7 +196,15 @@ def _warnings(results: Results, groups: Groups) -> list[str]:
             notes.append(f"the client used {busy:.0%} of a core, so it may be the limit")
         if preemptions := sum(run.get("preemptions", 0) for run in runs):
             notes.append(f"the KV cache was full: {preemptions} preemptions")
-        if runs[0]["input_len"] and any(_mostly_cached(run) for run in runs):
+        if runs[0]["endpoint"] == AGENT:
+            if any(
+                run["cached_tokens"] < _NEARLY_ALL * run["input_len"] * run["completed"]
+                for run in runs
+            ):
+                notes.append(
+                    "the conversations were not reported cached; is the KV cache too small?"
+                )
+        elif runs[0]["input_len"] and any(_mostly_cached(run) for run in runs):
             notes.append("the server had seen these prompts and cached them; use another --seed")
         found += [f"{who} ({load}): {note}" for note in notes]
     return found
@@ -173,7 +213,4 @@ def _warnings(results: Results, groups: Groups) -> list[str]:
 def _mostly_cached(run: Figures) -> bool:
     """A chat template's own tokens are cached in any run, so only the random ones count."""
     uncached = run["input_tokens"] - run["cached_tokens"]
-    return (
-        run["cached_tokens"] > 0
-        and uncached < _REPEATED_PROMPTS * run["input_len"] * run["completed"]
-    )
+    return run["cached_tokens"] > 0 and uncached < _NEARLY_ALL * run["input_len"] * run["completed"]

@@ -1,22 +1,22 @@
 """Applies each load to each server, in rounds, for each engine setting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from tsvllm.config import Config
 from tsvllm.engine import vllm_args
 from tsvllm.measure import progress
-from tsvllm.measure.load.stats import Figures, grouped
-from tsvllm.measure.load.workload import Load, Workload
+from tsvllm.measure.bench.ratios import ratios, ratios_to_best
+from tsvllm.measure.load.agents import Agents
+from tsvllm.measure.load.client import TIMED_OUT
+from tsvllm.measure.load.stats import Figures
+from tsvllm.measure.load.workload import AGENT, Body, Load, Workload
 from tsvllm.measure.report.page import cell
 from tsvllm.measure.report.results import Results
 from tsvllm.measure.servers.child import ChildFailed
 from tsvllm.measure.servers.launch import OURS, PEERS, Launcher, sharing_device
 from tsvllm.measure.servers.targets import Server, Target
-
-# What is compared with each peer, as ours divided by theirs.
-COMPARED = ("tokens_per_s", "requests_per_s", "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms")
 
 
 @dataclass(frozen=True)
@@ -47,21 +47,8 @@ def running_server(url: str, launcher: Launcher) -> Server:
     return server
 
 
-def ratios(runs: Sequence[Figures], ours: str) -> list[Figures]:
-    """Ours over each peer's, round by round. A round with a failed request gives no ratio."""
-    found = []
-    for (setting, load), group in grouped(runs, "setting", "load").items():
-        by_server = grouped((run for run in group if not run["failed"]), "server")
-        mine = {run["round"]: run for run in by_server.pop((ours,), [])}
-        for (peer,), theirs in by_server.items():
-            pairs = [(mine[run["round"]], run) for run in theirs if run["round"] in mine]
-            if pairs:
-                rounds = {
-                    key: [a[key] / b[key] for a, b in pairs if a[key] and b[key]]
-                    for key in COMPARED
-                }
-                found.append({"setting": setting, "load": load, "peer": peer} | rounds)
-    return found
+class _Refused(Exception):
+    """A peer answered no request of a load. It may still serve the next."""
 
 
 class Bench:
@@ -78,7 +65,7 @@ class Bench:
         self._launcher = launcher
         self._results = results
         self._save = save
-        results.update(servers=[], runs=[], ratios=[])
+        results.update(servers=[], runs=[], ratios=[], ratios_to_best=[])
 
     def run(self) -> bool:
         """Whether every server started and every request was answered."""
@@ -125,33 +112,47 @@ class Bench:
         self._results["model"] = targets[0].model
         workload = self._workload.fitted_to(targets[0].count_tokens)
         for load in self._plan.loads:
-            if warmup := load.warmup(self._plan.warmup):
-                self._round(targets, workload, setting, warmup, 0)
-            for number in range(1, self._plan.rounds + 1):
-                self._round(targets, workload, setting, load, number)
+            taking_part = list(targets)
+            for number, each, bodies in self._rounds(workload, load):
+                # Who goes first changes, so that drift favours no one.
+                first = (number - 1) % max(1, len(taking_part))
+                for target in taking_part[first:] + taking_part[:first]:
+                    try:
+                        self._turn(target, setting, each, bodies, number)
+                    except (ChildFailed, _Refused) as error:
+                        self._note_failure(target, setting, f"{load.label}: {error}")
+                        taking_part.remove(target)
+                        if isinstance(error, ChildFailed):
+                            targets.remove(target)
 
-    def _round(
-        self, targets: list[Target], workload: Workload, setting: str, load: Load, number: int
-    ) -> None:
-        """Round 0 is the warm-up. A server that has died is taken out of `targets`."""
-        bodies = workload.bodies(load, f"round {number}")
-        # Who goes first changes, so that drift favours no one.
-        first = (number - 1) % max(1, len(targets))
-        for target in targets[first:] + targets[:first]:
-            try:
-                if number:
-                    self._record(target, setting, load, number, target.measure(load, bodies))
+    def _rounds(self, workload: Workload, load: Load) -> Iterator[tuple[int, Load, list[Body]]]:
+        """Round 0 is the warm-up."""
+        agents = Agents(workload, load) if load.endpoint == AGENT else None
+        for number in range(self._plan.rounds + 1):
+            if each := load if number else load.warmup(self._plan.warmup):
+                if agents:
+                    yield number, each, agents.next_bodies(each.requests)
                 else:
-                    target.apply(load, bodies)
-                if target.child:
-                    target.child.check()
-            except ChildFailed as error:
-                progress.say(f"{target.name} died: {error}")
-                self._launcher.keep_logs = True
-                targets.remove(target)
-                for server in self._results["servers"]:
-                    if (server["server"], server["setting"]) == (target.name, setting):
-                        server["error"] = str(error)
+                    yield number, each, workload.bodies(each, f"round {number}")
+
+    def _turn(
+        self, target: Target, setting: str, load: Load, bodies: list[Body], number: int
+    ) -> None:
+        """Raises ChildFailed if the server has died or hangs, so that it costs no more time."""
+        figures = target.measure(load, bodies) if number else target.apply(load, bodies)
+        if number:
+            self._record(target, setting, load, number, figures)
+        if target.child:
+            target.child.check()
+        if not figures["completed"] and target.name != self._plan.servers[0]:
+            error = next(iter(figures["errors"]))
+            raise (ChildFailed if error.startswith(TIMED_OUT) else _Refused)(error)
+
+    def _note_failure(self, target: Target, setting: str, error: str) -> None:
+        progress.say(f"{target.name} failed: {error}")
+        self._launcher.keep_logs = True
+        self._results["servers"].append({"server": target.name, "setting": setting, "error": error})
+        self._save()
 
     def _record(
         self, target: Target, setting: str, load: Load, number: int, figures: Figures
@@ -160,4 +161,5 @@ class Bench:
         run = {"server": target.name, "setting": setting, "load": load.label, "round": number}
         self._results["runs"].append(run | {"shape": load.shape} | asdict(load) | figures)
         self._results["ratios"] = ratios(self._results["runs"], self._plan.servers[0])
+        self._results["ratios_to_best"] = ratios_to_best(self._results["ratios"])
         self._save()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import resource
 import ssl
 from contextlib import suppress
 from time import perf_counter
@@ -14,6 +15,7 @@ from tsvllm.measure.load.sample import EventReader, Sample, error_message
 
 # uvicorn closes a connection after 5 idle seconds; a request must not race with that.
 _MAX_IDLE_S = 4.0
+TIMED_OUT = "no whole reply"
 _MAX_ERROR_BYTES = 64 * 1024
 _CONNECT_BATCH = 64  # stays within a small listen backlog
 
@@ -37,7 +39,7 @@ class _Connection(asyncio.Protocol):
         self._events = EventReader(sample)
         self._error_body = b""
         finished = self._finished = loop.create_future()
-        timer = loop.call_later(timeout_s, self._fail, f"no whole reply within {timeout_s:g} s")
+        timer = loop.call_later(timeout_s, self._fail, f"{TIMED_OUT} within {timeout_s:g} s")
         if self.open:
             self._transport.write(request)
         else:
@@ -110,6 +112,10 @@ class Client:
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in api.headers.items())
         self._idle: list[_Connection] = []
         self._all: list[_Connection] = []
+        # Each client is a socket, and the usual soft limit is 1,024 files.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     def encode(self, body: dict[str, Any]) -> bytes:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"

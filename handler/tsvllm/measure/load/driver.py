@@ -11,7 +11,7 @@ from typing import TypeVar
 from tsvllm.measure import progress
 from tsvllm.measure.load.sample import Sample
 from tsvllm.measure.load.stats import Figures, summarize
-from tsvllm.measure.load.workload import Load
+from tsvllm.measure.load.workload import AGENT, Load
 
 Request = TypeVar("Request")
 
@@ -30,8 +30,9 @@ async def drive(
     waiting = iter(requests)
     slots = asyncio.Semaphore(load.clients or len(requests))
 
-    async def client() -> None:
-        for request in waiting:
+    async def client(number: int) -> None:
+        # An agent sends its own conversation's turns, in order.
+        for request in requests[number :: load.clients] if load.endpoint == AGENT else waiting:
             samples.append(await send(request))
 
     async def arrival(request: Request) -> None:
@@ -69,7 +70,7 @@ async def drive(
                     await asyncio.sleep(delay)
                 tasks.append(asyncio.create_task(arrival(request)))
         else:
-            tasks = [asyncio.create_task(client()) for _ in range(load.clients or 1)]
+            tasks = [asyncio.create_task(client(n)) for n in range(load.clients or 1)]
         await asyncio.gather(*tasks)
         duration_s, cpu_s = time.perf_counter() - start, time.thread_time() - cpu_start
     finally:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 Body = dict[str, Any]
+AGENT = "agent"  # a load's endpoint: chat, in conversations that grow
 
 # Nearly every tokenizer spells each of these, after a space, with one token.
 _WORDS = """
@@ -39,11 +40,14 @@ class Load:
     rate: float | None = None
     endpoint: str = "completions"
     turn_away: bool = False  # an arrival at the cap is dropped, as `max_in_flight` drops it
+    # Left out of the repr, which seeds the prompts and is in the fingerprint of saved searches.
+    tools: int = field(default=0, repr=False)
 
     @property
     def shape(self) -> str:
         prompts = "file" if self.input_len is None else f"{self.input_len} in"
-        return f"{self.endpoint}, {prompts}, {self.output_len} out"
+        tools = f", {counted(self.tools, 'tool')}" * (self.endpoint == AGENT)
+        return f"{self.endpoint}, {prompts}{tools}, {self.output_len} out"
 
     @property
     def label(self) -> str:
@@ -54,7 +58,9 @@ class Load:
 
     def warmup(self, requests: int | None) -> "Load | None":
         """What goes before this load: unless told otherwise, one request from each client."""
-        if requests is None:
+        if self.endpoint == AGENT:  # one wave fills the prefix cache, and the second uses it
+            requests = max(requests or 0, (2 if requests is None else 1) * (self.clients or 1))
+        elif requests is None:
             requests = min(max(2, self.clients or 0), self.requests)
         clients = self.clients or requests
         return replace(self, requests=requests, rate=None, clients=clients) if requests else None

@@ -1,6 +1,5 @@
 """Starts and stops the servers of a measurement, all from one config."""
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from tsvllm.config import Config, dump_config
 from tsvllm.engine import vllm_args
+from tsvllm.engine.releases import release
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import progress
 from tsvllm.measure.load.api import Access
@@ -20,9 +20,10 @@ from tsvllm.measure.servers.child import Child, free_ports
 from tsvllm.measure.servers.targets import EngineAlone, Server, Target
 
 OURS = "tsvllm"
-PEERS = ("vllm", "vllm-rust", "engine")
+PEERS = ("vllm", "vllm-multi", "vllm-rust", "engine")
 _DEVICE_SHARE = 0.9
 STARTUP_TIMEOUT_S = 1800
+_RUST_ACCESS_LOG = (0, 35)  # the first release on which turning it off was checked
 
 
 def sharing_device(config: Config, engines: int) -> Config:
@@ -38,29 +39,32 @@ def sharing_device(config: Config, engines: int) -> Config:
     return config.with_engine(gpu_memory_utilization=round((share or _DEVICE_SHARE) / engines, 3))
 
 
-def _vllm_serve(config: Config, rust: bool) -> list[str]:
-    words = vllm_args.command_line(config)
+def _vllm_serve(config: Config, peer: str) -> list[str]:
+    rust = peer == "vllm-rust"
     if rust:  # it refuses what it does not implement, and this default of ours is one such option
-        words = vllm_args.command_line(config.with_engine(allowed_media_domains=["*"]))
-    else:
+        config = config.with_engine(allowed_media_domains=["*"])
+    words = vllm_args.command_line(config)
+    if not rust or release() >= _RUST_ACCESS_LOG:
         words.append("--disable-uvicorn-access-log")
+    if peer == "vllm-multi":
+        words.append("--api-server-count=4")
     model = next(word for word in words if word.startswith("--model="))
     words.remove(model)
-    try:
-        metadata.version("vllm")
-    except metadata.PackageNotFoundError:
-        # The `vllm` command fails in a build of another name. This module is the same server.
-        module = "vllm.entrypoints.launchers.api_server.entry"
-        if not rust and importlib.util.find_spec(module):
-            return ["-m", module, model, *words]
-    return ["-m", "vllm.entrypoints.cli.main", "serve", model.removeprefix("--model="), *words]
+    has_command = any(metadata.distributions(name="vllm"))
+    module = "vllm.entrypoints.cli.main" if has_command else "tsvllm.engine.vllm_serve"
+    return ["-m", module, "serve", model.removeprefix("--model="), *words]
 
 
 class Launcher:
     """Holds the servers' configs, state and logs in a folder, which stays if anything failed."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(
+        self, access: Access, timeout_s: float | None = None, more_keys: Sequence[str] = ()
+    ) -> None:
+        """`timeout_s` is for each start. Our own server also takes `more_keys`."""
         self.access = access
+        self._timeout_s = timeout_s or STARTUP_TIMEOUT_S
+        self._more_keys = more_keys
         self.keep_logs = False
         self._folder: Path | None = None
         self._started = 0
@@ -80,7 +84,7 @@ class Launcher:
     def child(self, name: str, config: Config, module: str) -> Child:
         """Runs a module of ours that takes a config's path and talks through `pipe`."""
         place = self._place(name, config)
-        return self._spawn(["-m", module, f"{place}.yaml"], place, "front end", piped=True)
+        return self._spawn(name, ["-m", module, f"{place}.yaml"], place, piped=True)
 
     def _place(self, name: str, config: Config) -> Path:
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="tsvllm-measure-"))
@@ -89,12 +93,13 @@ class Launcher:
         place.with_suffix(".yaml").write_text(dump_config(config.with_full_paths()), "utf-8")
         return place
 
-    def _spawn(
-        self, arguments: list[str], place: Path, part: str, piped: bool = False, rust: bool = False
-    ) -> Child:
-        env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(rust)))
+    def _spawn(self, name: str, arguments: list[str], place: Path, piped: bool = False) -> Child:
+        env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(name == "vllm-rust")))
         if self.access.key:
-            env["VLLM_API_KEY"] = self.access.key
+            env["VLLM_API_KEY"] = ",".join(
+                [self.access.key, *(self._more_keys if name == OURS else ())]
+            )
+        part = "launcher" if name in (OURS, "vllm-multi", "vllm-rust") else "front end"
         return Child([sys.executable, *arguments], env, place.with_suffix(".log"), part, piped)
 
     def _begin(self, name: str, config: Config) -> Target:
@@ -104,18 +109,14 @@ class Launcher:
         place = self._place(name, config)
         port = free_ports(3, self._ports)
         address = ["--host", "127.0.0.1", "--port", str(port)]
-        if name == OURS:
-            serve = ["-m", "tsvllm", "serve", f"{place}.yaml", "--state-dir", str(place)]
-            child = self._spawn(serve + address, place, "launcher")
-        else:
-            rust = name == "vllm-rust"
-            part = "launcher" if rust else "front end"
-            child = self._spawn(_vllm_serve(config, rust) + address, place, part, rust=rust)
+        ours = ["-m", "tsvllm", "serve", f"{place}.yaml", "--state-dir", str(place)]
+        serve = ours if name == OURS else _vllm_serve(config, name)
+        child = self._spawn(name, serve + address, place)
         return Server(name, f"http://127.0.0.1:{port}", self.access, child)
 
     @contextmanager
     def running(
-        self, names: Sequence[str], config: Config, timeout_s: float = STARTUP_TIMEOUT_S
+        self, names: Sequence[str], config: Config, timeout_s: float | None = None
     ) -> Iterator[tuple[list[Target], dict[str, str]]]:
         """Gives the servers that started, and why each of the others did not."""
         # An engine sizes its cache from the free memory, which another's start would upset.
@@ -129,7 +130,9 @@ class Launcher:
                 for name in group:
                     progress.say(f"Starting {name}")
                     started.append(self._begin(name, config))
-                failures |= self._wait(started[len(started) - len(group) :], timeout_s)
+                failures |= self._wait(
+                    started[len(started) - len(group) :], timeout_s or self._timeout_s
+                )
             yield [target for target in started if target.name not in failures], failures
         finally:
             stop([target.child for target in started if target.child])

@@ -1,7 +1,6 @@
 """The things that a load can be applied to: an HTTP server, or the engine with no server."""
 
 import asyncio
-import resource
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -44,10 +43,14 @@ class Target(ABC):
         cpu = self.tree.cpu_seconds() if self.tree else {}
         figures = self.apply(load, bodies)
         if self.tree and figures["output_tokens"]:
-            figures["cpu_us_per_token"] = {
-                part: max(0, seconds - cpu.get(part, 0)) * 1e6 / figures["output_tokens"]
+            used_us = {
+                part: max(0, seconds - cpu.get(part, 0)) * 1e6
                 for part, seconds in self.tree.cpu_seconds().items()
             }
+            for unit, count in (("token", "output_tokens"), ("request", "completed")):
+                figures[f"cpu_us_per_{unit}"] = {k: v / figures[count] for k, v in used_us.items()}
+            front_end_us = sum(used_us.values()) - used_us.get("engine", 0)
+            figures["front_end_us_per_request"] = front_end_us / figures["completed"]
             figures["memory_mb"] = self.tree.memory_mb()
         added = {name: total - counted.get(name, 0) for name, total in self.counters().items()}
         if added.get("queued", 0) > 0:
@@ -99,10 +102,6 @@ class Server(Target):
             finally:
                 client.close()
 
-        # Each client is a socket, and the usual soft limit is 1,024 files.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         return run_interruptibly(run())
 
 

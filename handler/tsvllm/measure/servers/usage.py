@@ -39,7 +39,8 @@ class ProcessTree:
         return list(self._seen)
 
     def cpu_seconds(self) -> dict[str, float]:
-        return self._total(lambda process: sum(process.cpu_times()[:2]))
+        """A child that has ended counts for its parent."""
+        return self._total(lambda process: sum(process.cpu_times()[:4]))
 
     def memory_mb(self) -> dict[str, float]:
         return self._total(lambda process: _memory_bytes(process) / 1e6)

@@ -1,0 +1,44 @@
+"""Our figures divided by those of each peer, and of the best one."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from tsvllm.measure.load.stats import Figures, grouped
+
+THROUGHPUTS = ("tokens_per_s", "requests_per_s")
+COMPARED = (*THROUGHPUTS, "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "front_end_us_per_request")
+
+
+def ratios(runs: Sequence[Figures], ours: str) -> list[Figures]:
+    """Ours over each peer's, round by round. A round with a failed request gives no ratio."""
+    found = []
+    for (setting, load), group in grouped(runs, "setting", "load").items():
+        by_server = grouped((run for run in group if not run["failed"]), "server")
+        mine = {run["round"]: run for run in by_server.pop((ours,), [])}
+        for (peer,), theirs in by_server.items():
+            pairs = [(mine[run["round"]], run) for run in theirs if run["round"] in mine]
+            if pairs:
+                rounds = {
+                    key: [a[key] / b[key] for a, b in pairs if a.get(key) and b.get(key)]
+                    for key in COMPARED
+                }
+                found.append({"setting": setting, "load": load, "peer": peer} | rounds)
+    return found
+
+
+def ratios_to_best(each_peer: Sequence[Figures]) -> list[Figures]:
+    """For each load and figure, the ratios to the peer that we compare worst with.
+
+    The engine alone is left out, since nobody can serve with it.
+    """
+    found = []
+    servers = (entry for entry in each_peer if entry["peer"] != "engine")
+    for (setting, load), group in grouped(servers, "setting", "load").items():
+        row = {"setting": setting, "load": load, "peers": {}}
+        for key in COMPARED:
+            measured = sorted((x for x in group if x.get(key)), key=lambda x: median(x[key]))
+            if measured:
+                best = measured[0 if key in THROUGHPUTS else -1]
+                row[key], row["peers"][key] = best[key], best["peer"]
+        found.append(row)
+    return found
