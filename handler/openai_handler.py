@@ -8,4 +8,4 @@ except ImportError as error:
 
 
 class Handler(OpenAIHandler):
-    """Serves the model that the YAML names. Override `preprocess` or `postprocess` here."""
+    """Serves the model that the YAML names. Override the hooks that you need here."""

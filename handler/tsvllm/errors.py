@@ -40,6 +40,14 @@ class RequestError(TsvllmError):
         self.headers = dict(headers or {})
 
 
+class ModelError(RequestError):
+    """An error that vLLM has worded. Unless a hook catches it, the client gets `body` as it is."""
+
+    def __init__(self, body: bytes, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(body.decode(errors="replace"), status, headers=headers)
+        self.body = body
+
+
 def _error_type(status: int) -> str:
     if status in _ERROR_TYPES:
         return _ERROR_TYPES[status]
@@ -58,3 +66,7 @@ def openai_body(error: RequestError) -> dict[str, Any]:
             "code": error.status,
         }
     }
+
+
+def anthropic_body(error: RequestError) -> dict[str, Any]:
+    return {"type": "error", "error": {"type": _error_type(error.status), "message": str(error)}}

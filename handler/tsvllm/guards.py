@@ -4,6 +4,8 @@ import json
 from itertools import accumulate
 from typing import Any
 
+import msgspec
+
 from tsvllm.config import Limits
 from tsvllm.errors import RequestError
 
@@ -12,6 +14,8 @@ _STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 # Fields that hold one prompt or a list of them.
 _PROMPT_FIELDS = ["prompt", "prompt_embeds", "input", "texts", "inputs", "documents", "queries"]
 _PROMPT_FIELDS += ["items", "text_1", "text_2", "data_1", "data_2"]
+# Elsewhere the model's context bounds the text that is tokenized.
+_TOKENIZERS = ("/tokenize", "/v1/messages/count_tokens")
 
 
 class Refusal(RequestError):
@@ -37,9 +41,16 @@ def parse_json(body: bytes, limits: Limits) -> Any:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode(errors="surrogatepass")
         _check_shape(body, limits)
-        return json.loads(body)
+        return _parse(body)
     except (ValueError, RecursionError):
         return None
+
+
+def _parse(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:
+        return json.loads(body)  # vLLM's parser, which also takes NaN and half a surrogate pair
 
 
 def _check_shape(body: bytes, limits: Limits) -> None:
@@ -70,6 +81,10 @@ def check_work(payload: dict[str, Any], path: str, limits: Limits) -> None:
         n = 1
     if n > limits.max_n:
         raise _over("'n' is too large", "max_n", limits)
+    if path == "/detokenize" and _count(payload.get("tokens")) > limits.max_detokenize_ids:
+        raise _over("There are too many tokens", "max_detokenize_ids", limits, 413)
+    if path in _TOKENIZERS and _text_size(payload) > limits.max_tokenize_bytes:
+        raise _over("There is too much text", "max_tokenize_bytes", limits, 413)
     if path.startswith(("/v1/responses", "/v1/messages", "/v1/decisions")):
         return  # their lists are one conversation
     fields = ["messages"] if path.endswith("/batch") else _PROMPT_FIELDS
@@ -81,3 +96,16 @@ def check_work(payload: dict[str, Any], path: str, limits: Limits) -> None:
 def _count_prompts(value: object) -> int:
     """A list of token ids is one prompt."""
     return len(value) if isinstance(value, list) and value and type(value[0]) is not int else 1
+
+
+def _count(value: object) -> int:
+    return len(value) if isinstance(value, list) else 0
+
+
+def _text_size(value: object) -> int:
+    """In UTF-8, and without inline media, which no tokenizer sees."""
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, dict):
+        return sum(_text_size(item) for key, item in value.items() if key not in ("url", "data"))
+    return sum(map(_text_size, value)) if isinstance(value, list) else 0

@@ -1,22 +1,15 @@
-"""The class that TorchServe loads, and that users subclass."""
+"""The class that TorchServe loads, and that users subclass. It shows the whole way of a request."""
 
-import inspect
-import logging
-import socket
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-import uvloop
-
-from tsvllm import keys
-from tsvllm.errors import ConfigError, TsvllmError
-from tsvllm.worker.pipeline.dispatch import Model
+from tsvllm.errors import ConfigError
+from tsvllm.worker import signatures, startup
+from tsvllm.worker.pipeline import hooks
 from tsvllm.worker.pipeline.hooks import Request
-from tsvllm.worker.pipeline.metrics import Metrics
-from tsvllm.worker.process.setup import Leash, log
-from tsvllm.worker.server import Server
-from tsvllm.worker.supervisor import Supervisor
-from tsvllm.worker.torchserve import devices, host
+from tsvllm.worker.torchserve import host
+
+Reply = dict[str, Any]
 
 
 class OpenAIHandler(host.BaseHandler):
@@ -25,71 +18,52 @@ class OpenAIHandler(host.BaseHandler):
     def __init__(self) -> None:
         super().__init__()
         self.custom: dict[str, Any] = {}
+        self._own_hooks = signatures.overridden(type(self), OpenAIHandler)
         self._initialize = self.initialize
         # Around a subclass's `initialize` too: TorchServe would say only "Unknown exception".
         self.initialize = self._initialize_or_explain  # type: ignore[method-assign]
+
+    def initialize(self, context: Any) -> None:
+        """Reads the YAML, starts the engine, and takes over the worker's socket."""
+        self.context, self.manifest = context, context.manifest
+        config = host.read_config(context)
+        self.custom = config.custom
+        handle = hooks.Runner(lambda request: self.handle(request, context), self._own_hooks)
+        self._backend = startup.start(config, context, handle)
+        self.initialized = True
+
+    async def handle(self, request: Request, context: Any) -> Any:
+        """One request that the worker has admitted. What this returns goes to the client."""
+        if "preprocess" in self._own_hooks and hooks.has_body():
+            hooks.replace_body(request, await self.preprocess(request))
+
+        if not self._own_hooks - {"preprocess"}:
+            # No hook reads the reply, so its bytes go straight to the client as they are made.
+            return await hooks.pass_through(self._backend)
+        if hooks.has_body():
+            reply = await hooks.result_of(self.inference(request))
+        else:
+            reply = await hooks.ask(self._backend, request)
+
+        if "postprocess" in self._own_hooks:
+            reply = await hooks.edit(reply, self.postprocess, request)
+        return hooks.remember(reply)
 
     async def preprocess(self, request: Request) -> Mapping[str, Any] | None:
         """Sees each request's parsed body. Change it in place, or return a new one."""
         return None
 
-    async def postprocess(
-        self, reply: dict[str, Any], request: Request
-    ) -> Mapping[str, Any] | None:
+    async def inference(self, request: Mapping[str, Any]) -> Reply | AsyncIterator[Reply]:
+        """Asks the model. Gives its reply, or the events of a stream; raises its errors."""
+        return await hooks.ask(self._backend, request)
+
+    async def postprocess(self, reply: Reply, request: Request) -> Mapping[str, Any] | None:
         """Sees each whole reply, or each event of a stream. Change it, or return a new one."""
         return None
 
-    def initialize(self, context: Any) -> None:
-        self.context, self.manifest = context, context.manifest
-        leash = Leash()
-        logging.getLogger("httpx").setLevel(logging.WARNING)
-        config = host.read_config(context)
-        self.custom = config.custom
-        devices.assign(config, context.system_properties["gpu_id"])
-        version = context.manifest["model"].get("modelVersion", "1.0")
-        hooks = self._hook("preprocess"), self._hook("postprocess")
-        model = Model(context.model_name, version, config, Metrics(config.served_names[0]), *hooks)
-        key_digests = keys.digests_from_environment()
-        log.info("importing vLLM")
-        supervisor = Supervisor(config, leash.take_cause)
-        self._loop = uvloop.new_event_loop()
-        with devices.turn_to_start(config):
-            log.info("starting the engine")
-            self._loop.run_until_complete(supervisor.build())
-        self._server = Server(model, supervisor, key_digests, host.HandlerTimer(context))
-        host.put_in_load_reply(self._server.status())
-        host.replace_main_loop(self._run)
-        self.initialized = True
-        log.info("%s is ready", context.model_name)
-
-    async def handle(self, data: Any, context: Any) -> None:
-        """Serves one request. Its reply goes out as it is made, so nothing is returned."""
-        await self._server.serve(data)
-
-    def _hook(self, name: str) -> Any:
-        if getattr(type(self), name) is getattr(OpenAIHandler, name):
-            return None
-        if not inspect.iscoroutinefunction(getattr(self, name)):
-            raise ConfigError(f"{type(self).__name__}.{name} must be declared with `async def`")
-        return getattr(self, name)
-
     def _initialize_or_explain(self, context: Any) -> None:
-        try:
+        with startup.explaining_failure(context):
+            signatures.check(type(self))
             self._initialize(context)
             if not self.initialized:
                 raise ConfigError("initialize must call super().initialize(context)")
-        except Exception as error:
-            cause = str(error) if isinstance(error, TsvllmError) else repr(error)
-            trace = not isinstance(error, ConfigError)
-            log.error("%s did not load: %s", context.model_name, cause, exc_info=trace)
-            key = error.key if isinstance(error, ConfigError) else ()
-            problem = error.problem if isinstance(error, ConfigError) and key else cause
-            host.put_in_load_reply({"state": "failed", "cause": problem[:2000], "key": key})
-            raise RuntimeError(cause) from None
-
-    def _run(self, connection: socket.socket) -> None:
-        try:
-            serving = self._server.run(connection, lambda call: self.handle(call, self.context))
-            self._loop.run_until_complete(serving)
-        except Exception:
-            log.exception("the worker failed")

@@ -104,15 +104,15 @@ def test_a_hung_engine_counts_as_dead(server):
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "mid-stream"])
 def test_a_dead_worker_takes_its_engine_along_and_is_replaced(server, busy):
     worker = server.wait_ready().worker
-    [keeper] = server.named("guardian.py")
+    [keeper] = server.named("monitor.py")
     if not busy:
         keeper.kill()
-        wait_for(lambda: server.named("guardian.py") not in ([], [keeper]))
+        wait_for(lambda: server.named("monitor.py") not in ([], [keeper]))
     family = worker.children(recursive=True)
     interrupt(server, worker.kill, "worker stopped") if busy else worker.kill()
     assert_all_end(family)
     if not busy:  # TorchServe on its own would never try again after this
-        [successor] = wait_for(lambda: server.named("guardian.py"))
+        [successor] = wait_for(lambda: server.named("monitor.py"))
         successor.parent().kill()
     assert_refuses_then_serves(server)
 

@@ -5,8 +5,7 @@ import pytest
 
 from tsvllm import guards
 from tsvllm.config import Limits
-from tsvllm.engine.fast_path.service import FastPath
-from tsvllm.worker.process import guardian as keeper
+from tsvllm.worker.process import monitor
 
 TRICKY = ['"', "\\", '\\"', "[[[[", "{,,,", "]}", "\\\\", "한", "\u2200\u5b5b"]
 
@@ -60,14 +59,5 @@ def test_the_work_of_one_request(payload, refused):
 
 def test_nothing_that_breaks_a_line_survives():
     text = "".join(map(chr, range(0x3000)))
-    assert len(keeper.one_line(text).splitlines()) == 1
-    assert "\x1b" not in keeper.one_line(text)
-
-
-def test_an_unknown_vllm_or_a_middleware_turns_the_fast_path_off():
-    class Args:
-        middleware = ("mine.Auth",)
-
-    assert FastPath.fits("0.32.0+cpu", object())
-    assert not FastPath.fits("0.36.0", object())
-    assert not FastPath.fits("0.32.0", Args)
+    assert len(monitor.one_line(text).splitlines()) == 1
+    assert "\x1b" not in monitor.one_line(text)

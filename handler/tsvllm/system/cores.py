@@ -13,6 +13,8 @@ from contextlib import suppress
 import psutil
 
 _ALLOWED = os.sched_getaffinity(0)
+# A new thread takes its maker's cores, and a hook's slow work should have them all.
+_POOL = ThreadPoolExecutor(initializer=os.sched_setaffinity, initargs=(0, _ALLOWED))
 
 
 def avoid_those_of(engine: Iterable[psutil.Process]) -> None:
@@ -24,6 +26,4 @@ def avoid_those_of(engine: Iterable[psutil.Process]) -> None:
                 if (bound := os.sched_getaffinity(thread.id)) != _ALLOWED:
                     free -= bound
     os.sched_setaffinity(0, free or _ALLOWED)
-    # A new thread takes its maker's cores, and a hook's slow work should have them all.
-    pool = ThreadPoolExecutor(initializer=os.sched_setaffinity, initargs=(0, _ALLOWED))
-    asyncio.get_running_loop().set_default_executor(pool)
+    asyncio.get_running_loop().set_default_executor(_POOL)

@@ -4,22 +4,21 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tsvllm.worker.pipeline.reply import EVENT_STREAM, Reply
+from tsvllm.engine.exchange import EVENT_STREAM, Outgoing
+from tsvllm.errors import RequestError
 
 Message = dict[str, Any]
 App = Callable[..., Awaitable[None]]
-Editor = Callable[[bytes, str], Awaitable[bytes]]
+_REPLY = "tsvllm.reply"
 # How long an app may take to wind down by itself after a hang-up.
 _GRACE_S = 0.2
 
 
-async def run(app: App, scope: Message, body: bytes, reply: Reply, edit: Editor | None) -> None:
-    """`edit` may rewrite each successful body, or each piece of a stream."""
+async def run(app: App, scope: Message, body: bytes, reply: Outgoing) -> None:
     hung_up = asyncio.Event()
     unread = [{"type": "http.request", "body": body, "more_body": False}]
     held: list[bytes] = []
     content_type = ""
-    edit_failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def receive() -> Message:
         if unread:
@@ -29,7 +28,7 @@ async def run(app: App, scope: Message, body: bytes, reply: Reply, edit: Editor 
 
     async def send(message: Message) -> None:
         nonlocal content_type
-        if reply.ended or edit_failure.done():
+        if reply.ended:
             return
         if message["type"] == "http.response.start":
             headers = {
@@ -42,23 +41,29 @@ async def run(app: App, scope: Message, body: bytes, reply: Reply, edit: Editor 
         last = not message.get("more_body", False)
         if not (last or content_type.startswith(EVENT_STREAM)):
             return
-        data = b"".join(held)
+        reply.write(b"".join(held), last)
         held.clear()
-        if edit and data and reply.status < 400:
-            try:
-                data = await edit(data, content_type)
-            except Exception as error:  # raised through vLLM, it would be rewrapped or swallowed
-                edit_failure.set_exception(error)
-                return
-        reply.write(data, last)
 
     # vLLM's routes start tasks that a cancel would orphan, and that a hang-up ends.
-    task = asyncio.ensure_future(app(scope, receive, send))
+    task = asyncio.ensure_future(app(scope | {_REPLY: reply}, receive, send))
     try:
-        done, _ = await asyncio.wait((task, edit_failure), return_when=asyncio.FIRST_COMPLETED)
-        (edit_failure if edit_failure in done else task).result()
+        await asyncio.shield(task)
     finally:
         hung_up.set()
         if not task.done():
             task.get_loop().call_later(_GRACE_S, task.cancel)
         task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+
+
+class InsideVllm:
+    """An app of ours as a route of vLLM's app, whose own handlers would reword our errors."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Message, receive: Any, send: Any) -> None:
+        path = scope["path"].removeprefix(scope["root_path"])
+        try:
+            await self._app(scope | {"path": path}, receive, send)
+        except RequestError as error:
+            scope[_REPLY].fail(error)

@@ -1,19 +1,21 @@
 """Reads one of TorchServe's jobs as an HTTP request, whichever way it came."""
 
 import asyncio
+import hashlib
 import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
-from tsvllm.errors import RequestError, openai_body
+from tsvllm.engine.exchange import JSON
+from tsvllm.engine.requests.owner import Owner
+from tsvllm.errors import RequestError, anthropic_body, openai_body
+from tsvllm.protocol import Header
 from tsvllm.worker.pipeline import routes
-from tsvllm.worker.pipeline.reply import JSON, GrpcStreamReply, Reply, SingleReply, StockReply
+from tsvllm.worker.pipeline.reply import GrpcStreamReply, Reply, SingleReply, StockReply
 from tsvllm.worker.torchserve.wire import Job
 
 _FORMS = ("application/x-www-form-urlencoded", "multipart/")
-# These describe the bytes on the client's connection, or belong to the front end.
-_NOT_FOR_VLLM = {"content-length", "content-type", "origin", "authorization", "x-api-key"}
 
 
 class Call:
@@ -21,17 +23,25 @@ class Call:
         self.job = job
         self.began = time.monotonic()
         # Only the plugin can spell a name with a colon, and it sends all names in lower case.
-        self.direct = ":method" in job.headers
+        self.direct = Header.METHOD in job.headers
         self.headers = (
             job.headers if self.direct else {k.lower(): v for k, v in job.headers.items()}
         )
-        self.id = job.headers.get(":id", job.id)
-        self.query = job.headers.get(":query", "")
+        self.id = job.headers.get(Header.ID, job.id)
+        self.query = job.headers.get(Header.QUERY, "")
         self.is_form = self.headers.get("content-type", "").lower().startswith(_FORMS)
         self.is_describe = job.headers.get("describe") == "True" and not (
             self.direct or job.parameters or self.is_form
         )
         self.reply = self._reply_type()(job.id, send)
+        self.owner = Owner(
+            fail=self.abort,
+            key=job.headers.get(Header.KEY, ""),
+            weight=float(job.headers.get(Header.KEY_WEIGHT, 1)),
+            deaths_elsewhere=int(job.headers.get(Header.DEATHS, 0)),
+        )
+        self.commented_at = self.began
+        self.method = "POST"
         self.route: routes.Route | None = None
         self.path = ""
         self.body = b""
@@ -42,17 +52,17 @@ class Call:
     def _reply_type(self) -> type[Reply]:
         if self.direct:
             return Reply
-        if ":grpc-stream" in self.headers:
+        if Header.GRPC_STREAM in self.headers:
             return GrpcStreamReply
         is_grpc = "content-length" not in self.headers
         return SingleReply if is_grpc or self.is_describe else StockReply
 
     def find_route(self, version: str) -> routes.Route:
         headers = self.job.headers
-        if ":path" in headers:
-            path = headers[":path"]
+        if Header.PATH in headers:
+            path = headers[Header.PATH]
         else:
-            rest = headers.get(":rest", headers.get("url_path", ""))
+            rest = headers.get(Header.REST, headers.get("url_path", ""))
             if version == "v1" and f"/v1/{rest}" in routes.FIXED:
                 rest = f"v1/{rest}"  # archived as "v1", so that the prefix ends as OpenAI's does
             path = f"/{rest}" if rest else ""
@@ -63,13 +73,14 @@ class Call:
             return self.route
         route = self.take_route(routes.find(path), path)
         # TorchServe's own routes take any method.
-        if ":path" in headers and headers[":method"] != route.method:
-            problem = f"{route.name} takes {route.method} requests."
-            raise RequestError(problem, 405, headers={"allow": route.method})
+        if Header.PATH in headers or (self.direct and route is routes.OTHER):
+            self.method = headers[Header.METHOD]
         return route
 
     def take_route(self, route: routes.Route, path: str) -> routes.Route:
-        self.route, self.path = route, path
+        self.route, self.path, self.method = route, path, route.method
+        if path.startswith("/v1/messages"):
+            self.reply.error_body = anthropic_body
         if route.served_by == "triton":
             self.reply.error_body = lambda error: {"error": str(error)}
         elif path.startswith(("/v1/messages", "/v1/responses")):
@@ -79,9 +90,11 @@ class Call:
     def read_body(self, route: routes.Route) -> None:
         parameters = {parameter.name: parameter.value for parameter in self.job.parameters}
         taken_apart = self.is_form and not self.direct
-        if route.body == "multipart":
+        if route.body == "as sent":
             self.content_type = self.headers.get("content-type", "")
-            self.body = self._form_again() if taken_apart else parameters.get("body", b"")
+            self.body = (
+                self._form_again() if taken_apart and parameters else parameters.get("body", b"")
+            )
         elif route.body == "json":
             body = parameters.get("body", parameters.get("data"))
             if body is None and taken_apart:
@@ -90,6 +103,22 @@ class Call:
                     "Add the header: -H 'Content-Type: application/json'"
                 )
             self.body = body if body is not None else next(iter(parameters.values()), b"")
+
+    @property
+    def wants_stream(self) -> bool:
+        asks = isinstance(self.payload, dict) and self.payload.get("stream") is True
+        return self.path.endswith("/generate_stream") or (asks and self.path[-9:] != "/generate")
+
+    @property
+    def client(self) -> tuple[str, int] | None:
+        return _address(self.job.headers.get(Header.CLIENT))
+
+    def digest(self) -> bytes:
+        """The same for the same request sent again."""
+        digest = hashlib.sha256(self.path.encode(errors="replace"))
+        for parameter in self.job.parameters:
+            digest.update(parameter.value)
+        return digest.digest()
 
     def _form_again(self) -> bytes:
         """TorchServe took the form apart. Only a file's part has a content type."""
@@ -105,9 +134,12 @@ class Call:
 
     def scope(self) -> dict[str, Any]:
         """The request as ASGI describes it."""
-        assert self.route is not None
-        headers = {k: v for k, v in self.headers.items() if k[:1] != ":" and k not in _NOT_FOR_VLLM}
-        headers |= {"content-type": self.content_type, "content-length": str(len(self.body))}
+        given = self.job.headers
+        headers = {name: value for name, value in self.headers.items() if name[:1] != ":"}
+        headers.pop("transfer-encoding", None)  # the body is whole by now
+        if self.method != "GET":
+            headers |= {"content-type": self.content_type, "content-length": str(len(self.body))}
+        root = given.get(Header.ROOT_PATH, "")
         if not (isinstance(self.payload, dict) and "request_id" in self.payload):
             headers.setdefault("x-request-id", self.id)  # vLLM's logs then carry our id
         return {
@@ -115,13 +147,19 @@ class Call:
             # Below 2.4, Starlette listens for the hang-up that we report.
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": "1.1",
-            "scheme": "http",
-            "method": self.route.method,
-            "path": self.path,
-            "root_path": "",
+            "scheme": given.get(Header.SCHEME, "http"),
+            "client": self.client,
+            "server": _address(given.get(Header.SERVER)),
+            "method": self.method,
+            "path": root + self.path,
+            "root_path": root,
             "query_string": self.query.encode("latin-1", "replace"),
             "headers": [(k.encode(), v.encode("latin-1", "replace")) for k, v in headers.items()],
         }
+
+    def forget(self) -> None:
+        """Breaks the cycles, so that a large body is freed now and not at the next collection."""
+        self.owner.fail = self.reply.explain = _ignore
 
     def abort(self, error: RequestError | None) -> None:
         """Ends the reply now, with an error unless the client left, and stops the work."""
@@ -131,6 +169,15 @@ class Call:
             self.reply.abandon()
         if self.task:
             self.task.cancel()
+
+
+def _ignore(error: BaseException) -> Any:
+    return error
+
+
+def _address(text: str | None) -> tuple[str, int] | None:
+    host, _, port = (text or "").rpartition(" ")
+    return (host, int(port)) if port.isdigit() else None
 
 
 def _kserve_safe_body(error: RequestError) -> object:

@@ -1,12 +1,13 @@
 """Our Prometheus series. They share vLLM's registry, so one scrape has both."""
 
-from prometheus_client import CONTENT_TYPE_LATEST, Counter, Gauge, generate_latest
+from prometheus_client import Counter, Gauge
 
 _MODEL = "model_name"
 _REQUESTS = Counter("tsvllm_requests", "Finished requests.", [_MODEL, "route", "status"])
 _REFUSALS = Counter("tsvllm_refusals", "Requests ended by a limit or a key.", [_MODEL, "reason"])
 _CANCELS = Counter("tsvllm_cancels", "Requests whose client left.", [_MODEL])
 _REBUILDS = Counter("tsvllm_engine_rebuilds", "Engines built to replace a dead one.", [_MODEL])
+_HELD = Counter("tsvllm_held", "New requests that had to wait for an engine.", [_MODEL])
 _IN_FLIGHT = Gauge("tsvllm_in_flight", "Requests that count against max_in_flight.", [_MODEL])
 
 
@@ -15,6 +16,7 @@ class Metrics:
         self._model = model
         self.cancels = _CANCELS.labels(model)
         self.rebuilds = _REBUILDS.labels(model)
+        self.held = _HELD.labels(model)
         self.in_flight = _IN_FLIGHT.labels(model)
         _REFUSALS.labels(model, "max_in_flight")
 
@@ -23,9 +25,3 @@ class Metrics:
 
     def refused(self, reason: str) -> None:
         _REFUSALS.labels(self._model, reason).inc()
-
-    @staticmethod
-    def page() -> tuple[str, bytes]:
-        from vllm.v1.metrics.prometheus import get_prometheus_registry
-
-        return CONTENT_TYPE_LATEST, generate_latest(get_prometheus_registry())

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
-from tsvllm.errors import RequestError, openai_body
+from tsvllm.engine.exchange import EVENT_STREAM, JSON
+from tsvllm.engine.requests.owner import KillsEngines
+from tsvllm.errors import ModelError, RequestError, openai_body
+from tsvllm.protocol import Header
 from tsvllm.worker.torchserve.wire import INT, blob, prediction_head
 
-JSON = "application/json"
-EVENT_STREAM = "text/event-stream"
 # TorchServe kills a worker that sends one blob over max_response_size, by default this.
 MAX_BLOB_BYTES = 6_553_500
 CHUNK_BYTES = 1024 * 1024
 _MORE = {"ts_stream_next": "true"}
 _LAST = {"ts_stream_next": "false"}
+_COMMENT = b": waiting for the model\n\n"
 _NOT_OURS_TO_SET = {"content-length", "transfer-encoding", "connection", "ts_stream_next"}
 _HEADER_NAME = re.compile(r"[a-z0-9_-]+")
 _UNPRINTABLE = re.compile(r"[^ -~]")
@@ -24,6 +26,10 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 def dumps(value: object) -> bytes:
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+
+
+def _as_request_error(error: BaseException) -> RequestError:
+    return error if isinstance(error, RequestError) else RequestError("Internal error.", 500)
 
 
 class Reply:
@@ -38,8 +44,8 @@ class Reply:
         self.ended = False
         self.error_body: Callable[[RequestError], object] = openai_body
         self.error_event = b""
-        # Asked before each write: an error that it gives replaces whatever vLLM meant to say.
-        self.veto: Callable[[], RequestError | None] = lambda: None
+        # Turns whatever ended the request into what its client may see.
+        self.explain: Callable[[BaseException], RequestError] = _as_request_error
         self._content_type = ""
         self._headers: dict[str, str] = {}
         self._sent = False
@@ -57,13 +63,17 @@ class Reply:
         }
 
     def write(self, data: bytes, last: bool = False) -> None:
-        if self.ended:
-            return
-        if error := self.veto():
-            self.fail(error)
-        else:
+        if not self.ended:
             self.ended = last
             self._deliver(data, last)
+
+    def keep_alive(self) -> None:
+        """Sends a stream a comment, so that no proxy closes it while it waits."""
+        if self._sent:
+            self.write(_COMMENT if self._content_type.startswith(EVENT_STREAM) else b"")
+        elif not self.ended:  # the plugin sends a head for it, and ours follows when it is known
+            head = prediction_head(self.job_id, {Header.KEEP_ALIVE: "true"}, 200, EVENT_STREAM)
+            self.send(head + blob(_COMMENT))
 
     def whole(
         self, status: int, content_type: str, body: bytes, headers: Mapping[str, str] | None = None
@@ -75,15 +85,16 @@ class Reply:
         """An error reply, or the stream's last event. No `[DONE]` follows: it was not done."""
         if self.ended:
             return
-        if not isinstance(error, RequestError):
-            error = RequestError("Internal error.", 500)
-        body = dumps(self.error_body(error))
+        error = self.explain(error)
+        body = error.body if isinstance(error, ModelError) else dumps(self.error_body(error))
         if not self._sent:
             self.start(error.status, JSON, error.headers)
         elif self._content_type.startswith(EVENT_STREAM):
             body = self.error_event + b"data: " + body + b"\n\n"
         else:
-            self._headers, body = {":cut-short": "true"}, b""
+            self._headers, body = {Header.CUT_SHORT: "true"}, b""
+        if isinstance(error, KillsEngines) and type(self) is Reply:
+            self._headers[Header.KILLS_ENGINES] = "true"
         self.status, self.ended = error.status, True
         self._deliver(body, True)
 
@@ -122,6 +133,23 @@ class StockReply(Reply):
 
     _more = _MORE
 
+    def keep_alive(self) -> None:
+        if not self._sent:
+            super().start(200, EVENT_STREAM, {})
+        self.write(_COMMENT)
+
+    def start(self, status: int, content_type: str, headers: Mapping[str, str]) -> None:
+        if self._sent:
+            self.status = status  # a comment has taken the head
+        else:
+            super().start(status, content_type, headers)
+
+    def write(self, data: bytes, last: bool = False) -> None:
+        if self._sent and self.status >= 400 and self._content_type.startswith(EVENT_STREAM):
+            self.fail(ModelError(data, self.status, {}))
+        else:
+            super().write(data, last)
+
     def _deliver(self, data: bytes, last: bool) -> None:
         if self._sent:
             super()._deliver(data, last)
@@ -147,6 +175,9 @@ class GrpcStreamReply(Reply):
 
     _more = _MORE
 
+    def keep_alive(self) -> None:
+        """gRPC has pings of its own."""
+
 
 class SingleReply(StockReply):
     """For gRPC and `describe`, where a second prediction would kill the worker."""
@@ -157,6 +188,9 @@ class SingleReply(StockReply):
 
     def event_writer(self) -> Callable[[bytes], None]:
         return self.write
+
+    def keep_alive(self) -> None:
+        """Nothing goes out before the end."""
 
     def fail(self, error: BaseException) -> None:
         self._parts.clear()

@@ -40,7 +40,7 @@ def _is_token_ids(value: object) -> bool:
     return isinstance(value, list) and set(map(type, value)) == {int} and min(value) >= 0
 
 
-class Trial:
+class ForkedValidator:
     def __init__(self) -> None:
         self._one_at_a_time = asyncio.Lock()
 

@@ -1,1 +1,1 @@
-"""The worker's own process: its log, and the guardian that ends its children."""
+"""The worker's own process: its log, and the monitor that ends its children."""

@@ -4,15 +4,18 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
+from tsvllm.protocol import Message
 from tsvllm.worker.torchserve import wire
 
 
-class FrontEnd(asyncio.Protocol):
+class Connection(asyncio.Protocol):
     def __init__(self, on_job: Callable[[wire.Job], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_job = on_job
         self._decoder = wire.Decoder()
         self._ready: list[bytes] = []
+        # Asked before each write, for a message that must arrive ahead of those replies.
+        self.news: Callable[[], Message | None] = lambda: None
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -30,13 +33,17 @@ class FrontEnd(asyncio.Protocol):
             self._loop.call_soon(self._flush)
         self._ready.append(prediction)
 
-    def announce(self, message: str) -> None:
+    def announce(self, message: Message) -> None:
         """A frame with no predictions, which only our plugin understands."""
-        self._write(wire.frame((), message))
+        self._flush()
+        self._write(wire.frame((), message.encode()))
 
     def _flush(self) -> None:
         ready, self._ready = self._ready, []
-        self._write(b"".join(wire.frames(ready)))
+        if news := self.news():
+            self._write(b"".join((wire.frame((), news.encode()), *wire.frames(ready))))
+        elif ready:
+            self._write(b"".join(wire.frames(ready)))
 
     def _write(self, data: bytes) -> None:
         if not self._transport.is_closing():

@@ -1,6 +1,5 @@
 """All that the worker knows of TorchServe's Python side, which is frozen at 0.12.0."""
 
-import json
 import os
 import socket
 import sys
@@ -15,6 +14,7 @@ from ts.async_service import AsyncService
 
 from tsvllm.config import Config, load_config
 from tsvllm.errors import ConfigError
+from tsvllm.protocol import Status
 
 # On import, this module would start CUDA here, before the engine's devices are chosen.
 with patch("torch.cuda.is_available", return_value=False):
@@ -42,15 +42,19 @@ def read_config(context: Any) -> Config:
     return config
 
 
-def status_message(status: dict[str, Any]) -> str:
-    return f"tsvllm {json.dumps(status)}"
+def lock_folder() -> Path:
+    """A folder that all of this server's workers share: one beside their sockets."""
+    socket_path = Path(sys.argv[sys.argv.index("--sock-name") + 1])
+    folder = socket_path.with_name(f".tsvllm-locks-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
 
 
-def put_in_load_reply(status: dict[str, Any]) -> None:
+def put_in_load_reply(status: Status) -> None:
     """The reply's message is how the plugin knows our workers, and why one failed."""
     from ts.protocol.otf_message_handler import create_load_model_response as create
 
-    message = status_message(status)
+    message = status.encode()
     sys.modules["__main__"].create_load_model_response = lambda code, _: create(code, message)  # type: ignore[attr-defined]
 
 
@@ -59,7 +63,7 @@ def replace_main_loop(run: Callable[[socket.socket], None]) -> None:
 
     def run_and_exit(service: Any) -> NoReturn:
         run(service.service.cl_socket)
-        os._exit(1)  # vLLM's threads would hold up a plain exit; the keeper ends the engine
+        os._exit(1)  # vLLM's threads would hold up a plain exit; the monitor ends the engine
 
     AsyncService.run = run_and_exit
 

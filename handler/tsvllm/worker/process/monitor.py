@@ -1,7 +1,7 @@
 """A small process beside each worker. It runs as a script, on the standard library alone.
 
 TorchServe ends a worker with SIGKILL, which leaves the engine on the device. So when the worker or
-the front end is gone, the keeper ends the worker's process group. Until then it relays the group's
+the front end is gone, the monitor ends the worker's process group. Until then it relays the group's
 output behind a prefix, since TorchServe obeys a line that starts with [PID] or [METRICS].
 """
 
@@ -14,12 +14,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-CAUSE_BYTES = 1024
 PREFIX = "| "
 _TERM_GRACE_S = 1.0
 _MAX_LINE_BYTES = 16 * 1024
-_EXCEPTION = re.compile(r"\bERROR\b.*?\] (?:[\w.]+\.)?(\w*(?:Error|Exception): .*)")
-_ECHO_OF_A_CAUSE = re.compile(r"[Ss]ee (the )?(root cause|stack trace)|: cancelled$")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -29,13 +26,10 @@ def one_line(text: str) -> str:
     return _UNPRINTABLE.sub(lambda m: ascii(m[0])[1:-1], text).replace("\n", "\\n")
 
 
-def _relay(data: bytes, cause_fd: int) -> None:
+def _relay(data: bytes) -> None:
     lines = [
         line for line in re.split("[\r\n]", _COLOUR.sub("", data.decode(errors="replace"))) if line
     ]
-    for line in lines:
-        if (match := _EXCEPTION.search(line[:2000])) and not _ECHO_OF_A_CAUSE.search(line):
-            os.pwrite(cause_fd, match[1].encode()[:CAUSE_BYTES].ljust(CAUSE_BYTES), 0)
     with suppress(OSError):
         # Line by line: a short write to a pipe cannot be torn by the worker's own.
         for line in lines:
@@ -51,14 +45,14 @@ def _parent_of(pid: int) -> int:
         return 0
 
 
-def main(worker: int, front_end: int, cause_fd: int) -> None:
+def main(worker: int, front_end: int) -> None:
     partial = b""
     while os.getppid() == worker and _parent_of(worker) == front_end:
         if select.select([0], [], [], 0.1)[0]:
             data = partial + os.read(0, 65536)
             cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             cut = len(data) if len(data) - cut > _MAX_LINE_BYTES else cut
-            _relay(data[:cut], cause_fd)
+            _relay(data[:cut])
             partial = data[cut:]
     # TorchServe would take a later end of this pipe for the failure of the next worker.
     os.close(1)

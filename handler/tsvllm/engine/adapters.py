@@ -1,0 +1,133 @@
+"""LoRA adapters that are added and removed at run time, and that last through every engine."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
+from tsvllm.engine.requests.records import Records
+from tsvllm.errors import RequestError
+
+log = logging.getLogger("tsvllm")
+
+_TIMEOUT_S = 600
+
+
+class Adapters:
+    def __init__(self, args: Any, records: Records) -> None:
+        self._are_enabled = args.enable_lora
+        self._configured = [module.name for module in args.lora_modules or ()]
+        self._base_names = args.served_model_name
+        self._records = records
+        self._models: Any = None
+        self._engine: EngineProcess | None = None
+        # Changes that came while no engine was awake: vLLM's request, or None to remove.
+        self.postponed: dict[str, Any] = {}
+        self._removals: set[asyncio.Task[None]] = set()
+
+    @property
+    def names(self) -> list[str]:
+        loaded = self._models.lora_requests if self._models else self._configured
+        known = dict.fromkeys(loaded, True) | self.postponed
+        return [name for name, present in known.items() if present]
+
+    async def add(self, body: Mapping[str, Any]) -> str:
+        from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest
+
+        try:
+            request = LoadLoRAAdapterRequest.model_validate(body)
+        except ValueError as error:
+            raise RequestError(f"An adapter needs 'lora_name' and 'lora_path': {error}") from None
+        name, path = request.lora_name, request.lora_path
+        if not self._are_enabled:
+            raise RequestError("This model takes no adapters. Serve it with --enable-lora.")
+        if name in self._base_names or (name in self.names and not request.load_inplace):
+            raise RequestError(f"The name '{name}' is taken already.")
+        if engine := self._engine:
+            with suppress(EngineLost):
+                return await self._load(engine, request)
+        if Path(path).is_absolute() and not Path(path, "adapter_config.json").is_file():
+            raise RequestError(f"There is no adapter in {path}.", 404)
+        self.postponed[name] = request
+        return f"Success: LoRA adapter '{name}' added successfully."
+
+    def remove(self, body: Mapping[str, Any]) -> str:
+        name = body.get("lora_name")
+        if not isinstance(name, str) or name not in self.names:
+            raise RequestError(f"The lora adapter '{name}' cannot be found.", 404)
+        self.postponed.pop(name, None)
+        if self._models is None:
+            self.postponed[name] = None
+        else:
+            self._models.lora_requests.pop(name, None)
+            self._free_unlisted()
+        return f"Success: LoRA adapter '{name}' removed successfully."
+
+    async def attach(self, engine: EngineProcess, models: Any) -> None:
+        """Brings an engine that is about to serve up to date."""
+        self._models, listed = models, models.lora_requests
+        for name in self.postponed:
+            listed.pop(name, None)
+        try:
+            for adapter in list(listed.values()):
+                if adapter.lora_int_id not in engine.adapter_ids:
+                    await self._restore(engine, adapter)
+            while self.postponed:
+                name, request = next(iter(self.postponed.items()))
+                try:
+                    if request:
+                        await self._load(engine, request)
+                except RequestError as error:
+                    log.error("the adapter %s did not load: %s", name, error)
+                self.postponed.pop(name, None)
+        except EngineLost:
+            return  # the supervisor will see that too, and the next engine gets the rest
+        self._engine = engine
+        self._free_unlisted()
+
+    def detach(self) -> None:
+        self._engine = None
+
+    async def _load(self, engine: EngineProcess, request: Any) -> str:
+        result = await engine.unless_lost(self._models.load_lora_adapter(request), _TIMEOUT_S)
+        if not isinstance(result, str):
+            if engine.client.resources.engine_dead:
+                raise EngineLost
+            raise RequestError(result.error.message, result.error.code)
+        engine.adapter_ids.add(self._models.lora_requests[request.lora_name].lora_int_id)
+        return result
+
+    async def _restore(self, engine: EngineProcess, adapter: Any) -> None:
+        """Left to the first request, an adapter whose files are gone would kill the engine."""
+        try:
+            await engine.unless_lost(engine.client.add_lora_async(adapter), _TIMEOUT_S)
+            engine.adapter_ids.add(adapter.lora_int_id)
+        except Exception as error:
+            if isinstance(error, EngineLost) or engine.client.resources.engine_dead:
+                raise EngineLost from error
+            log.error("the adapter %s did not load again: %s", adapter.lora_name, error)
+            self._models.lora_requests.pop(adapter.lora_name, None)
+
+    def _free_unlisted(self) -> None:
+        if engine := self._engine:
+            listed = {adapter.lora_int_id for adapter in self._models.lora_requests.values()}
+            for number in engine.adapter_ids - listed:
+                task = asyncio.ensure_future(self._free(engine, number))
+                self._removals.add(task)
+                task.add_done_callback(self._removals.discard)
+
+    async def _free(self, engine: EngineProcess, number: int) -> None:
+        """Waits for the requests that use the adapter, which would only load it again."""
+        while any(
+            record.request.lora_request and record.request.lora_request.lora_int_id == number
+            for record in self._records.all()
+        ):
+            await asyncio.sleep(0.2)
+        if engine is self._engine and number in engine.adapter_ids:
+            engine.adapter_ids.remove(number)
+            with suppress(Exception):  # a dead engine holds nothing
+                await engine.unless_lost(engine.client.remove_lora_async(number), _TIMEOUT_S)
+                log.info("the engine has freed a removed adapter")

@@ -1,0 +1,99 @@
+"""vLLM's own FastAPI app, without its admin routes."""
+
+import argparse
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.routing import Match, Route
+
+from tsvllm.engine.exchange import CHAT, COMPLETIONS
+
+AsgiApp = Callable[..., Awaitable[None]]
+
+# Routes that change the engine or run code in it, by the package that defines them. Adapters have
+# routes of ours, which know that engines come and go.
+_ADMIN_PACKAGES = (
+    *(
+        f"vllm.entrypoints.serve.{name}"
+        for name in ("dev", "profile", "elastic_ep", "fault_tolerance", "checkpoint", "lora")
+    ),
+    "vllm.entrypoints.rl",
+    "model_hosting_container_standards",
+)
+# The plugin does CORS, and our own series replace `http_*`, which would miss the fast path.
+_DONE_BY_US = ("CORSMiddleware", "PrometheusInstrumentatorMiddleware")
+
+
+class App:
+    def __init__(self, args: argparse.Namespace, llm: Any, tasks: tuple[str, ...]) -> None:
+        from vllm.entrypoints.launchers.app import build_app
+
+        self.tasks = tasks
+        self.fastapi = app = build_app(args, tasks, llm.model_config)
+        self._llm = llm
+        self._lifespan = AsyncExitStack()
+        app.router.routes[:] = [r for r in app.routes if not _home(r).startswith(_ADMIN_PACKAGES)]
+        app.user_middleware[:] = [
+            each
+            for each in app.user_middleware
+            if not (each.cls.__name__ in _DONE_BY_US and _is_stock(each, args))
+        ]
+        # True if a user's code may want to see every request.
+        self.is_extended = bool(
+            getattr(app.state, "endpoint_plugins", None)
+            or app.router.dependencies
+            or any(not each.cls.__module__.startswith("vllm.") for each in app.user_middleware)
+            or args.middleware
+            or any(
+                not _home(route).startswith("vllm.")
+                for path in (CHAT, COMPLETIONS)
+                if (route := self.find_route("POST", path))
+            )
+        )
+
+    async def start(self) -> None:
+        from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+
+        app = self.fastapi
+        await init_app_state(self._llm, app.state, app.state.args, self.tasks)
+        # vLLM's error handler tells uvicorn to exit when the engine dies.
+        app.state.server = SimpleNamespace(should_exit=False)
+        app.middleware_stack = app.build_middleware_stack()
+        await self._lifespan.enter_async_context(app.router.lifespan_context(app))
+
+    @property
+    def models(self) -> Any:
+        """vLLM's list of the names that a request's `model` may have."""
+        return self.fastapi.state.openai_serving_models
+
+    def add_routes(self, paths: list[str], app: AsgiApp) -> None:
+        """Inside vLLM's app, so that a user's middleware sees these too."""
+        self.fastapi.router.routes += [Route(path, app, include_in_schema=False) for path in paths]
+
+    def answer_unknown_paths(self, app: AsgiApp) -> None:
+        self.fastapi.router.default = app
+
+    def find_route(self, method: str, path: str) -> Any:
+        """FastAPI's route, or None: vLLM adds only those that the model can serve."""
+        scope = {"type": "http", "method": method, "path": path, "root_path": "", "headers": []}
+        routes = self.fastapi.routes
+        return next((each for each in routes if each.matches(dict(scope))[0] is Match.FULL), None)
+
+
+def _home(route: Any) -> str:
+    return getattr(getattr(route, "endpoint", None), "__module__", "")
+
+
+def _is_stock(middleware: Any, args: argparse.Namespace) -> bool:
+    """False for a CORS policy that a user's plugin has added."""
+    return middleware.kwargs.get("allow_origins", args.allowed_origins) is args.allowed_origins
+
+
+def metrics_page() -> tuple[str, bytes]:
+    """The content type and the text of vLLM's series and ours."""
+    from vllm.v1.metrics.prometheus import get_prometheus_registry
+
+    return CONTENT_TYPE_LATEST, generate_latest(get_prometheus_registry())

@@ -1,0 +1,47 @@
+"""Carries the exception that ended an engine to the worker, which vLLM does not tell."""
+
+import logging
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+VARIABLE = "TSVLLM_ENGINE_FAULTS"
+_MAX_BYTES = 1024
+# vLLM raises these in one process after the true cause in another.
+_ONLY_A_CONSEQUENCE = re.compile(r"[Ss]ee (the )?(root cause|stack trace)|: cancelled$")
+
+
+class Mailbox:
+    """The worker's end: a nameless file, which its descendants reach through /proc."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - open for the process's life
+        os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+
+    def take(self) -> str:
+        """The latest exception since the last call, or nothing."""
+        cause = os.pread(self._file.fileno(), _MAX_BYTES, 0)
+        self._file.truncate(0)
+        return cause.decode(errors="ignore")
+
+
+def report_logged_exceptions() -> None:
+    """The engine's end. A handler would not last, since vLLM sets its logging up again."""
+    mailbox = Path(os.environ[VARIABLE])
+    make_record = logging.getLogRecordFactory()
+
+    def make_and_report(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        is_worker = str(os.getpid()) in mailbox.parts[2:3]
+        if record.levelno >= logging.ERROR and record.exc_info and not is_worker:
+            error = record.exc_info[1]
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            if error and not _ONLY_A_CONSEQUENCE.search(cause):
+                with suppress(OSError):  # on another machine there is no such file
+                    mailbox.write_bytes(cause.encode(errors="replace")[:_MAX_BYTES])
+        return record
+
+    logging.setLogRecordFactory(make_and_report)

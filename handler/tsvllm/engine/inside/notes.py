@@ -1,0 +1,29 @@
+"""What the worker tells the engine about one request, beyond what vLLM sends.
+
+A note travels among the request's trace headers. vLLM fills those from two fixed HTTP headers
+only, so no client can forge one.
+"""
+
+from collections.abc import Mapping
+
+import msgspec
+
+_NAME = "tsvllm"
+
+
+class Note(msgspec.Struct, omit_defaults=True):
+    key: str = ""
+    weight: float = 1.0
+    # What earlier engines have made of the reply.
+    tokens: list[int] = []
+
+
+def attach(note: Note, trace_headers: Mapping[str, str] | None) -> dict[str, str]:
+    return {**(trace_headers or {}), _NAME: msgspec.json.encode(note).decode()}
+
+
+def detach(trace_headers: Mapping[str, str] | None) -> tuple[Note | None, Mapping[str, str] | None]:
+    if not trace_headers or _NAME not in trace_headers:
+        return None, trace_headers
+    others = dict(trace_headers)
+    return msgspec.json.decode(others.pop(_NAME), type=Note), others or None

@@ -1,0 +1,1 @@
+"""Starts engines, puts them to sleep and replaces them. Only `process` touches vLLM."""

@@ -1,0 +1,132 @@
+"""One engine: its processes, and vLLM's client for them."""
+
+import asyncio
+import multiprocessing
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import psutil
+
+from tsvllm.errors import TsvllmError
+from tsvllm.system.processes import kill_all, wait_until_gone
+
+T = TypeVar("T")
+_STOP_TIMEOUT_S = 30
+_LOOK_EVERY_S = 0.25
+_PROCESS_NAMES = ("EngineCore", "VLLM_DP_Coordinator")
+# Threads of our own, since stuck hooks can fill the default pool. The builder is one thread for
+# good, because a child can be tied to the life of the thread that started it.
+_BUILDER = ThreadPoolExecutor(1, "engine-builder")
+_CHORES = ThreadPoolExecutor(4, "engine-chores")
+
+
+class EngineProcess:
+    def __init__(self) -> None:
+        self.client: Any = None
+        self.processes: set[psutil.Process] = set()
+        self.weight_bytes = 0
+        self.adapter_ids: set[int] = set()
+        self._probe: asyncio.Future[Any] | None = None
+        self._silent_s = 0.0
+        self._last_look = self._last_probe = time.monotonic()
+
+    async def start(self, make_client: Callable[[], Any], timeout_s: float) -> None:
+        """Runs `make_client` on a thread. If that fails or takes too long, no process is left."""
+        earlier = set(multiprocessing.active_children())
+        building = asyncio.get_running_loop().run_in_executor(_BUILDER, make_client)
+        try:
+            await asyncio.wait_for(self._follow(building, earlier), timeout_s)
+            self.client = building.result()
+        except BaseException:
+            # The thread cannot be stopped, and may yet start a process.
+            self._abandoned = asyncio.ensure_future(self._follow(building, earlier, kill=True))
+            await self.stop()
+            raise
+
+    async def _follow(
+        self, building: "asyncio.Future[Any]", earlier: set[Any], kill: bool = False
+    ) -> None:
+        """Notes the engine's processes, and no others: a hook may have started some too."""
+        while True:
+            ended = building.done()
+            if not (ended and building.exception()):
+                for child in set(multiprocessing.active_children()) - earlier:
+                    if child.name.startswith(_PROCESS_NAMES):
+                        with suppress(psutil.Error):
+                            self.processes.add(psutil.Process(child.pid))
+            self._note_descendants()
+            if kill:
+                kill_all(self.processes)
+            if ended:
+                return
+            await asyncio.wait([building], timeout=_LOOK_EVERY_S)
+
+    def _note_descendants(self) -> None:
+        """Once a process is dead, its children can no longer be found from it."""
+        for process in list(self.processes):
+            with suppress(psutil.Error):
+                self.processes.update(process.children(recursive=True))
+
+    @property
+    def is_silent(self) -> bool:
+        return self._silent_s > 1
+
+    def fault(self, stall_s: float) -> str | None:
+        """Why the engine counts as dead, if it does. Call this often.
+
+        The engine answers a probe between any two steps, whether or not it has work or output.
+        """
+        if self.client.resources.engine_dead:
+            return "the engine's process exited"
+        now = time.monotonic()
+        # A long gap between looks means that our own loop was blocked, which is not its fault.
+        elapsed, self._last_look = min(now - self._last_look, 1), now
+        if self._probe and not self._probe.done():
+            self._silent_s += elapsed
+        elif now - self._last_probe > min(1, stall_s / 4):
+            self._silent_s, self._last_probe = 0, now
+            self._probe = asyncio.ensure_future(self.client.call_utility_async("is_sleeping"))
+            self._probe.add_done_callback(lambda probe: probe.cancelled() or probe.exception())
+        if self._silent_s > stall_s:
+            return f"the engine made no progress for {stall_s:g} s (limits.engine_stall_s)"
+        return None
+
+    async def unless_lost(self, work: Awaitable[T], timeout_s: float) -> T:
+        """For work that calls vLLM's client, which would wait for a dead engine for ever."""
+        answer = asyncio.ensure_future(work)
+        deadline = time.monotonic() + timeout_s
+        try:
+            while not (await asyncio.wait([answer], timeout=0.1))[0]:
+                if self.client.resources.engine_dead or time.monotonic() > deadline:
+                    raise EngineLost("the engine stopped answering")
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    def resident_bytes(self) -> int:
+        total = 0
+        for process in self.processes:
+            with suppress(psutil.Error):
+                total += process.memory_info().rss
+        return total
+
+    async def stop(self) -> None:
+        """Frees the device. A hung engine ignores a polite request, so it gets none."""
+        self._note_descendants()
+        kill_all(self.processes)
+        if self._probe:
+            self._probe.cancel()
+        if self.client is not None:
+            _CHORES.submit(self.client.shutdown)
+        await off_the_loop(wait_until_gone, set(self.processes), _STOP_TIMEOUT_S)
+
+
+async def off_the_loop(function: Callable[..., T], *args: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_CHORES, function, *args)
+
+
+class EngineLost(TsvllmError):
+    """The engine was killed or froze, and gave no reason of its own. Another may do better."""

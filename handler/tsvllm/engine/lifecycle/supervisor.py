@@ -1,0 +1,232 @@
+"""Drives one replica through its states. Recovery, standby and loading on demand are moves here."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from tsvllm.config import Config
+from tsvllm.engine.lifecycle.gate import Gate
+from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
+from tsvllm.engine.lifecycle.standby import Engines, Standby
+from tsvllm.engine.lifecycle.states import Lifecycle
+from tsvllm.errors import RequestError, TsvllmError
+from tsvllm.protocol import State
+
+log = logging.getLogger("tsvllm")
+
+LOOK_EVERY_S = 0.1
+MAX_BACKOFF_S = 30
+# How long a replica stays `failed`, at first and at most. It doubles with each failure.
+REST_S, MAX_REST_S = 15, 600
+
+
+class Requests(Protocol):
+    """The requests that an engine has been given. `engine.service.Service` is the real one."""
+
+    @property
+    def open(self) -> int: ...
+
+    async def attach(self, engine: EngineProcess) -> None: ...
+
+    def detach(self) -> None: ...
+
+    async def engine_died(self) -> None: ...
+
+    async def fail_all(self, error: RequestError) -> None: ...
+
+
+class Supervisor:
+    def __init__(self, config: Config, engines: Engines, requests: Requests) -> None:
+        self.lifecycle = Lifecycle()
+        self.gate = Gate(self.lifecycle, config.served_names[0])
+        self.standby = Standby(engines) if config.standby else None
+        self.engine: EngineProcess | None = None
+        self.deaths = 0
+        self.last_fault = ""
+        # True when the plugin decides who has room. We then wait for `grant_room`.
+        self.asks_for_room = False
+        self._config = config
+        self._engines = engines
+        self._requests = requests
+        self._has_room = False
+        self._must_step_aside = False
+        self._rest_s = REST_S
+        self._woken = asyncio.Event()
+        self.gate.on_first_waiter.append(self.look_now)
+
+    @property
+    def state(self) -> State:
+        return self.lifecycle.state
+
+    @property
+    def wants_room(self) -> bool:
+        is_away = self.state in (State.UNLOADED, State.ASLEEP)
+        return is_away and bool(self.gate.waiting or self.gate.is_wanted or self._requests.open)
+
+    @property
+    def idle_s(self) -> float:
+        is_busy = self.gate.running or self.gate.waiting or self._requests.open
+        return 0 if is_busy else time.monotonic() - self.gate.last_left
+
+    def grant_room(self) -> None:
+        self._has_room = self.state in (State.UNLOADED, State.ASLEEP)
+        self.look_now()
+
+    def step_aside(self) -> None:
+        if self._config.on_demand and self.state not in (State.UNLOADED, State.ASLEEP):
+            self._must_step_aside = True
+            self.look_now()
+
+    def look_now(self) -> None:
+        self._woken.set()
+
+    async def load(self) -> None:
+        """Goes from `unloaded` or `asleep` to `ready` or `failed`. Raises the cause if it fails."""
+        self._has_room = self._must_step_aside = False
+        self.lifecycle.move(State.LOADING)
+        # Whoever waits for an eager model's first load is told of a kill, and decides.
+        tries = 1 + self._config.limits.engine_retries * self._config.on_demand
+        try:
+            if not await self._wake():
+                await self._load_afresh(tries)
+            await self._become_ready()
+        except TsvllmError as error:
+            await self._fail(str(error))
+            raise
+
+    async def run(self) -> None:
+        while True:
+            state = self.state
+            if state is State.FAILED:
+                await self._rest_and_retry()
+            elif state in (State.READY, State.DRAINING):
+                await self._watch_engine()
+            else:
+                await self._watch_demand()
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), LOOK_EVERY_S)
+            self._woken.clear()
+
+    async def _watch_engine(self) -> None:
+        assert self.engine is not None
+        stall_s = self._config.limits.engine_stall_s
+        if fault := self.engine.fault(stall_s):
+            await self._recover(fault)
+        elif self.state is State.DRAINING:
+            if not self.gate.running and not self._requests.open:
+                await self._put_away()
+        elif self._must_step_aside or (
+            self._config.on_demand and self.idle_s > max(self._config.keep_alive_s, 0)
+        ):
+            self.lifecycle.move(State.DRAINING)
+            self.look_now()
+        elif self.standby:
+            await self.standby.keep_ready(stall_s)
+
+    async def _watch_demand(self) -> None:
+        if self.engine and (fault := self.engine.fault(self._config.limits.engine_stall_s)):
+            self.last_fault = f"while asleep, {fault}"
+            await self._stop_engine()
+            self.lifecycle.move(State.UNLOADED)
+        if self._has_room or (self.wants_room and not self.asks_for_room):
+            with suppress(TsvllmError):  # the state has the cause
+                await self.load()
+
+    async def _wake(self) -> bool:
+        if self.engine and not await self._engines.wake(self.engine):
+            await self._stop_engine()
+        return self.engine is not None
+
+    async def _load_afresh(self, tries: int) -> None:
+        for attempt in range(1, tries + 1):
+            try:
+                self.engine = await (self.standby or self._engines).start()
+                return
+            except EngineLost as error:
+                if attempt == tries:
+                    raise
+                log.error("load %d of %d failed: %s", attempt, tries, error)
+
+    async def _become_ready(self) -> None:
+        assert self.engine is not None
+        await self._requests.attach(self.engine)
+        self._rest_s = REST_S
+        interrupted_drain = self._must_step_aside and self.state is State.REBUILDING
+        self.lifecycle.move(State.DRAINING if interrupted_drain else State.READY)
+
+    async def _put_away(self) -> None:
+        assert self.engine is not None
+        self._requests.detach()
+        if self.standby:
+            await self.standby.discard()
+        if not await self._engines.sleep(self.engine):
+            await self._stop_engine()
+        self._must_step_aside = False
+        self.lifecycle.move(State.ASLEEP if self.engine else State.UNLOADED)
+
+    async def _recover(self, fault: str) -> None:
+        self.deaths += 1
+        await self._requests.engine_died()
+        detail = self._engines.last_exception()
+        self.last_fault = f"{fault}: {detail}" if detail else fault
+        self.lifecycle.move(State.REBUILDING, self.last_fault)
+        log.error("the engine died: %s", self.last_fault)
+        await self._rebuild(self._config.limits.engine_retries)
+
+    async def _rebuild(self, tries: int) -> None:
+        give_up = asyncio.ensure_future(self._give_up_on_open_requests())
+        try:
+            await self._stop_engine()
+            self.engine = await self.standby.take() if self.standby else None
+            cause = self.last_fault
+            for attempt in range(0 if self.engine else tries):
+                await asyncio.sleep(min(2**attempt - 1, MAX_BACKOFF_S))
+                try:
+                    self.engine = await self._engines.start()
+                    break
+                except TsvllmError as error:
+                    cause = str(error)
+                    log.error("rebuild %d of %d failed: %s", attempt + 1, tries, error)
+        finally:
+            give_up.cancel()
+        if self.engine:
+            await self._become_ready()
+            log.info("the engine is rebuilt")
+        else:
+            log.error("gave up after %d tries to rebuild the engine (limits.engine_retries)", tries)
+            await self._fail(cause)
+
+    async def _give_up_on_open_requests(self) -> None:
+        await asyncio.sleep(self._config.limits.hold_s)
+        while True:  # one that had passed the gate may reach the engine's client later
+            await self._requests.fail_all(engine_stopped())
+            await asyncio.sleep(LOOK_EVERY_S)
+
+    async def _fail(self, cause: str) -> None:
+        self.last_fault, self._must_step_aside = cause, False
+        self.lifecycle.move(State.FAILED, cause)
+        await self._requests.fail_all(self.gate.refusal())
+
+    async def _rest_and_retry(self) -> None:
+        until = time.monotonic() + self._rest_s
+        self._rest_s = min(2 * self._rest_s, MAX_REST_S)
+        while time.monotonic() < until:
+            await self._requests.fail_all(self.gate.refusal())
+            await asyncio.sleep(LOOK_EVERY_S)
+        if self._config.on_demand:
+            self.lifecycle.move(State.UNLOADED)
+        else:
+            self.lifecycle.move(State.REBUILDING, self.last_fault)
+            await self._rebuild(tries=1)
+
+    async def _stop_engine(self) -> None:
+        engine, self.engine = self.engine, None
+        if engine:
+            await engine.stop()
+
+
+def engine_stopped() -> RequestError:
+    problem = "The engine stopped during this request. It is being rebuilt; try again."
+    return RequestError(problem, 503, headers={"retry-after": "5"})

@@ -1,0 +1,1 @@
+"""Keeps the requests that are in the engine, so that they outlive it."""

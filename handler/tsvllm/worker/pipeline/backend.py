@@ -1,0 +1,118 @@
+"""Takes a request to whatever serves its route: the fast path, vLLM's app or Triton's routes."""
+
+import time
+from typing import Any
+
+from tsvllm import guards
+from tsvllm.engine.app import App
+from tsvllm.engine.exchange import Outgoing
+from tsvllm.engine.fast_path.service import FastPath, make_fast_path
+from tsvllm.errors import RequestError
+from tsvllm.protocol import Header, State
+from tsvllm.triton.protocol.routes import Routes as TritonRoutes
+from tsvllm.worker.pipeline import asgi, routes, validation
+from tsvllm.worker.pipeline.call import Call
+from tsvllm.worker.pipeline.model_list import ModelList
+from tsvllm.worker.pipeline.stored_responses import StoredResponses
+from tsvllm.worker.replica import Replica
+
+
+class Backend:
+    def __init__(self, replica: Replica) -> None:
+        self.fast: FastPath | None = None
+        # The known routes that the model can serve, with FastAPI's own object for each.
+        self.served: dict[str, Any] = {}
+        self._replica = replica
+        self._limits = replica.config.limits
+        self._validator = validation.ForkedValidator()
+        self._models = ModelList(replica)
+        self._responses = StoredResponses()
+        replica.service.on_app = self._take_app
+
+    def _take_app(self, app: App) -> None:
+        replica = self._replica
+        self.served = {
+            path: found
+            for path, route in routes.FIXED.items()
+            if route.served_by == "vllm" and (found := app.find_route(route.method, path))
+        }
+        triton = TritonRoutes(app.fastapi.state, replica.name, replica.version, self._limits)
+        app.add_routes(["/v2", "/v2/models/{rest:path}"], asgi.InsideVllm(triton))
+        app.add_routes([f"{routes.MODELS}/{{name:path}}"], asgi.InsideVllm(self._models.serve))
+        app.answer_unknown_paths(asgi.InsideVllm(_not_found))
+        if replica.config.fast_path and not app.is_extended:
+            name = replica.config.served_names[0]
+            self.fast = make_fast_path(app.fastapi, replica.service.llm, name)
+
+    def read(self, call: Call) -> None:
+        """Parses the body and holds it to the limits, before any hook sees it."""
+        route = call.route
+        assert route is not None
+        call.read_body(route)
+        guards.check_size(call.body, self._limits)
+        if route.body == "json" or (route is routes.OTHER and call.body[:1] == b"{"):
+            call.payload = guards.parse_json(call.body, self._limits)
+        app = self._replica.service.app
+        encoding = call.headers.get("content-encoding", "identity")
+        is_opaque = route.body == "json" and call.payload is None and encoding != "identity"
+        if is_opaque and not (app and app.is_extended):  # a user's middleware may unpack it
+            raise RequestError(f"Send the body as it is: the encoding {encoding!r} is not read.")
+        if route is routes.BY_BODY:
+            route = routes.by_body(call.payload, self.served)
+            call.take_route(route, route.name)
+        if call.method != route.method and route is not routes.OTHER:
+            is_vllms = route.served_by == "vllm" and route is not routes.ONE_MODEL
+            if not (is_vllms and app and app.find_route(call.method, call.path)):
+                raise routes.wrong_method(route)
+        if isinstance(call.payload, dict) and route.served_by == "vllm":
+            guards.check_work(call.payload, call.path, self._limits)
+
+    async def run(self, call: Call, reply: Outgoing) -> None:
+        """Waits for an engine if the request needs one, and writes the model's reply."""
+        replica, route = self._replica, call.route
+        assert route is not None
+        app = replica.service.app
+        if self._models.answers(call):
+            return await asgi.run(self._models.serve, call.scope(), b"", reply)
+        if route.served_by == "triton" and call.path.endswith("/ready"):
+            replica.require_health()
+            return reply.whole(200, "application/json", b"")
+        if route is routes.OTHER and not (app and app.find_route(call.method, call.path)):
+            if app is None:
+                raise routes.not_found(call.path)  # no stray path may load a model
+        elif app is None or (route.needs_engine and call.method != "GET"):
+            return await self._run_when_ready(call, reply)
+        await self._run(call, reply)
+
+    async def _run_when_ready(self, call: Call, reply: Outgoing) -> None:
+        supervisor = self._replica.supervisor
+        waited_s = time.monotonic() - call.began + float(call.headers.get(Header.WAITED_S, 0))
+        if supervisor.state not in (State.READY, State.FAILED) and self._limits.hold_s:
+            self._replica.metrics.held.inc()
+        await supervisor.gate.enter(self._limits.hold_s - waited_s)
+        try:
+            await self._run(call, reply)
+        finally:
+            supervisor.gate.leave()
+
+    async def _run(self, call: Call, reply: Outgoing) -> None:
+        app, route = self._replica.service.app, call.route
+        assert app is not None
+        assert route is not None
+        if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in self.served:
+            problem = f"The model {self._replica.name} cannot serve {call.path}."
+            raise RequestError(f"{problem} It serves: {', '.join(self.served)}.", 404)
+        if call.path.startswith("/v1/responses"):
+            self._responses.check(call, app)
+        if not (self.fast and self.fast.knows(call)) and validation.has_many_values(
+            call.body, call.payload
+        ):
+            found = app.find_route(call.method, call.path)
+            if body_field := getattr(found, "body_field", None):
+                await self._validator.check(body_field, call.payload)
+        if not (self.fast and await self.fast.serve(call, reply)):
+            await asgi.run(app.fastapi, call.scope(), call.body, reply)
+
+
+async def _not_found(scope: asgi.Message, receive: Any, send: Any) -> None:
+    raise routes.not_found(scope["path"])

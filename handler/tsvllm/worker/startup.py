@@ -1,0 +1,57 @@
+"""Makes a worker ready to serve, and tells TorchServe why if that fails."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvloop
+
+from tsvllm.config import Config
+from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.protocol import State, Status
+from tsvllm.worker.pipeline.admission import Handle
+from tsvllm.worker.pipeline.backend import Backend
+from tsvllm.worker.process.setup import log, set_up_process
+from tsvllm.worker.replica import Replica
+from tsvllm.worker.server import Server
+from tsvllm.worker.status import status
+from tsvllm.worker.torchserve import devices, host
+
+
+def start(config: Config, context: Any, handle: Handle) -> Backend:
+    """Loads the model, unless it is on demand. Serving begins when `initialize` has returned."""
+    devices.assign(config, context.system_properties["gpu_id"])
+    version = context.manifest["model"].get("modelVersion", "1.0")
+    log.info("importing vLLM")
+    replica = Replica(context.model_name, version, config, host.lock_folder())
+    server = Server(replica, handle, host.HandlerTimer(context))
+    loop = uvloop.new_event_loop()
+    if not config.on_demand:
+        loop.run_until_complete(replica.supervisor.load())
+
+    def serve(front_end: socket.socket) -> None:
+        try:
+            loop.run_until_complete(server.run(front_end))
+        except Exception:
+            log.exception("the worker failed")
+
+    host.put_in_load_reply(status(replica, server.backend))
+    host.replace_main_loop(serve)
+    log.info("%s %s", replica.name, "will load on demand" if config.on_demand else "is ready")
+    return server.backend
+
+
+@contextmanager
+def explaining_failure(context: Any) -> Iterator[None]:
+    set_up_process()
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, TsvllmError) else repr(error)
+        trace = not isinstance(error, ConfigError)
+        log.error("%s did not load: %s", context.model_name, cause, exc_info=trace)
+        key = error.key if isinstance(error, ConfigError) else ()
+        problem = error.problem if isinstance(error, ConfigError) and key else cause
+        host.put_in_load_reply(Status(State.FAILED, problem[:2000], list(key)))
+        raise RuntimeError(cause) from None
