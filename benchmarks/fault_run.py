@@ -1,4 +1,8 @@
-"""Random kills and hang-ups under steady load. Not part of CI: python tests/fault_run.py [SEED]"""
+"""Random kills and freezes under steady load. Each reply must equal the undisturbed one.
+
+usage: scripts/benchmark fault [engine|worker] [FAULTS] [SEED]
+With `worker`, there are two replicas, and their workers are killed.
+"""
 
 import random
 import statistics
@@ -8,105 +12,84 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
+import psutil
 
 from models import make_tiny_model
-from servers import Server, alive, connect, endless, events, wait_for, write_config
+from servers import SPAWN, Server, alive, endless, events, wait_for, write_config
 
-CLIENTS, TOKENS, FAULTS, STALL_S = 8, 100, 20, 5
+CLIENTS, TOKENS, STALL_S = 8, 100, 5
+CUT = "begun stream cut, with an error event"
 
 
-def client(server, index, finished, open_since):
-    """Asks over and over for one token of its own, so that another's would show."""
-    token = 5000 + index
-    word = server.post("/detokenize", {"tokens": [token]}).json()["prompt"]
-    body = endless(max_tokens=TOKENS, logit_bias={str(token): 100}, stream=index % 4 > 0)
+def ask(server, index):
+    """The reply's text, and what went wrong if anything did. Every fourth client does not stream."""
+    body = endless(max_tokens=TOKENS, prompt=f"Story number {index}", stream=index % 4 > 0)
+    try:
+        reply = server.post("/v1/completions", body)
+    except httpx.TransportError:
+        return "", "HUNG OR RESET"
+    if reply.status_code != 200:
+        return "", f"REFUSED WITH {reply.status_code}"
+    *chunks, last = events(reply) if body["stream"] else (reply.json(), "[DONE]")
+    text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+    if last == "[DONE]":
+        return text, None
+    return text, CUT if chunks and "error" in last else "CUT WITH NO TEXT OR NO ERROR"
+
+
+def client(server, index, expected, finished):
     outcomes = Counter()
     while not finished.is_set():
-        open_since[index] = time.monotonic()
-        try:
-            outcome = judge(server.post("/v1/completions", body, timeout=30), word)
-        except httpx.TimeoutException:
-            outcome = "HUNG"
-        open_since[index] = float("inf")
-        outcomes[outcome] += 1
-        time.sleep(0.2 * (outcome != "whole"))
+        text, problem = ask(server, index)
+        outcomes[problem or ("same" if text == expected else "DIFFERS")] += 1
     return outcomes
 
 
-def judge(reply, word):
-    if reply.status_code != 200:
-        return f"refused with {reply.json()['error']['code']}"
-    streamed = "event-stream" in reply.headers["content-type"]
-    *chunks, last = events(reply) if streamed else (reply.json(), "[DONE]")
-    text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
-    if text.replace(word, ""):
-        return "ANOTHER'S TOKENS"
-    if last == "[DONE]":
-        return "whole" if text == word * TOKENS else "CUT, BUT LOOKS WHOLE"
-    return "cut, with an error event" if "error" in last else "CUT, BUT LOOKS WHOLE"
+def strike(server, fault, replicas, rng):
+    """Seconds until every replica serves again."""
+    if fault == "kill worker":
+        workers = server.admin.get("/models/tiny").json()[0]["workers"]
+        victim = psutil.Process(rng.choice(workers)["pid"])
+    else:
+        victim = server.engine
+    began = time.monotonic()
+    victim.suspend() if fault == "freeze engine" else victim.kill()
+    wait_for(lambda: not alive(victim) and server.metric("tsvllm_ready_replicas") < replicas)
+    wait_for(lambda: server.metric("tsvllm_ready_replicas") == replicas)
+    return time.monotonic() - began
 
 
-def seconds_until(condition, since):
-    wait_for(condition, 300)
-    return time.monotonic() - since
-
-
-def hang_up(server):
-    with ExitStack() as leavers:
-        for stream in (True, False) * 10:
-            leavers.enter_context(connect(server, endless(stream=stream)))
-        wait_for(lambda: server.metric("vllm:num_requests_running") >= 20)
-    left = time.monotonic()
-    dropped = seconds_until(lambda: server.metric("vllm:num_requests_running") <= CLIENTS, left)
-    return {"engine dropped them": dropped}
-
-
-def kill(server, fault, open_since):
-    engine = server.engine
-    act = {"kill engine": engine.kill, "freeze engine": engine.suspend}.get(
-        fault, server.worker.kill
-    )
-    at = time.monotonic()
-    act()
-    times = {"open requests ended": seconds_until(lambda: min(open_since) > at, at)}
-    times["old engine gone"] = seconds_until(lambda: not alive(engine), at)
-    wait_for(lambda: server.health() == 503)
-    return times | {"serving again": seconds_until(lambda: server.health() == 200, at)}
-
-
-def main(folder, rng):
-    model = make_tiny_model(folder / "model", max_length=32768)
-    config = write_config(folder / "c.yaml", model, handler={"limits": {"engine_stall_s": STALL_S}})
-    finished, open_since = threading.Event(), [float("inf")] * CLIENTS
-    figures = defaultdict(list)
-    with Server(folder, config) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        server.wait_ready()
-        clients = [pool.submit(client, server, i, finished, open_since) for i in range(CLIENTS)]
+def main(folder, target="engine", count=20, seed=0):
+    rng, replicas = random.Random(int(seed)), 2 if target == "worker" else 1
+    kinds = ["kill worker"] if target == "worker" else ["kill engine"] * 3 + ["freeze engine"]
+    model = make_tiny_model(folder / "model")
+    settings = {"top": {"minWorkers": replicas}, "handler": {"limits": {"engine_stall_s": STALL_S}}}
+    config = write_config(folder / "c.yaml", model, **settings)
+    finished, pauses, sizes = threading.Event(), defaultdict(list), []
+    with Server(folder, config, env=SPAWN) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        wait_for(lambda: server.wait_ready().metric("tsvllm_ready_replicas") == replicas)
+        expected = [ask(server, index)[0] for index in range(CLIENTS)]
+        clients = [pool.submit(client, server, *each, finished) for each in enumerate(expected)]
         try:
-            faults = ["kill engine", "kill worker", "hang up", "freeze engine"]
-            for fault in rng.choices(faults, [3, 3, 3, 1], k=FAULTS):
+            for fault in rng.choices(kinds, k=int(count)):
                 time.sleep(rng.uniform(1, 4))
-                times = hang_up(server) if fault == "hang up" else kill(server, fault, open_since)
-                for name, seconds in times.items():
-                    figures[fault, name].append(seconds)
-                print(
-                    fault, {name: round(seconds, 2) for name, seconds in times.items()}, flush=True
-                )
+                pauses[fault].append(strike(server, fault, replicas, rng))
+                sizes += [server.worker.memory_info().rss >> 20] if replicas == 1 else []
+                print(f"{fault}: back after {pauses[fault][-1]:.1f} s", flush=True)
         finally:
             finished.set()
         outcomes = sum((each.result() for each in clients), Counter())
-        healthy = server.health() == 200 and server.complete().is_success
-    for (fault, name), values in sorted(figures.items()):
+        print(f"resumed: {server.metric('tsvllm_resumed_total'):.0f}; the worker's MiB: {sizes}")
+    for fault, values in pauses.items():
         middle = statistics.median(values)
-        print(f"{fault} ({len(values)}): {name} after {middle:.2f} s, at worst {max(values):.2f} s")
-    print(dict(outcomes), f"healthy at the end: {healthy}")
-    return 0 if healthy and not any(map(str.isupper, outcomes)) else 1
+        print(f"{fault} ({len(values)}): back after {middle:.1f} s, at worst {max(values):.1f} s")
+    print(dict(outcomes))
+    return 0 if outcomes.keys() <= ({"same", CUT} if target == "worker" else {"same"}) else 1
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(Path(scratch), random.Random(int(sys.argv[1]) if sys.argv[1:] else 0)))
+        sys.exit(main(Path(scratch), *sys.argv[1:]))

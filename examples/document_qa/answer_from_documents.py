@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import aiohttp
+import httpx
 
 from tsvllm import OpenAIHandler, Request, RequestError
 
@@ -47,7 +47,8 @@ class AnswerFromDocuments(OpenAIHandler):
         url = f"{os.environ['TSVLLM_URL']}/v1/embeddings"
         body = {"model": self.custom["embedder"], "input": texts, "truncate_prompt_tokens": -1}
         key = {k: v for k, v in request.headers.items() if k in ("authorization", "x-api-key")}
-        async with aiohttp.request("POST", url, json=body, headers=key) as reply:
-            if reply.status != 200:
-                raise RequestError(f"The embedder answered {reply.status}.", 503)
-            return [item["embedding"] for item in (await reply.json())["data"]]
+        async with httpx.AsyncClient(timeout=60) as client:
+            reply = await client.post(url, json=body, headers=key)
+        if not reply.is_success:
+            raise RequestError(f"The embedder answered {reply.status_code}.", 503)
+        return [item["embedding"] for item in reply.json()["data"]]

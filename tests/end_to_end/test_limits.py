@@ -27,6 +27,23 @@ def test_each_limit_is_named_in_its_refusal(tiny, limit):
     assert tiny.metric("tsvllm_refusals_total", reason=limit) == before + 1
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "limit"),
+    [
+        ("/tokenize", {"prompt": "word " * 600_000}, "max_tokenize_bytes"),
+        ("/detokenize", {"tokens": [5] * 1_000_000}, "max_detokenize_ids"),
+    ],
+    ids=["tokenize", "detokenize"],
+)
+def test_the_work_of_the_tokenizer_is_bounded(tiny, path, body, limit):
+    reply = tiny.post(path, body)
+    assert (reply.status_code, f"limits.{limit}" in reply.text) == (413, True)
+
+
+def test_max_prompts_is_the_one_limit_on_prompts(tiny):
+    assert len(tiny.complete(prompt=["a"] * 1500, max_tokens=1).json()["choices"]) == 1500
+
+
 @pytest.mark.parametrize("count", [5000, 1_000_000])
 def test_a_flood_of_wrong_values_is_never_validated_on_the_event_loop(tiny, count):
     before = tiny.metric("tsvllm_refusals_total", reason="validation")

@@ -61,6 +61,9 @@ def guide(tmp_path_factory, long_model):
     options = {"prefix": "/predictions/llama3-8b/1.0", "key": KEY}
     with Stock(folder, *START.split(), env=SPAWN | {"VLLM_API_KEY": KEY}, **options) as server:
         yield server.wait_ready()
+        family = server.family()
+        server.stop()
+        assert_all_end(family)
 
 
 def test_the_guides_commands(guide):
@@ -127,18 +130,19 @@ def test_a_bad_request_spares_sixteen_running_ones(guide):
         assert [r.result().json()["usage"]["completion_tokens"] for r in running] == [1000] * 16
 
 
-def test_it_recovers_from_an_engine_death_and_stops_with_no_orphan(guide):
-    with guide.stream("/v1/completions", endless()) as reply:
+def test_a_stream_outlives_its_engine(guide):
+    body = endless(max_tokens=3000, stream_options={"include_usage": True})
+    with guide.stream("/v1/completions", body) as reply:
         stream = events(reply)
         next(stream)
+        guide.engine.suspend()
+        assert guide.metric("tsvllm_in_flight") == 1
         guide.engine.kill()
-        assert list(stream)[-1]["error"]["code"] == 503
-    assert guide.health() == 503
-    guide.wait_ready()
-    assert guide.complete().status_code == 200
-    family = guide.family()
-    guide.stop()
-    assert_all_end(family)
+        wait_for(lambda: guide.health() == 503)
+        assert guide.complete().status_code == 200
+        *_, last, done = stream
+    assert (last["usage"]["completion_tokens"], done) == (3000, "[DONE]")
+    assert guide.metric("tsvllm_resumed_total") == 1
 
 
 def test_a_wheel_brings_the_plugin_and_torchserves_tokens_still_work(tmp_path, tiny_model):

@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LLAMA_3_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -63,6 +64,19 @@ def make_tiny_model(
     if family == "Qwen3":
         weights |= {f"{layer}.self_attn.{part}_norm": torch.ones(width // 2) for part in "qk"}
     save_file({f"{k}.weight": v for k, v in weights.items()}, folder / "model.safetensors")
+    return folder
+
+
+def make_one_word_model(folder: Path, token) -> Path:
+    """The tiny model, with weights that leave it only one token to say."""
+    from safetensors.torch import load_file, save_file
+
+    file = make_tiny_model(folder, max_length=32768) / "model.safetensors"
+    weights = {name: 0 * value for name, value in load_file(file).items()}
+    for name in ("model.embed_tokens.weight", "model.norm.weight"):
+        weights[name] += 1
+    weights["lm_head.weight"][token] = 1
+    save_file(weights, file)
     return folder
 
 
@@ -126,3 +140,28 @@ def make_compiled_folder(folder: Path, files=("prefill", "decoder_batch_4"), **c
     for name in files:
         (folder / f"{name}.rbln").write_text("graph")
     return folder
+
+
+def make_tiny_vision_model(folder: Path) -> Path:
+    """SmolVLM's architecture and processor, with one narrow layer each and seeded weights."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    names = ["*config.json", "tokenizer.json", "chat_template.json", "*tokens*.json"]
+    shutil.copytree(snapshot_download(SMOLVLM, allow_patterns=names), folder, ignore=_not_json)
+    config = AutoConfig.from_pretrained(folder)
+    for part in (config.text_config, config.vision_config):
+        part.hidden_size = part.intermediate_size = 64
+        part.num_hidden_layers, part.num_attention_heads, part.initializer_range = 1, 2, 0.2
+    config.text_config.update({"head_dim": 32, "num_key_value_heads": 2})
+    config.text_config.max_position_embeddings = 512
+    processor = json.loads((folder / "preprocessor_config.json").read_text())
+    processor |= {"size": {"longest_edge": 512}, "do_image_splitting": False}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def _not_json(folder, names):
+    return [name for name in names if not name.endswith(".json") or name.startswith("model.")]

@@ -78,11 +78,15 @@ def write_config(path, model, name="tiny", top=None, handler=None, **engine):
     return path
 
 
+def environment(changes):
+    """Ours, made lean. A change to None unsets the variable."""
+    return {k: v for k, v in (os.environ | LEAN | (changes or {})).items() if v is not None}
+
+
 def tsvllm(*words, env=None, **options):
     command = [BIN / "tsvllm", *map(str, words)]
-    environment = os.environ | LEAN | (env or {})
     return subprocess.run(
-        command, env=environment, capture_output=True, text=True, check=False, **options
+        command, env=environment(env), capture_output=True, text=True, check=False, **options
     )
 
 
@@ -174,7 +178,7 @@ class Process(Endpoint):
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=folder,
-                env=os.environ | LEAN | (env or {}),
+                env=environment(env),
                 stdout=output,
                 stderr=output,
             )
@@ -203,14 +207,26 @@ class Process(Endpoint):
                 found += [process] if fragment in " ".join(process.cmdline()) else []
         return found
 
+    def _copies_of_workers(self, are_children_of_java):
+        found = []
+        for process in self.named("model_service_worker.py"):
+            with suppress(psutil.Error):
+                found += [process] * ((process.parent().name() == "java") == are_children_of_java)
+        return found
+
+    @property
+    def engines(self):
+        """A forked engine may keep its worker's command line."""
+        return self.named("VLLM::EngineCore") + self._copies_of_workers(False)
+
     @property
     def engine(self):
-        [engine] = self.named("VLLM::EngineCore")
+        [engine] = self.engines
         return engine
 
     @property
     def worker(self):
-        [worker] = self.named("model_service_worker.py")
+        [worker] = self._copies_of_workers(True)
         return worker
 
     def __enter__(self):

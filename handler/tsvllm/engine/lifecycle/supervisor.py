@@ -169,6 +169,8 @@ class Supervisor:
     async def _recover(self, fault: str) -> None:
         self.deaths += 1
         await self._requests.engine_died()
+        if not self._config.limits.hold_s:
+            await self._requests.fail_all(engine_stopped())
         detail = self._engines.last_exception()
         self.last_fault = f"{fault}: {detail}" if detail else fault
         self.lifecycle.move(State.REBUILDING, self.last_fault)

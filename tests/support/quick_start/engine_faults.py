@@ -1,0 +1,41 @@
+"""A vLLM plugin with which a test makes a real engine die at an exact token.
+
+A request whose `max_tokens` is POISON kills every engine that it runs on. For the others, a test
+leaves a file in the folder that TSVLLM_TEST_FAULTS names: `kill-N` kills the engine once, when a
+running request has N tokens. While a file `hold` is there, a new engine does not finish its start.
+"""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+POISON = 666
+
+
+def install():
+    if not (folder := os.environ.get("TSVLLM_TEST_FAULTS")):
+        return
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    schedule, initialize = Scheduler.schedule, Scheduler.__init__
+
+    def wait_and_initialize(scheduler, *args, **kwargs):
+        while Path(folder, "hold").exists():
+            time.sleep(0.05)
+        initialize(scheduler, *args, **kwargs)
+
+    def schedule_or_die(scheduler, *args, **kwargs):
+        output = schedule(scheduler, *args, **kwargs)
+        if any(request.max_tokens == POISON for request in scheduler.running):
+            raise ValueError("poisoned")
+        most = max((request.num_output_tokens for request in scheduler.running), default=-1)
+        for order in Path(folder).glob("kill-*"):
+            if most >= int(order.name.removeprefix("kill-")):
+                with suppress(FileNotFoundError):
+                    order.unlink()
+                    os.kill(os.getpid(), signal.SIGKILL)
+        return output
+
+    Scheduler.schedule, Scheduler.__init__ = schedule_or_die, wait_and_initialize
