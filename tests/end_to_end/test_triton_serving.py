@@ -1,6 +1,5 @@
 """Triton's protocol on our server, and both exported forms on a real Triton, with real vLLM."""
 
-import asyncio
 import json
 import queue
 import runpy
@@ -37,7 +36,8 @@ everywhere = pytest.mark.parametrize("target", ["torchserve", "python", "ensembl
 
 
 @pytest.fixture(scope="module")
-def triton(long_model, tmp_path_factory):
+def running_triton(long_model, tmp_path_factory):
+    """Gives a function that gives the server, and starts it anew if a test has ended it."""
     folder = tmp_path_factory.mktemp("triton")
     make_adapter(folder / "adapter", width=64, layers=1)
     engine = {"max_num_seqs": 16, "enable_log_requests": True}
@@ -49,8 +49,20 @@ def triton(long_model, tmp_path_factory):
         config = write_config(folder / f"{form}.yaml", long_model, handler=handler, **engine)
         export = ["triton", "export", str(config), str(folder / "repository")]
         assert main([*export, "--as", form, "--name", form]) == 0
-    with Triton(folder) as server:
-        yield server.wait_ready()
+    servers = []
+    with ExitStack() as stack:
+
+        def running():
+            if not servers or servers[-1].process.poll() is not None:
+                servers.append(stack.enter_context(Triton(folder)).wait_ready())
+            return servers[-1]
+
+        yield running
+
+
+@pytest.fixture
+def triton(running_triton):
+    return running_triton()
 
 
 @pytest.fixture
@@ -67,6 +79,16 @@ def openai(tiny, route, **body):
 
 def aborts(triton):
     return triton.output.count("Aborted request")
+
+
+def replies(triton, model, outcome):
+    """How many replies of the model had this outcome, as Triton counts them."""
+    (stats,) = httpx.get(f"{triton.url}/v2/models/{model}/stats").json()["model_stats"]
+    return sum(each[outcome]["count"] for each in stats["response_stats"].values())
+
+
+def failures(triton, model):
+    return replies(triton, model, "fail")
 
 
 @contextmanager
@@ -196,9 +218,9 @@ def test_the_throughput_script_measures_only_whole_replies(target):
     measure = runpy.run_path(str(ROOT / "scripts/triton-throughput"))["measure"]
     url = "{}/v2/models/{}".format(*target)
     for stream in (True, False):
-        assert asyncio.run(measure(url, clients=2, stream=stream, requests=2, tokens=4)) > 0
+        assert measure(url, clients=2, stream=stream, requests=2, tokens=4) > 0
     with pytest.raises(RuntimeError, match="did not send 4 tokens"):
-        asyncio.run(measure(f"{url}/versions/2", clients=1, stream=True, requests=1, tokens=4))
+        measure(f"{url}/versions/2", clients=1, stream=True, requests=1, tokens=4)
 
 
 def test_our_server_stops_generating_when_the_client_hangs_up(tiny):
@@ -213,7 +235,8 @@ def test_the_python_form_serves_an_adapter(triton):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_the_python_form_stops_when_a_grpc_call_is_cancelled(triton, stream):
+@pytest.mark.parametrize("form", ["python", "ensemble"])
+def test_generation_stops_when_a_grpc_call_is_cancelled(triton, form, stream):
     def tensor(name, value):
         kind, dtype = ("BOOL", bool) if isinstance(value, bool) else ("BYTES", object)
         return grpc.InferInput(name, [1], kind).set_data_from_numpy(np.array([value], dtype))
@@ -221,17 +244,38 @@ def test_the_python_form_stops_when_a_grpc_call_is_cancelled(triton, stream):
     def added():
         return triton.output.count("Added request")
 
+    failed = failures(triton, "ensemble_engine")
     before, started, results = aborts(triton), added(), queue.Queue()
     with grpc.InferenceServerClient(triton.grpc) as client:
         client.start_stream(lambda result, error: results.put(result or error))
         inputs = [tensor(*item) for item in (ENDLESS | {"stream": stream}).items()]
-        client.async_stream_infer("python", inputs)
+        client.async_stream_infer(form, inputs)
         wait_for(lambda: added() > started)
         if stream:
             assert len(results.get(timeout=PATIENCE_S).as_numpy("text_output")) == 32
         client.stop_stream(cancel_requests=True)
     wait_for(lambda: aborts(triton) > before)
-    assert generate(triton.url, "python", PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
+    assert generate(triton.url, form, PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
+    assert failures(triton, "ensemble_engine") == failed, "the time limit ended it"
+
+
+def test_a_client_sees_nothing_of_an_ensembles_probes_for_cancellation(triton):
+    for tokens in (250, 500, 1000, 2000, 4000):  # until a request lasts long enough for a probe
+        before = replies(triton, "ensemble_engine", "success")
+        body = PROMPT | ASK_EXTRAS | sampling(max_tokens=tokens, ignore_eos=True)
+        assert generate(triton.url, "ensemble", body)["num_output_tokens"] == tokens
+        if replies(triton, "ensemble_engine", "success") > before + 1:
+            return
+    pytest.fail("no probe was sent")
+
+
+def test_an_ensemble_stops_generating_when_the_client_hangs_up(triton):
+    before, failed = aborts(triton), failures(triton, "ensemble_engine")
+    with open_stream(triton.url, "ensemble", ENDLESS):
+        pass
+    wait_for(lambda: aborts(triton) > before)
+    assert generate(triton.url, "ensemble", PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
+    assert failures(triton, "ensemble_engine") == failed, "the time limit ended it"
 
 
 def test_the_python_form_limits_requests_and_frees_those_that_hang_up(triton):
@@ -246,14 +290,16 @@ def test_the_python_form_limits_requests_and_frees_those_that_hang_up(triton):
 
 
 def test_the_time_limit_ends_an_ensembles_stream_with_an_error_event(triton):
+    failed = failures(triton, "ensemble_engine")
     first, *_, last = events(triton.url, "ensemble", ENDLESS | {"stream": True})
+    wait_for(lambda: failures(triton, "ensemble_engine") > failed)
     assert "text_output" in first
     assert "request_timeout_s" in last["error"]
     assert generate(triton.url, "ensemble", PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
 
 
 def test_a_dead_engine_gives_errors_and_triton_still_stops_cleanly(triton):
-    """Last in this file, as it ends the server."""
+    """Last in this file, as it ends the server and the next test would need a new one."""
     family = triton.family()
     (stub,) = triton.named("/python/1/model.py")
     (core,) = set(stub.children()) & set(triton.named("VLLM::EngineCore"))

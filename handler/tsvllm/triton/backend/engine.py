@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import os
+import secrets
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from tsvllm.engine.generation.prompts import Prompts
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import Generation, client_errors, is_engine_death, load_adapters
 from tsvllm.errors import RequestError
-from tsvllm.triton.backend import host
+from tsvllm.triton.backend import cancellation, host
 from tsvllm.triton.protocol import tensors
 from tsvllm.triton.protocol.request import read_request
 
@@ -79,7 +80,11 @@ class TextEngine:
         try:
             await self._watch(work, sender)
             # Only here does a request end, so it cannot end twice.
-            self._caller.submit(self._send, sender, work.result(), host.FINAL)
+            if work.cancelled():
+                # After an error, Triton would lose count of the steps that are still under way.
+                self._caller.submit(sender.send, None, host.FINAL)
+            else:
+                self._caller.submit(self._send, sender, work.result(), host.FINAL)
             return
         except asyncio.CancelledError:
             failure: Exception = RequestError("the model is being unloaded", 503)
@@ -149,12 +154,48 @@ class TokenEngine(TextEngine):
 
     outputs = (tensors.OUTPUT_IDS, tensors.PROGRESS)
 
+    def __init__(self, args: Mapping[str, str]) -> None:
+        super().__init__(args)
+        # The postprocessing of an older export cannot take a probe.
+        self._probes = tensors.PROBES in json.loads(args["model_config"])["parameters"]
+        self._probed: dict[str, asyncio.Task[Any]] = {}
+        self._inbox = cancellation.Inbox()
+        self._loop.call_soon_threadsafe(self._loop.add_reader, self._inbox.socket, self._read_inbox)
+
     async def _replies(
         self, generation: Generation, inputs: Values
     ) -> AsyncGenerator[Values, None]:
         async with aclosing(progress_reports(generation, inputs["input_ids"])) as reports:
             async for token_ids, progress in reports:
                 yield {"output_ids": token_ids, "progress": [json.dumps(progress)]}
+
+    async def _watch(self, work: "asyncio.Task[Values]", sender: Any) -> None:
+        if not self._probes:
+            return await super()._watch(work, sender)
+        name = secrets.token_hex(16)
+        probe = {"output_ids": [], "progress": [json.dumps({"probe": [self._inbox.name, name]})]}
+
+        async def keep_probing() -> None:
+            while True:
+                await asyncio.sleep(cancellation.PROBE_S)
+                await self._call(self._send, sender, probe, 0)
+
+        self._probed[name] = work
+        probing = asyncio.create_task(keep_probing())
+        try:
+            await super()._watch(work, sender)
+        finally:
+            probing.cancel()
+            self._probed.pop(name, None)
+
+    def _read_inbox(self) -> None:
+        for name in self._inbox.cancelled():
+            if work := self._probed.pop(name, None):
+                work.cancel()
+
+    def close(self) -> None:
+        super().close()
+        self._inbox.socket.close()
 
 
 def _fail(sender: Any, error: Exception) -> None:

@@ -10,7 +10,7 @@ from tsvllm.engine.generation.decoding import Decoder
 from tsvllm.engine.generation.prompts import Prompts, load_renderer
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import client_errors
-from tsvllm.triton.backend import host
+from tsvllm.triton.backend import cancellation, host
 from tsvllm.triton.protocol import tensors
 from tsvllm.triton.protocol.request import read_request
 from tsvllm.triton.protocol.tensors import Tensor
@@ -20,7 +20,7 @@ _GRACE_S = 600
 
 
 class Step:
-    """A model with exactly one reply for each request."""
+    """A model with at most one reply for each request."""
 
     outputs: tuple[Tensor, ...]
 
@@ -30,16 +30,17 @@ class Step:
         self._arguments = engine_arguments(config)
         self._renderer = load_renderer(self._arguments)
 
-    def _reply(self, inputs: Values) -> Values:
+    def _reply(self, inputs: Values, call: Any) -> Values | None:
         raise NotImplementedError
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def execute(self, requests: list[Any]) -> list[Any] | None:
         return [self._response(request) for request in requests]
 
     def _response(self, request: Any) -> Any:
         try:
             with client_errors():
-                return host.response(self._reply(host.read_inputs(request)), self.outputs)
+                reply = self._reply(host.read_inputs(request), request)
+                return None if reply is None else host.response(reply, self.outputs)
         except Exception as error:
             return host.error_response(error)
 
@@ -55,7 +56,7 @@ class Preprocess(Step):
         self._prompts = Prompts(self._renderer, self._arguments)
         self._loop = asyncio.new_event_loop()
 
-    def _reply(self, inputs: Values) -> Values:
+    def _reply(self, inputs: Values, call: Any) -> Values | None:
         request = read_request(inputs, {}, self._limits)
         return {"input_ids": self._loop.run_until_complete(self._prompts.token_ids(request))}
 
@@ -66,6 +67,20 @@ class Postprocess(Step):
     def __init__(self, args: Mapping[str, str]) -> None:
         super().__init__(args)
         self._decoder = Decoder(self._renderer.tokenizer, self._limits.request_timeout_s + _GRACE_S)
+        self._probes = tensors.PROBES in json.loads(args["model_config"])["parameters"]
 
-    def _reply(self, inputs: Values) -> Values:
-        return self._decoder.reply(inputs["output_ids"], json.loads(inputs["progress"][0]))
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        """With probes the model is decoupled, so that a probe can end with no reply."""
+        if not self._probes:
+            return super().execute(requests)
+        for request in requests:
+            request.get_response_sender().send(self._response(request), host.FINAL)
+        return None
+
+    def _reply(self, inputs: Values, call: Any) -> Values | None:
+        progress = json.loads(inputs["progress"][0])
+        if "probe" not in progress:
+            return self._decoder.reply(inputs["output_ids"], progress)
+        if call.is_cancelled():
+            cancellation.report_cancelled(*progress["probe"])
+        return None

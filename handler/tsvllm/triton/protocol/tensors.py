@@ -52,6 +52,8 @@ INPUTS = (
 INPUT_IDS = Tensor("input_ids", "INT32", many=True)
 OUTPUT_IDS = Tensor("output_ids", "INT32", many=True)
 PROGRESS = Tensor("progress", "STRING")
+# A parameter of the steps, which says that `progress` may hold a probe for cancellation.
+PROBES = "CANCELLATION_PROBES"
 
 # Our YAML, in an exported model's version folder.
 SETTINGS_FILE = "model_config.yaml"

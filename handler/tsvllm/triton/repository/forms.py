@@ -72,7 +72,8 @@ def python_files(model: Model) -> dict[str, str]:
 
 def ensemble_files(model: Model) -> dict[str, str]:
     name, tokens = model.name, (tensors.OUTPUT_IDS, tensors.PROGRESS)
-    shared = {"parameters": {"SETTINGS": {"string_value": f"../../{name}/1/{SETTINGS_FILE}"}}}
+    parameters = {"SETTINGS": f"../../{name}/1/{SETTINGS_FILE}", tensors.PROBES: "true"}
+    shared = {"parameters": {key: {"string_value": text} for key, text in parameters.items()}}
     # Postprocessing remembers each stream, so all of a stream must reach the same instance.
     on_cpu = shared | {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
     prompt = (tensors.TEXT_INPUT, tensors.MESSAGES)
@@ -85,7 +86,13 @@ def ensemble_files(model: Model) -> dict[str, str]:
         model_transaction_policy=_DECOUPLED,
         **shared,
     )
-    last = model_config(f"{name}_postprocess", tokens, tensors.OUTPUTS, **on_cpu)
+    last = model_config(
+        f"{name}_postprocess",
+        tokens,
+        tensors.OUTPUTS,
+        model_transaction_policy=_DECOUPLED,
+        **on_cpu,
+    )
     schedule = {"step": [_step(config) for config in (first, engine, last)]}
     ensemble = model_config(name, platform="ensemble", ensemble_scheduling=schedule)
     return {
