@@ -157,9 +157,15 @@ def test_a_peer_that_refuses_a_load_or_hangs_does_not_stop_the_others(capsys):
 
 def test_the_report_names_the_model_and_its_terms_and_needs_no_matplotlib(monkeypatch):
     with FakeOpenAI() as server:
-        bench(server, "--clients 1,2")
+        bench(server, "--clients 1,13")
         page = Path("tsvllm-bench.html").read_text()
-        for words in ("bench: fake<", "The most was", ">2 clients</text>", "TTFT is the time"):
+        for words in (
+            "bench: fake<",
+            "The most was",
+            ">1 client<",
+            ">13</text>",
+            "TTFT is the time",
+        ):
             assert words in page
         monkeypatch.setitem(sys.modules, "matplotlib", None)
         assert bench(server, "--clients 1,2")[0] == 0

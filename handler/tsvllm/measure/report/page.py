@@ -75,7 +75,8 @@ def curve(runs: Sequence[Figures], level: str, x: str, y: str) -> list[Point]:
         across, up = middle(group, x), middle(group, y)
         if across is not None and up is not None:
             label = {"clients": counted(value, "client"), "rate": f"{value:g}/s"}.get(level, "")
-            points.append((across, up, label))
+            # Only the first has the unit, so that close points stay legible.
+            points.append((across, up, f"{value:g}" if points and label else label))
     return points
 
 
