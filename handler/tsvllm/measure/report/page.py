@@ -70,7 +70,7 @@ def new_page(command: str, results: Mapping[str, Any]) -> Page:
 
 def curve(runs: Sequence[Figures], level: str, x: str, y: str) -> list[Point]:
     """A point for each value of `level`, rising: the medians of its runs."""
-    points = []
+    points: list[Point] = []
     for (value,), group in sorted(grouped(runs, level).items()):
         across, up = middle(group, x), middle(group, y)
         if across is not None and up is not None:
