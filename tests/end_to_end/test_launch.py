@@ -95,10 +95,8 @@ def test_another_host_needs_a_key(tiny_model):
 
 
 def test_shares_that_cannot_fit_are_refused(tmp_path, tiny_model):
-    configs = [
-        write_config(tmp_path / f"{name}.yaml", tiny_model, name, gpu_memory_utilization=0.6)
-        for name in "ab"
-    ]
+    share = {"gpu_memory_utilization": 0.6, "kv_cache_memory_bytes": None}
+    configs = [write_config(tmp_path / f"{name}.yaml", tiny_model, name, **share) for name in "ab"]
     assert "add up to 1.20 (a: 0.60, b: 0.60)" in failure(tmp_path, *configs)
 
 

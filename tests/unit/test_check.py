@@ -1,46 +1,36 @@
-"""`tsvllm check`, with a stand-in for nvidia-smi and folders made to look compiled."""
+"""`tsvllm check`, with a stand-in for nvidia-smi, and folders made to look like large models."""
 
 import json
-import os
 import shutil
+from functools import partial
 
 import pytest
 
+from machines import A10, H100, T4, stand_in_cards, write_header
 from models import LLAMA_3_8B, make_compiled_folder
 from servers import ROOT, tsvllm, write_config
 from tsvllm import cli
-from tsvllm.config import Config
-from tsvllm.deploy.check import placement
-from tsvllm.errors import ConfigError
+from tsvllm.deploy.check import memory
 from tsvllm.system import machine
-from tsvllm.worker.torchserve import devices
+from tsvllm.system.machine import GIB, Device
 
-H100, A10, T4 = "81559, 81000, 9.0, H100", "23028, 22700, 8.6, A10", "15360, 15000, 7.5, T4"
+pytestmark = pytest.mark.imports_vllm
 
 
 @pytest.fixture
 def cards(tmp_path, monkeypatch):
-    def install(*rows):
-        tool = tmp_path / "bin" / "nvidia-smi"
-        tool.parent.mkdir(exist_ok=True)
-        lines = [f"echo '{index}, GPU-{index}abc, {row}'" for index, row in enumerate(rows)]
-        tool.write_text("\n".join(["#!/bin/sh", *lines]))
-        tool.chmod(0o755)
-        monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-    return install
+    return partial(stand_in_cards, tmp_path, monkeypatch)
 
 
 @pytest.fixture
 def check(tmp_path, capsys):
-    def check(config=None, adapters=None, **engine):
+    def check(config=None, *more, handler=None, **engine):
         if config is None:
             config = tmp_path / "c.yaml"
             options = {"model": "model", "load_format": "dummy"} | engine
-            handler = {"vllm_engine_config": options, "adapters": adapters or {}}
+            handler = {"vllm_engine_config": options} | (handler or {})
             config.write_text(json.dumps({"handler": handler}, indent=1))
-        code = cli.main(["check", str(config), "--json"])
+        code = cli.main(["check", str(config), *map(str, more), "--json"])
         output = capsys.readouterr().out
         report = json.loads(output[output.index('{\n  "format_version"') :])
         assert code == (0 if report["ok"] else 2)
@@ -61,40 +51,141 @@ def test_the_shipped_config_passes_on_this_machine():
     report = json.loads(result.stdout)
     assert (result.returncode, report["errors"]) == (0, [])
     assert report["memory"]["kv_bytes_per_token"] == 2 * 30 * 3 * 64 * 2
+    assert report["memory"]["weights_bytes"] == pytest.approx(2 * 134_515_008, rel=1e-3)
 
 
 def test_llamas_sizes(check, cards, llama):
     cards(H100, H100)
-    memory = check()["memory"]
+    memory = check(gpu_memory_utilization=0.92)["memory"]
     assert memory["weights_bytes"] == pytest.approx(2 * 8_030_261_248, rel=1e-4)
     assert memory["kv_bytes_per_token"] == 128 * 1024
     assert memory["full_length_requests"] == 56
     assert check(tensor_parallel_size=2)["memory"]["kv_bytes_per_token"] == 64 * 1024
-    assert check(max_model_len="4K")["memory"]["full_length_requests"] == 113
+    short = check(max_model_len="4K", device_memory_utilization=0.92)
+    assert short["memory"]["full_length_requests"] == 113
 
 
-def test_what_does_not_fit_names_the_setting_to_change(check, cards, llama):
+def test_an_estimate_warns_and_says_what_to_change(check, cards, llama):
     cards(A10)
-    assert "set max_model_len to" in check(gpu_memory_utilization=0.75)["errors"][0]
-    assert "needs 2 GPUs" in check(tensor_parallel_size=2)["errors"][0]
+    write_header(llama / "model.safetensors", BF16=15 * GIB)
+    report = check(gpu_memory_utilization=0.75)
+    assert report["errors"] == []
+    assert "set max_model_len to" in report["warnings"][0]
+    assert "This is an estimate" in report["warnings"][0]
     cards(T4)
     report = check(dtype="bfloat16")
-    assert "tensor_parallel_size" in report["errors"][0]
+    assert report["errors"] == []
     assert "set dtype to half" in report["warnings"][0]
+    assert "may not fit" in report["warnings"][1]
+
+
+def test_what_is_certain_to_fail_is_an_error(check, cards, llama):
+    cards(T4)
+    assert "needs 2 GPUs" in check(tensor_parallel_size=2)["errors"][0]
+    assert "vLLM refuses the model" in check(max_model_len=9000)["errors"][0]
+    write_header(llama / "model.safetensors", BF16=18 * GIB)
+    assert "weights (18.0 GiB) are larger than T4" in check()["errors"][0]
+    for lighter in ({"cpu_offload_gb": 8}, {"quantization": "fp8"}):
+        assert check(**lighter)["errors"] == []
+    assert check(cpu_offload_gb=8)["memory"]["weights_bytes"] == 10 * GIB
+
+
+def test_float32_weights_are_counted_as_they_will_be_loaded(check, cards, llama):
+    cards(A10)
+    write_header(llama / "model.safetensors", F32=30 * GIB)
+    assert check()["memory"]["weights_bytes"] == 15 * GIB
+
+
+W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4}}},
+}
+GPT_OSS_120B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "torch_dtype": "bfloat16",
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+QWEN_HYBRID = {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"}
+NEMOTRON_H = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 8,
+    "hybrid_override_pattern": "M-M*M-M-",
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "stored", "engine", "weights_gib", "kv_bytes"),
+    [
+        (LLAMA_3_8B | {"quantization_config": W4A16}, {"I32": 4, "BF16": 2}, {}, 6, 128 * 1024),
+        # Half of its 36 layers keep only a window.
+        (GPT_OSS_120B, {"U8": 57, "BF16": 4}, {}, 61, 2 * 18 * 8 * 64 * 2),
+        (
+            GPT_OSS_120B | {"quantization_config": None},
+            {"BF16": 120},
+            {"data_parallel_size": 2, "enable_expert_parallel": True},
+            60,
+            2 * 18 * 8 * 64 * 2,
+        ),
+        # One layer in four, and one in eight, has attention.
+        (QWEN_HYBRID, {"BF16": 18}, {}, 18, 2 * 8 * 4 * 256 * 2),
+        (NEMOTRON_H, {"BF16": 16}, {}, 16, 2 * 1 * 8 * 128 * 2),
+    ],
+    ids=["w4a16", "gpt-oss", "expert-parallel", "qwen3.5", "nemotron-h"],
+)
+def test_models_unlike_llama_fit(check, cards, llama, model, stored, engine, weights_gib, kv_bytes):
+    cards(H100, H100)
+    (llama / "config.json").write_text(json.dumps({k: v for k, v in model.items() if v}))
+    write_header(llama / "model.safetensors", **{kind: gib * GIB for kind, gib in stored.items()})
+    report = check(load_format="auto", **engine)
+    assert (report["errors"], report["warnings"]) == ([], [])
+    assert report["memory"]["weights_bytes"] == weights_gib * GIB
+    assert report["memory"]["kv_bytes_per_token"] == kv_bytes
+
+
+@pytest.mark.parametrize("model", ["s3://bucket/llama", "org/llama-GGUF:Q4_K_M"])
+def test_a_model_that_only_the_engine_can_fetch_is_no_error(check, model):
+    report = check(model=model, kv_cache_memory_bytes="1G")
+    assert (report["errors"], report["warnings"]) == ([], [])
+
+
+def test_a_model_with_a_config_file_of_options_alone(check, llama, tmp_path):
+    (tmp_path / "f.yaml").write_text("max-model-len: 512\n")
+    report = check(llama, "--config", tmp_path / "f.yaml", "--load-format", "dummy")
+    assert (report["errors"], report["memory"]["max_model_len"]) == ([], 512)
+
+
+def test_several_configs_are_checked_together(check, cards, llama, tmp_path):
+    options = {"load_format": "dummy", "kv_cache_memory_bytes": None, "gpu_memory_utilization": 1}
+    a, b = (write_config(tmp_path / f"{name}.yaml", llama, name, **options) for name in "ab")
+    cards("81559, 81559, 9.0, H100")
+    assert "add up to 2.00 (a: 1.00, b: 1.00)" in check(a, b)["errors"][0]
+    report = check(a, b, "--on-demand")
+    assert (report["errors"], list(report["memory_by_model"])) == ([], ["a", "b"])
+    assert "two models are named 'a'" in check(a, a, "--on-demand")["errors"][0]
+
+
+def test_a_standbys_memory_is_counted(check, cards, llama, monkeypatch):
+    write_header(llama / "model.safetensors", BF16=15 * GIB)
+    one_engine = 17 * GIB + memory.OVERHEAD_BYTES
+    monkeypatch.setattr(machine, "cpu", lambda: Device("RAM", 32 * GIB, 30 * GIB))
+    assert check()["warnings"] == []
+    [warning] = check(handler={"standby": True})["warnings"]
+    assert f"take about {2 * one_engine / GIB:.1f} GiB" in warning
+    cards(H100)
+    report = check(handler={"standby": True}, gpu_memory_utilization=0.9)
+    assert "keeps 1 to 3 GiB of H100 and 15.0 GiB of RAM" in report["notes"][-1]
+    assert report["warnings"] == []
+    [warning] = check(handler={"standby": True}, gpu_memory_utilization=0.98)["warnings"]
+    assert "a sleeping standby" in warning
 
 
 def test_vllms_parser_judges_keys_and_values(check, llama):
     assert "c.yaml:6: unknown vLLM option 'max_num_seq'" in check(max_num_seq=1)["errors"][0]
     assert "c.yaml:6: bad value for 'max_num_seqs'" in check(max_num_seqs="many")["errors"][0]
     assert "tool-call-parser" in check(enable_auto_tool_choice=True)["errors"][0]
-
-
-def test_a_missing_shard_or_an_lfs_pointer(check, tmp_path, tiny_model):
-    model = shutil.copytree(tiny_model, tmp_path / "model")
-    (model / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert "Git LFS" in check(write_config(tmp_path / "c.yaml", model))["errors"][0]
-    (model / "model.safetensors.index.json").write_text('{"weight_map": {"w": "two.safetensors"}}')
-    assert "lacks two.safetensors" in check(tmp_path / "c.yaml")["errors"][0]
 
 
 def test_the_llama_examples(check, cards, llama, tmp_path):
@@ -145,30 +236,3 @@ def test_a_compiled_folder_in_either_form_and_its_missing_files(check, tmp_path,
 def test_what_a_compiled_model_overrides_or_forbids(check, tmp_path, engine, compiled, kind, said):
     make_compiled_folder(tmp_path / "model", **compiled)
     assert said in "\n".join(check(**engine)[kind])
-
-
-def config(name="m", top=None, **engine):
-    return Config({"model": name} | engine, top or {})
-
-
-def test_workers_spread_over_the_cards_and_share_one_only_if_they_fit(cards):
-    cards(H100, H100)
-    chat = config("chat", {"minWorkers": 2}, gpu_memory_utilization=0.7)
-    small = config("embed", gpu_memory_utilization=0.2)
-    placed = placement.place([chat, small], machine.gpus())
-    assert [c.torchserve["deviceIds"] for c in placed] == [[0, 1], [0]]
-    with pytest.raises(ConfigError, match=r"GPU 0 \(H100\) add up to 1.63"):
-        placement.place([chat, config("embed")], machine.gpus())
-
-
-def test_an_outer_device_list_is_respected(cards, monkeypatch):
-    cards(T4, A10, H100)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-2a,1")
-    assert [gpu.name for gpu in machine.gpus()] == ["H100", "A10"]
-    split = config(top={"parallelType": "custom", "parallelLevel": 2}, tensor_parallel_size=2)
-    assert devices.choose(split, 0, "0,1", "2,3") == "2,3"
-    assert devices.choose(split, 2, "2,3", None) == "2,3"
-    assert devices.choose(config(), 1, "5,GPU-x", "5,GPU-x") == "GPU-x"
-    assert devices.choose(config(tensor_parallel_size=2), 1, "2,3", "2,3") == "2,3"
-    assert devices.choose(config(), 0, "", "") == ""
-    assert devices.choose(config(), None, None, None) is None

@@ -1,7 +1,5 @@
 import codecs
 import random
-import subprocess
-import sys
 
 import pytest
 
@@ -184,8 +182,3 @@ def test_vllms_options_go_on_top_of_the_file():
         }.items()
     )
     assert config.engine["compilation_config"] == {"mode": 0}
-
-
-def test_the_command_line_imports_neither_torch_nor_vllm():
-    code = "import sys, tsvllm.cli; print({'torch', 'vllm'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

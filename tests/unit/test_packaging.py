@@ -86,3 +86,13 @@ def test_it_deletes_nothing_that_it_did_not_make(package, tmp_path):
 @pytest.mark.parametrize("option", ["--name=../up", "--name=a..b", "--version=a/b", "--name=한"])
 def test_an_illegal_name_is_refused(package, option):
     assert "not legal" in package(option, expect=2)
+
+
+def test_torchserves_word_for_the_store(package, tmp_path):
+    assert package("--model-store", "out") == tmp_path / "out" / "org-tiny"
+
+
+def test_a_snapshot_in_the_hubs_cache_is_named_after_its_repository(tmp_path, tiny_model):
+    shutil.copytree(tiny_model, tmp_path / "models--org--tiny" / "snapshots" / "0e9e39f2")
+    (tmp_path / "c.yaml").write_text("handler: {model_path: models--org--tiny/snapshots/0e9e39f2/}")
+    assert tsvllm("package", "c.yaml", cwd=tmp_path).stdout == "model_store/org-tiny\n"

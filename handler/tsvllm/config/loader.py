@@ -3,85 +3,127 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from tsvllm.config import treatments
 from tsvllm.config.document import Document, plain_key, read_document
-from tsvllm.config.schema import (
-    ENGINE,
-    FORMAT_VERSION,
-    OWN_KEYS,
-    SECTIONS,
-    Config,
-    Limits,
-    http_replacement,
-)
+from tsvllm.config.options import ALIASES, AskVllm, find_flag, known_options, opposite
+from tsvllm.config.schema import ENGINE, FORMAT_VERSION, OWN_KEYS, SECTIONS, Config, Limits
 from tsvllm.config.text import nearest, typed
 from tsvllm.config.values import convert, free_form
 from tsvllm.errors import ConfigError, KeyPath
 
-# Engine options whose value is a name or a path, however much it looks like a number.
-_TEXT_OPTIONS = {"model", "served_model_name", "tokenizer", "chat_template", "download_dir"}
-_TEXT_OPTIONS |= {"revision", "code_revision", "tokenizer_revision"}
-_LIST_OPTIONS = {"served_model_name", "allowed_media_domains", "lora_modules", "middleware"}
-_COMMON_OPTIONS = _TEXT_OPTIONS | {"dtype", "max_model_len", "max_num_seqs", "enforce_eager"}
-_COMMON_OPTIONS |= {"gpu_memory_utilization", "tensor_parallel_size", "max_num_batched_tokens"}
+Options = Mapping[str, Any]
+
+
+def is_config_file(target: str) -> bool:
+    path = Path(target).expanduser()
+    return path.suffix.lower() in (".yaml", ".yml") or (path.is_file() and path.suffix != ".gguf")
+
+
+def is_vllm_file(document: Document) -> bool:
+    """Whether this is a file for `vllm serve --config`, and not one of ours."""
+    ours = {*SECTIONS[()], "vllm_engine_config", "model_path"}
+    others = set(map(plain_key, document.values)) - known_options().keys()
+    return not any(get_close_matches(key, ours, cutoff=0.8) for key in others)
 
 
 def load_target(
-    target: str, options: Mapping[str, Any] | None = None, server: dict[str, Any] | None = None
+    target: str,
+    options: Options | None = None,
+    server: dict[str, Any] | None = None,
+    ask: AskVllm | None = None,
 ) -> Config:
     """Loads a YAML file, a model folder or a hub id, with command-line `options` on top."""
-    path = Path(target).expanduser()
-    if path.suffix.lower() in (".yaml", ".yml") or (path.is_file() and path.suffix != ".gguf"):
-        return load_config(path, options, server)
-    values = {"handler": {"vllm_engine_config": {"model": target}}}
-    return _load(Document(Path.cwd() / "-", values), options or {})
+    if is_config_file(target):
+        config = load_config(Path(target).expanduser(), options, server, ask)
+    else:
+        values = {"handler": {"vllm_engine_config": {"model": target}}}
+        config = _load(Document(Path.cwd() / "-", values), _without_server(options or {}, server))
+    # Only commands refuse these. A package that has one loads as it always has.
+    for key, routes in treatments.NEEDS_ROUTES.items():
+        if config.engine.get(key):
+            problem = f"'{key}' works through vLLM's {routes}, which tsvllm does not serve"
+            raise config.error(f"{problem}. Use `vllm serve` for it.", *ENGINE, key)
+    return config
 
 
 def load_config(
-    path: Path, options: Mapping[str, Any] | None = None, server: dict[str, Any] | None = None
+    path: Path,
+    options: Options | None = None,
+    server: dict[str, Any] | None = None,
+    ask: AskVllm | None = None,
 ) -> Config:
     """Loads our YAML, or a `vllm serve --config` file.
 
-    Only the latter may hold options of the HTTP server. They are moved into `server`, if given.
+    Options of the HTTP server, which ours may not hold, are moved into `server` if it is given.
     """
     document = read_document(path)
-    if document.values and not any(key in SECTIONS[()] for key in document.values):
-        document = _from_vllm_file(document, server)
-    return _load(document, options or {})
+    options = dict(options or {})
+    if not is_vllm_file(document):
+        return _load(document, _without_server(options, server))
+    from_file, lines = _vllm_options(document, ask)
+    if "middleware" in options and "middleware" in from_file:
+        options["middleware"] = _listed(from_file["middleware"]) + options["middleware"]
+    # As in vLLM, a flag replaces the file's value whole, and paths count from the current folder.
+    lines = {key: line for key, line in lines.items() if key[-1] not in options}
+    engine = _without_server(from_file | options, server)
+    document = Document(path, {"handler": {"vllm_engine_config": engine}}, lines)
+    return replace(_load(document, {}), folder=Path.cwd(), source=path)
 
 
-def _from_vllm_file(document: Document, server: dict[str, Any] | None) -> Document:
-    if any(plain_key(key) in ("vllm_engine_config", "model_path") for key in document.values):
-        return document  # ours after all, with `handler` left out
-    if not any(plain_key(key) in _COMMON_OPTIONS for key in document.values):
-        return document
-    engine = {}
-    for key, value in document.values.items():
-        if server is not None and http_replacement(plain_key(key)):
-            server[plain_key(key)] = value
-        else:
-            engine[key] = value
-    lines = {(*ENGINE, *key): line for key, line in document.lines.items()}
-    return Document(document.path, {"handler": {"vllm_engine_config": engine}}, lines)
+def _vllm_options(
+    document: Document, ask: AskVllm | None
+) -> tuple[dict[str, Any], dict[KeyPath, int]]:
+    options, lines = {}, {}
+    for spelling, value in document.values.items():
+        line = document.lines.get((plain_key(spelling),), 1)
+        try:
+            flag = find_flag(plain_key(spelling), None if plain_key(spelling) in OWN_KEYS else ask)
+        except ConfigError as error:
+            raise ConfigError(error.problem, where=f"{document.path}:{line}") from None
+        options[flag.option] = value if flag.turns_on else opposite(value)
+        lines[(*ENGINE, flag.option)] = line
+    return options, lines
+
+
+def _without_server(options: Options, server: dict[str, Any] | None) -> Options:
+    if server is None:
+        return options
+    server |= {key: value for key, value in options.items() if key in treatments.SERVER}
+    return {key: value for key, value in options.items() if key not in treatments.SERVER}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_text(key: str) -> bool:
+    """Whether an option's value is text, however much it looks like a number."""
+    return known_options().get(key) in ("texts", "text_lists")
+
+
+def _is_list(key: str) -> bool:
+    return known_options().get(key) in ("lists", "text_lists") or key == "middleware"
 
 
 def option_value(key: str, value: Any) -> Any:
     """One engine option's value in its one normal form."""
-    if key in _LIST_OPTIONS and not isinstance(value, list):
-        value = [value]
-    if isinstance(value, list):
-        return [_item_value(key, item) for item in value]
+    if key == "device_ids":  # vLLM takes these as one word
+        return ",".join(map(str, _listed(value)))
+    if _is_list(key) or isinstance(value, list):
+        return [_item_value(key, item) for item in _listed(value)]
     return _item_value(key, value)
 
 
 def _item_value(key: str, value: Any) -> Any:
     if not isinstance(value, str):
         return free_form(value)
-    if key in _TEXT_OPTIONS:
+    if _is_text(key):
         return str(value)
     if value.lstrip().startswith("{"):
         try:
@@ -102,7 +144,7 @@ def home_of(key: str) -> str | None:
     for at, known in SECTIONS.items():
         if key in known:
             return f"under '{'.'.join(at)}'" if at else "at the top level"
-    return f"under '{'.'.join(ENGINE)}'" if key in _COMMON_OPTIONS else None
+    return f"under '{'.'.join(ENGINE)}'" if key in known_options() else None
 
 
 def _load(document: Document, options: Mapping[str, Any]) -> Config:
@@ -120,11 +162,12 @@ def _load(document: Document, options: Mapping[str, Any]) -> Config:
         engine = _engine(handler, options, config.lines)
         config = replace(config, engine=engine, torchserve=torchserve, **own)
         _check_together(config)
+        config = _translate(config)
     except ConfigError as error:
         raise config.error(error.problem, *error.key) from None
     if not engine.get("model"):
-        problem = "no model: set handler.vllm_engine_config.model or handler.model_path"
-        raise ConfigError(problem, ENGINE, str(config.source or ""))
+        problem = "no model: set handler.vllm_engine_config.model, or `model` in a file of vLLM's"
+        raise ConfigError(problem, ENGINE, str(document.path))
     return config
 
 
@@ -159,9 +202,9 @@ def _engine(
     handler: Mapping[str, Any], options: Mapping[str, Any], lines: dict[KeyPath, int]
 ) -> dict[str, Any]:
     engine = {
-        plain_key(key): option_value(plain_key(key), value)
-        for key, value in handler.get("vllm_engine_config", {}).items()
-        if value is not None
+        key: option_value(key, value)
+        for spelling, value in handler.get("vllm_engine_config", {}).items()
+        if value is not None and (key := ALIASES.get(plain_key(spelling), plain_key(spelling)))
     }
     if "chat_template" in handler and "chat_template" in engine:
         raise ConfigError("'chat_template' is set twice", ("handler", "chat_template"))
@@ -179,16 +222,38 @@ def _engine(
 
 
 def _problem_with(key: str, value: Any) -> str | None:
-    if use := http_replacement(key):
-        return f"'{key}' is an option of vLLM's HTTP server, which is not used. Use {use}."
+    if use := treatments.SERVER.get(key):
+        return f"'{key}' is a setting of the server, not of one model. Use {use}."
+    if key in treatments.REFUSED and value:
+        return f"'{key}' is not supported: {treatments.REFUSED[key]}"
+    if key == "api_server_count" and value == 0:
+        return f"'{key}: 0' is not supported: {treatments.REFUSED['headless']}"
     if key == "config":
-        return "'config' cannot name another file; give that file as the target instead"
-    if key not in _COMMON_OPTIONS and (home := home_of(key)):
+        return "'config' cannot name another file; pass that file with --config instead"
+    if key not in known_options() and (home := home_of(key)):
         return f"'{key}' is not an option of vLLM. It belongs {home}."
-    items = value if key in _LIST_OPTIONS else [value]
-    if key in _TEXT_OPTIONS and not all(isinstance(item, str) for item in items):
+    items = value if _is_list(key) else [value]
+    if _is_text(key) and any(isinstance(item, (bool, list, dict)) for item in items):
         return f"'{key}' must be text, not {value!r}"
     return None
+
+
+def _translate(config: Config) -> Config:
+    """Takes out the options that vLLM's own server would have acted on."""
+    engine = config.engine
+    notes = treatments.UNUSED | treatments.NOTED
+    config = replace(config, notes=tuple(f"{k}: {notes[k]}" for k in notes if engine.get(k)))
+    # Where one file has both, our key wins. A flag has no line, and wins over the file.
+    timeout = (*ENGINE, "shutdown_timeout")
+    has_both = {timeout, ("handler", "limits", "drain_timeout_s")} <= config.lines.keys()
+    if "shutdown_timeout" in engine and not has_both:
+        hint = SECTIONS["handler", "limits"]["drain_timeout_s"]
+        seconds = convert(engine["shutdown_timeout"], hint, timeout)
+        config = replace(config, limits=replace(config.limits, drain_timeout_s=seconds))
+    if (key := "disable_uvicorn_access_log") in engine:
+        config = replace(config, access_log=not convert(engine[key], bool, (*ENGINE, key)))
+    taken = {*treatments.TRANSLATED, *treatments.UNUSED, *treatments.REFUSED}
+    return replace(config, engine={k: v for k, v in engine.items() if k not in taken})
 
 
 def _check_together(config: Config) -> None:

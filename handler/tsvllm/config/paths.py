@@ -1,6 +1,8 @@
 """Which of vLLM's options hold a path, and where in their values it is."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,9 @@ def map_options(
             return {k: within(v, "") if key in (k, "*") else v for k, v in value.items()}
         if not isinstance(value, str) or not value:
             return value
+        if key and value.lstrip().startswith("{"):  # JSON, as it is typed on a command line
+            with suppress(ValueError):
+                return within(json.loads(value), key)
         name, _, path = value.partition("=")  # an adapter may be given as NAME=PATH
         return function(value) if not key else f"{name}={function(path)}" if path else value
 

@@ -38,6 +38,10 @@ class Compiled:
         return value
 
     @property
+    def devices(self) -> int:
+        return self.size("num_devices") or self.size("tensor_parallel_size") or 1
+
+    @property
     def settings(self) -> dict[str, int]:
         length = self.size("dec_max_seq_len") or self.size("max_seq_len")
         batch = self.size("batch_size")

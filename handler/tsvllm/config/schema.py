@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any, TypedDict, get_type_hints
 
 from tsvllm.config import paths
+from tsvllm.config.rbln import read_compiled
+from tsvllm.config.treatments import http_replacement as http_replacement
 from tsvllm.config.values import Rule
 from tsvllm.errors import ConfigError, KeyPath
 
@@ -62,38 +64,6 @@ class TorchServeKeys(TypedDict, total=False):
     torchrun: Annotated[dict[str, Any], _OFF]
 
 
-_PORT = "TorchServe's inference_address, or `tsvllm serve --host --port`"
-_TLS = "TorchServe's private_key_file and certificate_file, or `tsvllm serve --ssl-keyfile`"
-_CORS = "TorchServe's cors_allowed_origin, or `tsvllm serve --allowed-origins`"
-_LOG = "handler.access_log"
-# Options of vLLM's HTTP server, which does not run here, by prefix, with what replaces them.
-HTTP_OPTIONS = {
-    "host": _PORT,
-    "port": _PORT,
-    "uds": _PORT,
-    "ssl_": _TLS,
-    "enable_ssl_refresh": _TLS,
-    "allowed_origins": _CORS,
-    "allowed_methods": _CORS,
-    "allowed_headers": _CORS,
-    "allow_credentials": _CORS,
-    "api_key": "VLLM_API_KEY or `tsvllm serve --api-key`, so that no key lies in the model store",
-    "uvicorn_": _LOG,
-    "disable_uvicorn_access_log": _LOG,
-    "disable_access_log_for_endpoints": _LOG,
-    "h11_": "TorchServe's max_request_size, or handler.limits.max_body_bytes",
-    "root_path": "a proxy that strips the prefix",
-    "grpc": "TorchServe's grpc_inference_port",
-    "api_server_count": "minWorkers and maxWorkers, or data_parallel_size",
-    "headless": "`vllm serve --headless` on the other machines",
-}
-
-
-def http_replacement(option: str) -> str | None:
-    """What to use in place of an option of vLLM's HTTP server; None for any other option."""
-    return next((use for start, use in HTTP_OPTIONS.items() if option.startswith(start)), None)
-
-
 @dataclass(frozen=True)
 class Limits:
     max_in_flight: Count = 1024
@@ -134,6 +104,8 @@ class Config:
     folder: Path = field(default_factory=Path.cwd, compare=False)
     source: Path | None = field(default=None, compare=False)
     lines: dict[KeyPath, int] = field(default_factory=dict, compare=False)
+    # What its author should know of options that act differently here.
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     def error(self, problem: str, *key: str) -> ConfigError:
         """An error that points at the line of `key`."""
@@ -145,6 +117,7 @@ class Config:
         try:
             wanted = Path(path).expanduser()
             places = [self.folder / wanted]
+            places += [self.source.parent / wanted] if self.source else []
             # The archiver puts what is inside each extra folder at the top of the model's folder.
             places += [self.folder / Path(x).expanduser() / wanted for x in self.extra_files]
             return next((paths.follow_links(place) for place in places if place.exists()), None)
@@ -189,6 +162,8 @@ class Config:
         name = self.served_names[0]
         if not self.engine.get("served_model_name") and (folder := self.find(name)):
             name = folder.name
+            if folder.parent.name == "snapshots":  # models--ORG--NAME/snapshots/HASH
+                name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
         return re.sub(r"[^\w.-]+|\.{2,}", "-", name, flags=re.ASCII).strip("-._")[:200] or "model"
 
     @property
@@ -197,7 +172,7 @@ class Config:
 
     @property
     def devices_per_worker(self) -> int:
-        """How many accelerators of this machine one worker's engine takes."""
+        """How many of its ranks one worker's engine runs on this machine."""
 
         def size(key: str, default: int = 1) -> int:
             value = self.engine.get(key, default)
@@ -207,12 +182,27 @@ class Config:
         rank *= size("prefill_context_parallel_size")
         if size("nnodes") > 1:
             return max(1, rank * size("data_parallel_size") // size("nnodes"))
+        if "data_parallel_rank" in self.engine or self.engine.get("data_parallel_external_lb"):
+            return rank  # each of the other ranks has a server of its own
         return rank * size("data_parallel_size_local", size("data_parallel_size"))
+
+    @property
+    def devices_taken(self) -> int:
+        """As `devices_per_worker`, but a rank that vLLM counts as one may span several NPUs."""
+        folder = self.find(self.engine["model"])
+        if compiled := folder and read_compiled(folder):
+            return compiled.devices
+        return self.devices_per_worker * self.engine.get("rbln_num_devices_per_local_rank", 1)
 
     @property
     def uses_ray(self) -> bool:
         backends = ("distributed_executor_backend", "data_parallel_backend")
         return any(self.engine.get(key) == "ray" for key in backends)
+
+    @property
+    def chooses_own_devices(self) -> bool:
+        """Whether vLLM must see every device, since it is told which to take."""
+        return self.uses_ray or "device_ids" in self.engine
 
     def with_engine(self, **options: Any) -> "Config":
         return replace(self, engine=self.engine | options)
@@ -231,7 +221,7 @@ def _keys_of(section: type, *left_out: str) -> dict[str, Any]:
     return {key: hint for key, hint in hints.items() if key not in left_out}
 
 
-OWN_KEYS = _keys_of(Config, "engine", "torchserve", "folder", "source", "lines")
+OWN_KEYS = _keys_of(Config, "engine", "torchserve", "folder", "source", "lines", "notes")
 # The keys of each section of a file, with their types.
 SECTIONS: dict[KeyPath, dict[str, Any]] = {
     (): _keys_of(TorchServeKeys) | {"handler": dict},

@@ -50,6 +50,15 @@ def typed(text: str) -> Any:
     return text
 
 
+def size(value: object) -> int:
+    """A count as vLLM's options spell it: 4096, 4k (1000) or 4K (1024). 0 if it is none."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(value))
+    if not match:
+        return 0
+    power = " kmgt".index(match[2].lower() or " ")
+    return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** power)
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice most like `word`."""
     by_spelling = {choice.lower().replace("_", ""): choice for choice in choices}

@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +26,22 @@ def add_commands(commands: Any) -> None:
     add = arguments.add_command(
         commands, "package", _package, "Write a no-archive model folder for TorchServe."
     )
-    add("target", metavar="CONFIG", help=arguments.TARGET)
+    arguments.add_targets(add)
     add("--name", help="default: the first served model name, made legal")
     add("--version", default="1.0")
-    add("--store", type=Path, default=Path("model_store"))
+    add("--store", "--model-store", type=Path, default=Path("model_store"))
     add("--copy", action="store_true", help="copy the weights in, rather than link to them")
 
     add = arguments.add_command(
-        commands, "check", _check, "Check a config, its model and this machine. Loads no weights."
+        commands, "check", _check, "Check configs, their models and this machine. Loads no weights."
     )
-    add("target", metavar="CONFIG", help=arguments.TARGET)
+    arguments.add_targets(add)
+    add("--on-demand", action="store_true", help="as for `serve`: the models take turns")
     add("--json", action="store_true")
 
 
 def _package(args: argparse.Namespace) -> int:
-    config = arguments.load(args, args.target, {})
+    config = arguments.load_one(args)
     model_folder.check_files(config)
     name = packaging.check_name("name", args.name or config.name)
     packaging.package(config, args.store / name, name, args.version, copy=args.copy)
@@ -57,7 +58,8 @@ def _check(args: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with report.step():
-        check.check(arguments.load(args, args.target, {}), report)
+        configs, _ = arguments.load_all(args)
+        check.check([replace(c, on_demand=True) if args.on_demand else c for c in configs], report)
     if args.json:
         print(
             json.dumps({"format_version": 1, "ok": not report.errors, **asdict(report)}, indent=2)

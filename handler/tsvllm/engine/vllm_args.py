@@ -7,13 +7,17 @@ import os
 from functools import cache
 from typing import Any, NoReturn
 
+from tsvllm.config.options import Flag
 from tsvllm.config.paths import PATH_OPTIONS as PATH_OPTIONS
 from tsvllm.config.schema import ENGINE, Config
-from tsvllm.config.text import nearest
+from tsvllm.config.shape import read_shape
+from tsvllm.config.text import nearest, size
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.system import machine
+from tsvllm.system.machine import GIB
 
-CPU_KV_CACHE_BYTES = 2 * 1024**3
+_CPU_KV_CACHE_BYTES = 2 * GIB
 # vLLM reads an empty list as "any domain", so the closed default is a name that cannot exist.
 NO_MEDIA_DOMAIN = "none.invalid"
 # Where a name has lived from vLLM 0.30 to 0.35, newest first.
@@ -76,9 +80,44 @@ def option_names() -> set[str]:
     return set(_actions())
 
 
+def flags() -> dict[str, Flag]:
+    found = {}
+    for name, action in _actions().items():
+        if action.nargs != 0:
+            most = None if action.nargs in ("+", "*") else 1
+            found[name] = Flag(action.dest if action.dest in _actions() else name, most)
+        elif _actions().get(action.dest) is action:
+            same = _effect(action, _flag(name)) == _effect(action, _flag(action.dest))
+            found[name] = Flag(action.dest, 0, same)
+        else:
+            found[name] = Flag(name, 0)
+    return found
+
+
 def argument_name(option: str) -> str:
     """The parsed argument that an option sets. A switch and its opposite set the same one."""
     return _actions()[option].dest
+
+
+def cpu_defaults(config: Config) -> dict[str, Any]:
+    """Compiling needs a C++ compiler and minutes, and vLLM's cache would take 92% of the RAM."""
+    engine = config.engine
+    options: dict[str, Any] = {}
+    if not {"compilation_config", "optimization_level"} & engine.keys():
+        options["enforce_eager"] = True
+    if space := size(os.environ.get("VLLM_CPU_KVCACHE_SPACE")):
+        return options | {"kv_cache_memory_bytes": space * GIB}
+    if {"gpu_memory_utilization", "kv_cache_memory_bytes"} & engine.keys():
+        return options
+    shape = read_shape(config)
+    length = size(engine.get("max_model_len"))
+    bytes_per_value = 4 if engine.get("dtype") in ("float", "float32") else 2
+    # vLLM starts only if one request of full length fits, in whole blocks and beside a spare one.
+    tokens = (length or shape.get("length")) + 1024
+    cache = max(_CPU_KV_CACHE_BYTES, tokens * shape.kv_values_per_token * bytes_per_value)
+    if not length and cache > (most := max(_CPU_KV_CACHE_BYTES, machine.cpu().total_bytes // 2)):
+        cache, options["max_model_len"] = most, -1  # vLLM then takes the longest that fits
+    return options | {"kv_cache_memory_bytes": cache}
 
 
 def effective_options(config: Config) -> dict[str, Any]:
@@ -93,11 +132,7 @@ def effective_options(config: Config) -> dict[str, Any]:
         "allowed_media_domains": [NO_MEDIA_DOMAIN],
     }
     if current_platform.is_cpu():
-        # Compiling needs a C++ compiler and minutes, and vLLM's cache would take 92% of the RAM.
-        if not {"compilation_config", "optimization_level"} & set(config.engine):
-            options["enforce_eager"] = True
-        if "gpu_memory_utilization" not in config.engine:
-            options["kv_cache_memory_bytes"] = CPU_KV_CACHE_BYTES
+        options |= cpu_defaults(config)
     options |= {key: value for key, value in config.engine.items() if value != []}
     if options["allowed_media_domains"] == ["*"]:
         del options["allowed_media_domains"]
@@ -109,8 +144,12 @@ def effective_options(config: Config) -> dict[str, Any]:
     return options
 
 
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
 def _words(key: str, value: Any, action: argparse.Action) -> list[str]:
-    flag = "--" + key.replace("_", "-")
+    flag = _flag(key)
     if action.nargs == 0:
         if value not in (True, False):
             raise _Rejected(f"expected true or false, not {value!r}")
@@ -130,16 +169,19 @@ def _words(key: str, value: Any, action: argparse.Action) -> list[str]:
     return [f"{flag}={_text(value)}"]
 
 
+def _effect(action: argparse.Action, flag: str) -> object:
+    """What a switch sets. A vendor's may keep it under any name, or inside another option."""
+    result = argparse.Namespace()
+    action(_parser(), result, [], flag)
+    return vars(result)
+
+
 def _opposite(flag: str, action: argparse.Action) -> list[str]:
-    """What undoes a switch. Releases spell that differently, so each spelling is tried."""
-
-    def effect(spelling: str) -> object:
-        result = argparse.Namespace()
-        action(_parser(), result, [], spelling)
-        return getattr(result, action.dest)
-
-    opposites = [each for each in action.option_strings if effect(each) != effect(flag)]
-    if not opposites and action.default == effect(flag):
+    """What undoes a switch. Releases and vendors spell that differently, so each is tried."""
+    effect = _effect(action, flag)
+    spellings = [f for f, each in _parser()._option_string_actions.items() if each is action]
+    opposites = [each for each in spellings if _effect(action, each) != effect]
+    if not opposites and effect == {action.dest: action.default}:
         raise _Rejected("it cannot be turned off")
     return opposites[:1]
 

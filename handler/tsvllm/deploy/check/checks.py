@@ -1,26 +1,60 @@
 """`tsvllm check`: everything that can be known about a config without loading weights."""
 
-from pathlib import Path
-from typing import Any
+import os
+from collections import Counter
 
 from tsvllm.config import ENGINE, Config
 from tsvllm.config.rbln import read_compiled
-from tsvllm.config.text import read_json_object
 from tsvllm.deploy.check import memory, model_folder, npu, placement
 from tsvllm.deploy.check.report import Report
 from tsvllm.deploy.package import packaging
 from tsvllm.deploy.serve import java
 from tsvllm.engine import vllm_args
+from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.engine.releases import installed_vllm
+from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system import machine
+from tsvllm.system.machine import GIB, Device
 
 
-def check(config: Config, report: Report) -> None:
-    with report.step():
-        vllm_args.parse(config)
-        report.notes.append(f"vLLM {installed_vllm()} accepts the options")
+def check(configs: list[Config], report: Report) -> None:
+    """Checks each model, and that one server can hold them all."""
     with report.step():
         java.find_java()
+    with report.step():
+        check_names(configs)
+    gpus, placed = machine.gpus(), configs
+    with report.step():
+        placed = placement.place(configs, gpus, report.warnings.append)
+    ram = []
+    for config, on_devices in zip(configs, placed, strict=True):
+        own = Report()
+        ram.append(config.workers * _check_model(config, _device(on_devices, gpus), own))
+        report.add(own, config.served_names[0], is_one_of_many=len(configs) > 1)
+    _check_ram(configs, ram, report)
+
+
+def check_names(configs: list[Config]) -> None:
+    names = Counter(name for c in configs for name in {*c.served_names, *c.adapters})
+    for name, count in (names | Counter(c.name for c in configs)).items():
+        if count > 1:
+            raise ConfigError(f"two models are named '{name}'; give each a served_model_name")
+
+
+def _device(config: Config, gpus: list[Device]) -> Device | None:
+    """The first that the model takes, if its memory can be read."""
+    if not gpus:
+        return machine.cpu() if machine.runs_on_cpu() else None
+    first = next((index for index in placement.named_devices(config) if index < len(gpus)), 0)
+    return gpus[first] if gpus[first].total_bytes else None
+
+
+def _check_model(config: Config, device: Device | None, report: Report) -> int:
+    """Returns about how many bytes of RAM one replica takes."""
+    args = None
+    with report.step():
+        args = vllm_args.parse(config)
+        report.notes.append(f"vLLM {installed_vllm()} accepts the options")
     with report.step():
         packaging.with_torchserve_keys(config)
         _check_torchserve_keys(config, report)
@@ -29,7 +63,34 @@ def check(config: Config, report: Report) -> None:
             report.errors.append(f"there is no file '{path}' (looked in {config.folder})")
     with report.step():
         model_folder.check_files(config)
-        _check_device(config, report)
+        folder = config.find(config.engine["model"])
+        if folder and (compiled := read_compiled(folder)):
+            npu.assess(config, compiled, report)
+        elif args and (folder or _is_on_hub(config, report)):
+            try:
+                sizes = model_sizes(args)
+            except TsvllmError:
+                raise
+            except Exception as error:  # a file that it could not fetch, say
+                report.warnings.append(f"vLLM could not describe the model: {error}"[:600])
+                return 0
+            if device:
+                return memory.assess(config, sizes, device, report)
+            report.notes.append("no memory estimate: only whole NVIDIA GPUs and RAM can be read")
+    return 0
+
+
+def _check_ram(configs: list[Config], needs: list[int], report: Report) -> None:
+    if len(configs) == 1 and configs[0].workers == 1 and not configs[0].standby:
+        return  # its own estimate has said it
+    pairs = list(zip(configs, needs, strict=True))
+    total = sum(need for config, need in pairs if not config.on_demand)
+    total += max((need for config, need in pairs if config.on_demand), default=0)
+    if total > (ram := machine.cpu()).free_bytes:
+        report.warnings.append(
+            f"all engines together, standbys included, take about {total / GIB:.1f} GiB, and "
+            f"{ram.free_bytes / GIB:.1f} GiB of {ram.name} is free. This is an estimate."
+        )
 
 
 def _check_torchserve_keys(config: Config, report: Report) -> None:
@@ -41,38 +102,21 @@ def _check_torchserve_keys(config: Config, report: Report) -> None:
         report.notes.append(f"`serve` and `package` fill in {keys}; the stock archiver would not")
 
 
-def _check_device(config: Config, report: Report) -> None:
-    folder = config.find(config.engine["model"])
-    if folder and (compiled := read_compiled(folder)):
-        npu.assess(config, compiled, report)
-        return
-    model = _model_description(config, folder, report)
-    if machine.has_other_accelerator():
-        report.notes.append("no memory estimate: only NVIDIA GPUs and the CPU can be read")
-        return
-    gpus = machine.gpus()
-    device = gpus[0] if gpus else machine.cpu()
-    with report.step():
-        cards = placement.place([config], gpus)[0].torchserve.get("deviceIds")
-        device = gpus[cards[0]] if gpus and cards else device
-    if model is not None:
-        stored = model_folder.stored_size(folder) if folder and folder.is_dir() else (0, 0)
-        memory.assess(config, model, stored, device, report)
-
-
-def _model_description(
-    config: Config, folder: Path | None, report: Report
-) -> dict[str, Any] | None:
-    if folder:
-        file = folder / "config.json"
-        return read_json_object(file) if file.is_file() else None
+def _is_on_hub(config: Config, report: Report) -> bool:
+    engine = config.engine
+    name = engine["model"]
+    if model_folder.is_remote(name) or os.environ.get("VLLM_USE_MODELSCOPE"):
+        report.notes.append(f"no memory estimate: '{name}' is fetched when the engine starts")
+        return False
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
 
-    name = config.engine["model"]
     try:
-        file = Path(hf_hub_download(name, "config.json", revision=config.engine.get("revision")))
+        revision, token = engine.get("revision"), engine.get("hf_token")
+        hf_hub_download(name, "config.json", revision=revision, token=token)
     except Exception as error:
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            return True  # the model is there, in Mistral's format for one
         problem = (
             f"'{name}' is not a folder in {config.folder}, and the hub did not give its config.json"
         )
@@ -80,5 +124,5 @@ def _model_description(
         # Anything else may be this moment's network.
         is_certain = isinstance(error, (GatedRepoError, RepositoryNotFoundError, ValueError))
         (report.errors if is_certain or "/" not in name else report.warnings).append(message)
-        return None
-    return read_json_object(file)
+        return False
+    return True

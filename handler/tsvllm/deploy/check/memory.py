@@ -1,163 +1,149 @@
-"""Estimates from a model's config.json whether its weights and KV cache fit a device."""
+"""Estimates whether a model's weights and KV cache fit a device. vLLM has the last word."""
 
-import os
-import re
 from dataclasses import dataclass
-from typing import Any
 
 from tsvllm.config import Config
+from tsvllm.config.shape import read_shape
+from tsvllm.config.text import size
+from tsvllm.deploy.check import weights
 from tsvllm.deploy.check.placement import share_of
 from tsvllm.deploy.check.report import Report
-from tsvllm.engine.vllm_args import CPU_KV_CACHE_BYTES
+from tsvllm.engine.model_sizes import ModelSizes
+from tsvllm.engine.vllm_args import cpu_defaults
 from tsvllm.system.machine import GIB, Device
 
 # Activations and CUDA graphs. vLLM measures these at start-up; this is a round allowance.
 OVERHEAD_BYTES = int(1.5 * GIB)
+# The most that vLLM reports an engine to keep on its GPU while it sleeps.
+ASLEEP_BYTES = 3 * GIB
 _BFLOAT16_CAPABILITY = 8.0
 _FP8_CAPABILITY = 8.9
-_SPELLINGS = {
-    "layers": ("num_hidden_layers", "n_layer", "num_layers"),
-    "width": ("hidden_size", "n_embd", "d_model"),
-    "heads": ("num_attention_heads", "n_head", "decoder_attention_heads"),
-    "length": ("max_position_embeddings", "n_positions", "max_target_positions"),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
-}
+# With any of these, a device holds less than its part of the files.
+_SHRINKING = {"quantization", "quantization_config", "cpu_offload_gb", "offload_group_size"}
+_SHRINKING |= {"hf_overrides", "engram_config"}
+_ESTIMATE = "This is an estimate, good to about 2 GiB; vLLM's own figure at start-up decides."
 
 
 @dataclass(frozen=True)
-class Shape:
-    values: dict[str, Any]
-
-    def get(self, name: str, default: int = 0) -> int:
-        found = (self.values.get(key) for key in _SPELLINGS.get(name, (name,)))
-        return next((value for value in found if type(value) is int and value > 0), default)
-
-    @property
-    def head_width(self) -> int:
-        return self.get("head_dim", self.get("width") // self.get("heads"))
-
-    @property
-    def kv_heads(self) -> int:
-        return self.get("num_key_value_heads", self.get("heads"))
-
-    @property
-    def parameters(self) -> int:
-        """As for Llama, with a gated MLP. Used only when the weights are not at hand."""
-        width = self.get("width")
-        attention = 2 * width * self.head_width * (self.get("heads") + self.kv_heads)
-        inner = self.get("moe_intermediate_size", self.get("intermediate_size", 4 * width))
-        tables = 1 if self.values.get("tie_word_embeddings") else 2
-        layer = attention + 3 * width * inner * self.get("experts", 1)
-        return self.get("layers") * layer + tables * self.get("vocab_size") * width
-
-    def kv_values_per_token(self, tensor_ranks: int) -> int:
-        if latent := self.get("kv_lora_rank"):
-            return self.get("layers") * (latent + self.get("qk_rope_head_dim"))
-        return 2 * self.get("layers") * max(1, self.kv_heads // tensor_ranks) * self.head_width
+class _Weights:
+    on_each_device: int
+    in_all: int
+    # Why the true size may be far from this, if it may.
+    doubt: str = ""
 
 
-def _size(value: object) -> int:
-    """A count as vLLM's options spell it: 4096, 4k (1000) or 4K (1024). 0 if it is none."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(value))
-    if not match:
+def _gib(count: float) -> str:
+    return f"{max(count, 0) / GIB:.1f} GiB"
+
+
+def assess(config: Config, model: ModelSizes, device: Device, report: Report) -> int:
+    """Returns about how many bytes of RAM one replica takes for weights and caches."""
+    _check_dtypes(config, device, report)
+    if (found := _weights(config, model)) is None:
+        report.notes.append("no memory estimate: the headers of the weights could not be read")
         return 0
-    power = " kmgt".index(match[2].lower() or " ")
-    return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** power)
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB"
-
-
-def assess(
-    config: Config, model: dict[str, Any], stored: tuple[int, int], device: Device, report: Report
-) -> None:
-    """`stored` is the count of parameters on disk and their bytes, or zeros."""
-    inner = model.get("text_config")
-    shape = Shape(model | (inner if isinstance(inner, dict) else {}))
-    if not (shape.get("layers") and shape.get("width") and shape.get("heads")):
-        report.notes.append("no memory estimate: config.json does not give the model's shape")
-        return
-    engine = config.engine
-    value_bytes = _value_bytes(config, shape, device, report)
-    tensor_ranks = _size(engine.get("tensor_parallel_size")) or 1
-    stages = _size(engine.get("pipeline_parallel_size")) or 1
-    weights = _weight_bytes(config, shape, stored, value_bytes) // (tensor_ranks * stages)
-    kv_bytes = 1 if str(engine.get("kv_cache_dtype")).startswith("fp8") else value_bytes
-    per_token = shape.kv_values_per_token(tensor_ranks) * kv_bytes // stages
-    if not any(
-        re.search("CausalLM|Generation|LMHead", str(a)) for a in model.get("architectures") or ()
-    ):
-        per_token = 0  # an encoder keeps no cache
-    length = _size(engine.get("max_model_len")) or shape.get("length")
-    room, cache = _budget(config, device, weights)
-    fits = cache // (per_token * length) if per_token and length else None
+    room, cache = _budget(config, device, found.on_each_device)
+    per_token, length = model.kv_bytes_per_token, model.max_model_len
+    fits = cache // (per_token * length) if per_token else None
     report.memory = {
         "device": device.name,
         "device_bytes": device.total_bytes,
-        "weights_bytes": weights,
+        "weights_bytes": found.on_each_device,
         "kv_cache_bytes": cache if per_token else 0,
         "kv_bytes_per_token": per_token,
         "max_model_len": length,
         "full_length_requests": fits,
     }
-    if weights > room:
-        more = (
-            "raise gpu_memory_utilization or tensor_parallel_size"
-            if device.capability
-            else "free memory"
-        )
-        report.errors.append(
-            f"the weights ({_gib(weights)}) do not fit the {_gib(max(room, 0))} left for them on "
-            f"{device.name}: {more}, or use a smaller dtype or a quantized model"
-        )
+    engine = config.engine if device.capability else cpu_defaults(config) | config.engine
+    if found.on_each_device > room:
+        _weights_do_not_fit(found, room, device, report)
     elif fits == 0 and engine.get("max_model_len") not in (-1, "auto"):
         more = "gpu_memory_utilization" if device.capability else "kv_cache_memory_bytes"
-        # A sliding window needs less than this sum says.
-        sliding = shape.get("sliding_window") and shape.values.get("use_sliding_window", True)
-        (report.warnings if sliding else report.errors).append(
+        report.warnings.append(
             f"one request of {length} tokens needs {_gib(per_token * length)} of KV cache, and "
             f"there is {_gib(cache)}: set max_model_len to {cache // per_token} or less, "
-            f"or raise {more}"
+            f"or raise {more}. {found.doubt or _ESTIMATE}"
         )
     else:
-        note = f"{device.name}: weights {_gib(weights)}"
-        if fits is not None:
-            note += f", KV cache {_gib(cache)}, so about {fits} requests of {length} tokens at once"
-        report.notes.append(note)
+        note = f"{device.name}: weights {_gib(found.on_each_device)}"
+        if fits:
+            about = "at most" if model.has_other_layers else "about"
+            note += (
+                f", KV cache {_gib(cache)}, so {about} {fits} requests of {length} tokens at once"
+            )
+        report.notes.append(f"{note}. {found.doubt}" if found.doubt else note)
+    if device.capability:
+        return _standby_on_gpu(config, found, cache, device, report) if config.standby else 0
+    engine_bytes = config.devices_per_worker * (found.on_each_device + cache + OVERHEAD_BYTES)
+    if config.standby:
+        report.notes.append(f"the standby is a whole second engine, of about {_gib(engine_bytes)}")
+    return engine_bytes * (2 if config.standby else 1)
 
 
-def _value_bytes(config: Config, shape: Shape, device: Device, report: Report) -> int:
-    asked = config.engine.get("dtype", "auto")
-    native = shape.values.get("dtype") or shape.values.get("torch_dtype")
-    if device.capability and device.capability < _BFLOAT16_CAPABILITY:
+def _weights_do_not_fit(found: _Weights, room: int, device: Device, report: Report) -> None:
+    more = "raise gpu_memory_utilization or tensor_parallel_size"
+    advice = f"{more if device.capability else 'free memory'}, or use a quantized model"
+    what = f"the weights ({_gib(found.on_each_device)})"
+    # The files may hold a few layers that vLLM skips, and RAM can be swapped out.
+    if device.capability and not found.doubt and found.on_each_device > 1.1 * device.total_bytes:
+        whole = f"{device.name} ({_gib(device.total_bytes)})"
+        advice = "raise tensor_parallel_size or cpu_offload_gb, or use a quantized model"
+        report.errors.append(f"{what} are larger than {whole}: {advice}")
+    else:
+        left = f"the {_gib(room)} left for them on {device.name}"
+        report.warnings.append(f"{what} may not fit {left}: {advice}. {found.doubt or _ESTIMATE}")
+
+
+def _standby_on_gpu(
+    config: Config, found: _Weights, cache: int, device: Device, report: Report
+) -> int:
+    keeps = f"1 to 3 GiB of {device.name} and {_gib(found.in_all)} of RAM"
+    report.notes.append(f"the standby sleeps, and keeps {keeps}")
+    spare = device.free_bytes - found.on_each_device - cache - OVERHEAD_BYTES
+    if spare < ASLEEP_BYTES:
+        report.warnings.append(
+            f"the engine leaves {_gib(spare)} of {device.name}, and a sleeping standby keeps 1 to "
+            "3 GiB: lower gpu_memory_utilization, or there may be no room for it"
+        )
+    return found.in_all
+
+
+def _check_dtypes(config: Config, device: Device, report: Report) -> None:
+    if not device.capability:
+        return
+    if device.capability < _BFLOAT16_CAPABILITY and config.engine.get("dtype") == "bfloat16":
         lacks = f"{device.name} (compute capability {device.capability}) lacks bfloat16"
-        if asked == "bfloat16":
-            report.warnings.append(f"{lacks}, and vLLM will refuse it: set dtype to half")
-        elif asked == "auto" and native == "bfloat16":
-            report.warnings.append(f"{lacks}, which the model was saved in: set dtype to half")
+        report.warnings.append(f"{lacks}, and vLLM will refuse it: set dtype to half")
     wants_fp8 = str(config.engine.get("kv_cache_dtype")).startswith("fp8")
-    if wants_fp8 and device.capability and device.capability < _FP8_CAPABILITY:
+    if wants_fp8 and device.capability < _FP8_CAPABILITY:
         report.warnings.append(f"{device.name} lacks fp8 arithmetic: set kv_cache_dtype to auto")
-    return 4 if asked in ("float", "float32") else 2  # "auto" halves a float32 model
 
 
-def _weight_bytes(config: Config, shape: Shape, stored: tuple[int, int], value_bytes: int) -> int:
-    count, size = stored
-    if isinstance(quantized := shape.values.get("quantization_config"), dict):
-        return size or shape.parameters * (_size(quantized.get("bits")) or 8) // 8
-    halved = config.engine.get("quantization") == "fp8"
-    return (count or shape.parameters) * (1 if halved else value_bytes)
+def _weights(config: Config, model: ModelSizes) -> _Weights | None:
+    engine, doubt = config.engine, ""
+    if not (total := weights.loaded_bytes(config, model.bytes_per_value)):
+        if model.is_moe or model.is_quantized:
+            return None
+        total = read_shape(config).parameters * model.bytes_per_value
+        doubt = "No header could be read, so the weights' size is a guess from the model's shape."
+    elif shrinking := sorted(_SHRINKING & engine.keys()):
+        doubt = f"With {shrinking[0]}, the weights may take much less than their files."
+    elif model.is_multimodal:
+        doubt = "vLLM skips the parts for media that is turned off, so it may be less."
+    sizes = ["tensor_parallel_size", "pipeline_parallel_size"]
+    # Experts are spread over the data-parallel ranks too.
+    sizes += ["data_parallel_size", "prefill_context_parallel_size"] if model.is_moe else []
+    each = total
+    for key in sizes:
+        each //= size(engine.get(key)) or 1
+    offloaded = int(float(engine.get("cpu_offload_gb", 0)) * GIB)
+    return _Weights(max(0, each - offloaded), total, doubt) if total else None
 
 
-def _budget(config: Config, device: Device, weights: int) -> tuple[int, int]:
+def _budget(config: Config, device: Device, weights_bytes: int) -> tuple[int, int]:
     """The room for the weights, and the size of the KV cache."""
-    fixed = _size(config.engine.get("kv_cache_memory_bytes"))
-    if device.capability is None and not fixed:
-        fixed = _size(os.environ.get("VLLM_CPU_KVCACHE_SPACE")) * GIB
-        if "gpu_memory_utilization" not in config.engine:
-            fixed = fixed or CPU_KV_CACHE_BYTES
-    if fixed:
+    engine = config.engine if device.capability else cpu_defaults(config) | config.engine
+    if fixed := size(engine.get("kv_cache_memory_bytes")):
         return device.free_bytes - OVERHEAD_BYTES - fixed, fixed
-    room = int(device.total_bytes * share_of(config)) - OVERHEAD_BYTES
-    return room, max(0, room - weights)
+    room = min(int(device.total_bytes * share_of(config)), device.free_bytes) - OVERHEAD_BYTES
+    return room, max(0, room - weights_bytes)

@@ -102,16 +102,14 @@ class _Check:
                 self.forbid(key, f"{key} must be the compiled prefill_chunk_size, {tokens}")
         if self.compiled.values.get("dtype") and self.engine.get("dtype") != "auto":
             self.override("dtype", self.compiled.values["dtype"])
-        devices = self.compiled.size("num_devices") or self.compiled.size("tensor_parallel_size")
+        devices = self.compiled.devices
         for key in ("tensor_parallel_size", "pipeline_parallel_size"):
             if self.engine.get(key, 1) != 1:
-                self.forbid(
-                    key, f"{key} must be 1: the compiled model spans {devices or 1} NPUs itself"
-                )
+                self.forbid(key, f"{key} must be 1: the compiled model spans {devices} NPUs itself")
         if self.engine.get("speculative_config"):
             self.forbid("speculative_config", "a compiled model cannot take speculative_config")
         fixed = ", ".join(f"{key} {value}" for key, value in settings.items())
-        self.report.notes.append(f"compiled for {devices or 1} NPUs, with {fixed}")
+        self.report.notes.append(f"compiled for {devices} NPUs, with {fixed}")
 
     def blocks(self) -> None:
         settings, block = self.compiled.settings, self.kv_block

@@ -37,10 +37,10 @@ def with_torchserve_keys(config: Config) -> Config:
     tries_s = keys["startupTimeout"] * (config.limits.engine_retries + 1)
     keys.setdefault("maxRetryTimeoutInSec", min(tries_s, 2_000_000))  # Java counts it in int ms
     devices = config.devices_per_worker
-    if keys.get("parallelLevel", devices) != devices and not config.uses_ray:
+    if keys.get("parallelLevel", devices) != devices and not config.chooses_own_devices:
         problem = f"the engine takes {devices} devices; remove parallelLevel, and it is derived"
         raise config.error(problem, "parallelLevel")
-    if devices > 1 and not config.uses_ray:
+    if devices > 1 and not config.chooses_own_devices:
         keys |= {"parallelType": "custom", "parallelLevel": devices}
     return replace(config, torchserve=keys)
 
