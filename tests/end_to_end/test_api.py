@@ -14,8 +14,8 @@ import openai
 import pytest
 
 import grpc_client
+from raw_http import Connection, request
 from servers import (
-    PATIENCE_S,
     ROOT,
     SPAWN,
     Server,
@@ -31,6 +31,7 @@ from servers import (
 PREFIX = "/predictions/tiny/1.0"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
 COMPLETION = {"prompt": "Hi", "max_tokens": 3}
+FORM = "Content-Type: application/x-www-form-urlencoded"
 KOREAN = "안녕하세요, 한국어로 답해 주세요 🙂"
 
 
@@ -51,10 +52,10 @@ def test_a_newcomer_runs_one_script_and_chats(tmp_path):
         answer = chat(model="smollm2", messages=question, max_tokens=10, temperature=0)
         assert "Paris" in answer.choices[0].message.content
 
-        request = {"model": "smollm2", "messages": [{"role": "user", "content": KOREAN}]}
-        request["extra_body"] = {"structured_outputs": {"choice": ["네, 좋아요 🙂"]}}
-        assert chat(**request).choices[0].message.content == "네, 좋아요 🙂"
-        pieces = [chunk.choices[0].delta.content or "" for chunk in chat(**request, stream=True)]
+        korean = {"model": "smollm2", "messages": [{"role": "user", "content": KOREAN}]}
+        korean["extra_body"] = {"structured_outputs": {"choice": ["네, 좋아요 🙂"]}}
+        assert chat(**korean).choices[0].message.content == "네, 좋아요 🙂"
+        pieces = [chunk.choices[0].delta.content or "" for chunk in chat(**korean, stream=True)]
         assert "".join(pieces) == "네, 좋아요 🙂"
 
         assert_sigkill_leaves_no_orphan(server, server.process)
@@ -186,18 +187,24 @@ def test_bad_requests_harm_no_running_one_and_no_idle_connection(tiny):
     wait_for(lambda: tiny.status()["unsent"] == 0)
 
 
-def test_pipelined_requests_are_answered_in_order(tiny):
-    with connect(tiny, endless(max_tokens=200)) as client:
-        client.sendall(b"GET /version HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n")
-        replies = client.makefile("rb").read()
-    assert 0 < replies.index(b"text_completion") < replies.index(b'{"version"')
-
-
-@pytest.mark.parametrize("head", [b"GET /%zz HTTP/1.1", b"GET /" + b"a" * 9000, b"\x16\x03\x01 x"])
-def test_broken_http_gets_400(tiny, head):
-    with socket.create_connection(("127.0.0.1", tiny.port), PATIENCE_S) as client:
-        client.sendall(head + b"\r\nHost: x\r\n\r\n")
-        assert client.recv(100).startswith(b"HTTP/1.1 400")
+@pytest.mark.parametrize("half_close", [False, True])
+def test_pipelined_requests_are_answered_in_order(tiny, half_close):
+    """TorchServe answers /ping and the form itself, and knows nothing of the other requests."""
+    form = b"body=" + json.dumps(COMPLETION).encode()
+    asked = [
+        request("POST /v1/completions", body=json.dumps(endless(max_tokens=100)).encode()),
+        request("POST /predictions/tiny", FORM, body=form),
+        *[request("GET /ping"), request("GET /version")] * 100,
+        request("GET /ping", "Connection: close"),
+        request("GET /version"),
+    ]
+    with Connection(tiny.port) as client:
+        client.send(b"".join(asked))
+        if half_close:
+            client.socket.shutdown(socket.SHUT_WR)
+        bodies = [json.loads(reply.body) for reply in iter(client.reply, None)]
+    assert [body["usage"]["completion_tokens"] for body in bodies[:2]] == [100, 3]
+    assert [next(iter(body)) for body in bodies[2:]] == ["status", "version"] * 100 + ["status"]
 
 
 @pytest.mark.parametrize(

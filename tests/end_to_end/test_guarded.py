@@ -3,7 +3,6 @@
 import json
 import socket
 import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +13,7 @@ import psutil
 import pytest
 
 import grpc_client
+from certificates import make_certificate
 from servers import (
     PATIENCE_S,
     Server,
@@ -38,12 +38,11 @@ def server(tmp_path_factory, long_model):
     handler = {"limits": LIMITS, "access_log": True, "custom": {"prompt": "From the YAML"}}
     handler["entry"] = str(Path(__file__).with_name("guarded_handler.py"))
     config = write_config(folder / "tiny.yaml", long_model, handler=handler, hf_token="hf_secret")
-    certify = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=t"
-    certify += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(certify.split(), cwd=folder, check=True, capture_output=True)
-    options = ["--ssl-keyfile", "key.pem", "--ssl-certfile", "cert.pem"]
+    make_certificate(folder, "own")
+    options = ["--ssl-keyfile", "own.key", "--ssl-certfile", "own.pem"]
+    options += ["--ssl-ca-certs", "own.pem", "--ssl-cert-reqs", "1"]
     options += ["--allowed-origins", json.dumps([APP, "https://other.example"])]
-    tls = ssl.create_default_context(cafile=folder / "cert.pem")
+    tls = ssl.create_default_context(cafile=folder / "own.pem")
     # The JVM sees a machine with 512 MB, and so keeps about 32 MB for bodies.
     env = {"VLLM_API_KEY": ",".join(KEYS), "JAVA_TOOL_OPTIONS": "-XX:MaxRAM=512m"}
     settings = {"env": env, "scheme": "https", "verify": tls}
@@ -89,6 +88,11 @@ def test_tritons_route_and_grpc_need_a_key(server):
         grpc_client.predict(server.grpc_port, "tiny", BODY, "wrong")
     assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert b"text_completion" in grpc_client.predict(server.grpc_port, "tiny", BODY, KEYS[0])
+
+
+def test_anthropics_client_sees_our_errors_as_its_own(server):
+    reply = server.stranger.post("/v1/messages", json={}).json()
+    assert (reply["type"], reply["error"]["type"]) == ("error", "authentication_error")
 
 
 def test_only_the_probes_need_no_key(server):

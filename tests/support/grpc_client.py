@@ -27,18 +27,21 @@ def _request(model, body):
     return field(1, model.encode()) + field(3, entry)
 
 
+def _metadata(key):
+    return [("authorization", f"Bearer {key}")] if key else []
+
+
 def call(port, method, message, key=None):
-    metadata = [("authorization", f"Bearer {key}")] if key else []
     with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-        return channel.unary_unary(method)(message, metadata=metadata, timeout=PATIENCE_S)
+        return channel.unary_unary(method)(message, metadata=_metadata(key), timeout=PATIENCE_S)
 
 
 def predict(port, model, body, key=None):
     return only_field(call(port, f"{INFERENCE}/Predictions", _request(model, body), key))
 
 
-def stream(port, model, body):
+def stream(port, model, body, key=None):
     with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
         method = channel.unary_stream(f"{INFERENCE}/StreamPredictions")
-        for message in method(_request(model, body), timeout=PATIENCE_S):
+        for message in method(_request(model, body), metadata=_metadata(key), timeout=PATIENCE_S):
             yield only_field(message)

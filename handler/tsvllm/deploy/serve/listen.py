@@ -1,145 +1,174 @@
-"""Where and how `serve` listens: addresses, keys, TLS and CORS."""
+"""Where and how `serve` listens: addresses, keys, TLS, CORS and the limits of HTTP."""
 
 import argparse
 import ipaddress
 import json
+import os
+import secrets
+import shlex
 import socket
-import ssl
-from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
+from urllib.parse import quote
 
 from tsvllm import keys
-from tsvllm.config.schema import http_replacement
-from tsvllm.config.text import typed
-from tsvllm.deploy.arguments import NO_EFFECT
-from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.config.values import convert
+from tsvllm.deploy.keys.file import read_keys
+from tsvllm.deploy.serve import ports
+from tsvllm.deploy.serve.ports import DEFAULT_PORT as DEFAULT_PORT
+from tsvllm.deploy.serve.ports import LOOPBACK as LOOPBACK
+from tsvllm.deploy.serve.tls import Tls
+from tsvllm.errors import ConfigError
 
-LOOPBACK = "127.0.0.1"
-DEFAULT_PORT = 8080
-_DEFAULT_GRPC_PORT = 7070
+_FILES = ("uds", "keys", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
+# Each option that is a count, and the plugin's name for it.
+_COUNTS = {
+    "max_connections": "tsvllm_max_connections",
+    "h11_max_incomplete_event_size": "tsvllm_max_head_bytes",
+    "h11_max_header_count": "tsvllm_max_headers",
+}
 
 
 @dataclass(frozen=True)
 class Listen:
     host: str = LOOPBACK
     port: int = DEFAULT_PORT
+    uds: str | None = None
+    root_path: str = ""
     grpc_port: int | None = None
     api_key: tuple[str, ...] = ()
+    keys: str | None = None
     allow_no_key: bool = False
-    ssl_keyfile: str | None = None
-    ssl_certfile: str | None = None
+    tls: Tls = Tls()  # noqa: RUF009 (it is frozen)
     allowed_origins: tuple[str, ...] = ()
     allowed_methods: tuple[str, ...] = ("*",)
     allowed_headers: tuple[str, ...] = ("*",)
     allow_credentials: bool = False
+    max_connections: int | None = None
+    h11_max_incomplete_event_size: int | None = None
+    h11_max_header_count: int | None = None
 
     @property
-    def _scheme(self) -> str:
-        return "https" if self.ssl_certfile else "http"
+    def _has_keys(self) -> bool:
+        return bool(self.api_key or self.keys)
+
+    @property
+    def _prefix(self) -> str:
+        return quote(f"/{self.root_path.strip('/')}", safe="/:@!$&'()*+,;=").rstrip("/")
 
     @property
     def url(self) -> str:
-        return f"{self._scheme}://{LOOPBACK if self.host == '0.0.0.0' else self.host}:{self.port}"
+        """For a client on this machine. With --uds, it must be sent to that socket."""
+        host = LOOPBACK if self.host in ("0.0.0.0", "::") else ports.in_url(self.host)
+        place = "localhost" if self.uds else f"{host}:{self.port}"
+        return f"{'https' if self.tls.is_on else 'http'}://{place}{self._prefix}"
 
     @property
     def curl(self) -> str:
-        """A command that calls this server once a path is appended to it."""
-        key = ' -H "Authorization: Bearer ${VLLM_API_KEY%%,*}"' if self.api_key else ""
-        return f"curl{key} {self.url}"
+        """A command that calls this server once a path is appended to it. It holds no secret."""
+        words = ["curl"]
+        if self.uds:
+            words += ["--unix-socket", shlex.quote(self.uds)]
+        if self.tls.is_on:
+            words += ["--insecure"]  # the certificate is for a public name, not for this address
+        if self.tls.ssl_cert_reqs == 2:
+            words += ['--cert "$CLIENT_CERT" --key "$CLIENT_KEY"']
+        if self._has_keys:
+            words += ['-H "Authorization: Bearer ${VLLM_API_KEY%%,*}"']
+        return " ".join([*words, shlex.quote(self.url)])
 
-    @property
+    @cached_property
     def admin_key(self) -> str | None:
-        """The key with which `serve` manages its own server."""
-        return next(iter(self.api_key), None)
+        """The key with which `serve` manages its own server. Nobody can revoke it."""
+        return secrets.token_urlsafe(32) if self._has_keys else None
 
     def check(self) -> None:
         if not 1 <= self.port <= 65533:
             raise ConfigError(f"the port must be from 1 to 65533, not {self.port}")
+        for option in _COUNTS:
+            if (count := getattr(self, option)) is not None and not 0 < count < 2**31:
+                raise ConfigError(f"--{option.replace('_', '-')} cannot be {count}")
+        if not os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "0").strip().isdecimal():
+            raise ConfigError("VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be a whole number of seconds")
         if any(not key.strip() or not key.isprintable() for key in self.api_key):
             raise ConfigError("an API key is empty or holds a control character")
-        try:
-            address = ipaddress.ip_address(socket.gethostbyname(self.host))
-        except (OSError, UnicodeError):
-            raise ConfigError(
-                f"--host takes an IPv4 address or a name, not {self.host!r}"
-            ) from None
-        if not (address.is_loopback or self.api_key or self.allow_no_key):
+        if self.keys:
+            read_keys(Path(self.keys))
+        if not (self.uds or self._is_loopback() or self._is_guarded()):
             problem = f"anyone who can reach {self.host} could use the model"
-            raise ConfigError(f"{problem}. Set VLLM_API_KEY or --api-key, or pass --allow-no-key.")
-        if self.ssl_keyfile or self.ssl_certfile:
-            self._check_tls()
+            advice = "Set VLLM_API_KEY, --api-key or --keys, or pass --allow-no-key."
+            raise ConfigError(f"{problem}. {advice}")
+        self.tls.properties()
 
-    def _check_tls(self) -> None:
-        if not (self.ssl_keyfile and self.ssl_certfile):
-            raise ConfigError("TLS needs both --ssl-keyfile and --ssl-certfile")
+    def _is_guarded(self) -> bool:
+        return self._has_keys or self.allow_no_key or self.tls.ssl_cert_reqs == 2
+
+    def _is_loopback(self) -> bool:
         try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
-        except OSError as error:
-            files = f"{self.ssl_keyfile} and {self.ssl_certfile}"
-            raise ConfigError(
-                f"{files} are not an unencrypted key and its certificate: {error}"
-            ) from None
+            address = self.host if ":" in self.host else socket.gethostbyname(self.host)
+            return ipaddress.ip_address(address).is_loopback
+        except (OSError, ValueError):
+            raise ConfigError(f"--host takes an address or a name, not {self.host!r}") from None
 
     def properties(self) -> dict[str, object]:
-        """TorchServe's settings for all this. Raises if a port is taken."""
-        grpc = self._claim_ports()
+        """The settings of TorchServe and the plugin for all this. Raises if a port is taken."""
+        grpc = ports.try_ports(None if self.uds else self.host, self.port, self.grpc_port)
         settings: dict[str, object] = {
-            "inference_address": f"{self._scheme}://{self.host}:{self.port}",
+            **self._inference_address(),
             "management_address": f"http://{LOOPBACK}:{self.port + 1}",
             "metrics_address": f"http://{LOOPBACK}:{self.port + 2}",
             "grpc_inference_address": LOOPBACK,
             "grpc_management_address": LOOPBACK,
             "grpc_inference_port": grpc[0],
             "grpc_management_port": grpc[1],
+            "tsvllm_root_path": self._prefix,
+            "tsvllm_keys_file": self.keys,
+            "tsvllm_serve_key_sha256": self.admin_key and keys.digest(self.admin_key),
+            **{name: getattr(self, option) for option, name in _COUNTS.items()},
+            **self.tls.properties(),
         }
-        if self.ssl_keyfile and self.ssl_certfile:
-            settings["private_key_file"] = Path(self.ssl_keyfile).resolve()
-            settings["certificate_file"] = Path(self.ssl_certfile).resolve()
         if self.allowed_origins:
             settings["cors_allowed_origin"] = ",".join(self.allowed_origins)
             settings["cors_allowed_methods"] = ",".join(self.allowed_methods)
             settings["cors_allowed_headers"] = ",".join(self.allowed_headers)
             settings["tsvllm_cors_credentials"] = self.allow_credentials
-        return settings
+        return {name: value for name, value in settings.items() if value}
 
-    def _claim_ports(self) -> list[int]:
-        """Tries every port, and returns the two for gRPC."""
-        with ExitStack() as held:
-
-            def claim(port: int, use: str, host: str = LOOPBACK) -> int:
-                try:
-                    return held.enter_context(socket.create_server((host, port))).getsockname()[1]
-                except (OSError, OverflowError) as error:
-                    reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-                    raise TsvllmError(f"cannot listen on {host}:{port} ({use}): {reason}") from None
-
-            claim(self.port, "--port", self.host)
-            claim(self.port + 1, "management, --port plus 1")
-            claim(self.port + 2, "metrics, --port plus 2")
-            usual = _DEFAULT_GRPC_PORT if self.port == DEFAULT_PORT else None
-            try:
-                if first := self.grpc_port or usual:
-                    return [claim(first + offset, "--grpc-port") for offset in (0, 1)]
-            except TsvllmError:
-                if self.grpc_port:
-                    raise
-            return [claim(0, "gRPC"), claim(0, "gRPC")]
+    def _inference_address(self) -> dict[str, object]:
+        if self.uds:
+            ports.try_socket_file(Path(self.uds))
+            return {"inference_address": f"unix:{self.uds}"}
+        if ":" in self.host:
+            return {"tsvllm_ipv6_host": self.host, "tsvllm_ipv6_port": self.port}
+        # Never "https": the plugin adds TLS itself.
+        return {"inference_address": f"http://{self.host}:{self.port}"}
 
 
 def add_flags(add: Any) -> None:
-    add("--host", help="default 127.0.0.1; any other needs a key")
+    switch = {"action": argparse.BooleanOptionalAction, "default": None}
+    add("--host", help="default 127.0.0.1; any other needs a key; :: is all of IPv6 and IPv4")
     add("--port", help="default 8080; management and metrics take the next two")
+    add("--uds", metavar="FILE", help="listen on a Unix socket, in place of --host and --port")
+    add("--root-path", metavar="PATH", help="a prefix under which the routes answer too")
     add("--grpc-port", help="and the next one; default 7070, or free ports if --port is set")
     add("--api-key", nargs="+", action="extend", metavar="KEY", help="or set VLLM_API_KEY")
+    add("--keys", metavar="FILE", help="named keys, as `tsvllm keys` writes them")
     add("--allow-no-key", action="store_true", help="serve beyond loopback with no key")
-    add("--ssl-keyfile", metavar="FILE", help="an RSA key, as PEM")
-    add("--ssl-certfile", metavar="FILE")
+    add("--ssl-certfile", metavar="FILE", help="turns TLS on")
+    add("--ssl-keyfile", metavar="FILE", help="default: the key in --ssl-certfile")
+    add("--ssl-ca-certs", metavar="FILE", help="the authorities of clients' certificates")
+    add("--ssl-cert-reqs", metavar="N", help="clients' certificates: 0 no, 1 optional, 2 required")
+    add("--ssl-ciphers", metavar="LIST", help="for TLS 1.2, in OpenSSL's format")
+    add("--enable-ssl-refresh", **switch, help="read the TLS files again when they change")
     for what in ("origins", "methods", "headers"):
         add(f"--allowed-{what}", nargs="+", metavar="X", help=f"CORS {what}: words, or a JSON list")
-    add("--allow-credentials", action="store_true", default=None, help="CORS credentials")
+    add("--allow-credentials", **switch, help="CORS credentials")
+    add("--max-connections", metavar="N", help="default 8192; more get a 503")
+    add("--h11-max-incomplete-event-size", metavar="BYTES", help="of the headers; default 65536")
+    add("--h11-max-header-count", metavar="N", help="default: as many as fit")
 
 
 def api_keys(args: argparse.Namespace) -> list[str]:
@@ -147,34 +176,27 @@ def api_keys(args: argparse.Namespace) -> list[str]:
 
 
 def from_arguments(args: argparse.Namespace, from_file: dict[str, Any]) -> Listen:
-    known = {field.name: field.default for field in fields(Listen)}
-    for key in from_file.keys() - known.keys() - set(NO_EFFECT):
-        raise ConfigError(f"'{key}' is for vLLM's own HTTP server. Use {http_replacement(key)}.")
-    given = {key: value for key, value in vars(args).items() if value is not None}
-    values = {"api_key": api_keys(args) or None} | from_file | given
-    return Listen(
-        **{
-            key: _convert(key, values[key], default)
-            for key, default in known.items()
-            if values.get(key) is not None
-        }
-    )
+    """A flag wins over a file's option, which wins over the environment."""
+    hints = get_type_hints(Listen) | get_type_hints(Tls)
+    given = {"api_key": api_keys(args) or None} | from_file
+    given |= {name: value for name, value in vars(args).items() if value is not None}
+    values = {n: _convert(n, v, hints[n]) for n, v in given.items() if n in hints and v is not None}
+    if values.get("uds") and "port" not in values:
+        values["port"] = ports.first_free_port()
+    tls = Tls(**{f.name: values.pop(f.name) for f in fields(Tls) if f.name in values})
+    return Listen(**values, tls=tls)
 
 
-def _convert(key: str, value: Any, default: object) -> Any:
-    if isinstance(default, tuple):
-        items = value if isinstance(value, list) else [value]
-        if key != "api_key" and len(items) == 1 and str(items[0]).startswith("["):
-            try:  # as `vllm serve` takes them
-                items = json.loads(items[0])
-            except ValueError:
-                raise ConfigError(f"'{key}' is not a JSON list: {items[0]}") from None
-        return tuple(map(str, items))
-    if key.endswith("port") or isinstance(default, bool):
-        kind = bool if isinstance(default, bool) else int
-        if type(result := typed(str(value))) is not kind:
-            raise ConfigError(f"'{key}' cannot be {value!r}")
-        return result
-    if key.startswith("ssl_"):
-        return str(Path(str(value)).expanduser())
-    return "0.0.0.0" if value in ("::", "") else str(value)
+def _convert(name: str, value: Any, hint: Any) -> Any:
+    result = convert(value, hint, (name,))
+    if name in _JSON_LISTS and len(result) == 1 and result[0].startswith("["):
+        try:  # as `vllm serve` takes them
+            return convert(json.loads(result[0]), hint, (name,))
+        except ValueError:
+            raise ConfigError(f"'{name}' is not a JSON list: {result[0]}") from None
+    if name == "keys" and not result:
+        raise ConfigError("--keys names no file")  # an unset variable must not open the server
+    if name in _FILES and result:
+        # Links stay, since a renewed certificate or Secret is often a link that has moved.
+        return str(Path(result).expanduser().absolute())
+    return (result.strip("[]") or "0.0.0.0") if name == "host" else result

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from tsvllm import keys
+from tsvllm.deploy.keys import follow
 from tsvllm.deploy.serve import java
 from tsvllm.frontend import jar
 from tsvllm.system.processes import kill_all, wait_until_gone
@@ -23,6 +25,7 @@ LOG_CONFIG = jar.SOURCES.parent / "log4j2.xml"
 # A worker's socket lies in the JVM's temporary folder, and such a path ends at 107 bytes.
 _MAX_TEMP_PATH = 85
 _STOP_TIMEOUT_S = 5
+_LAST_LINES = 20
 
 
 def properties_text(settings: Mapping[str, object]) -> str:
@@ -53,6 +56,9 @@ class TorchServe:
         self._temp = tempfile.mkdtemp(
             prefix="tmp-" if near else "tsvllm-", dir=state if near else "/tmp"
         )
+        # TorchServe must listen somewhere, even where the plugin opens the port for it.
+        settings = {"inference_address": f"unix:{self._temp}/unused", **settings}
+        self._address = str(settings["inference_address"])
         config_file = state / "config.properties"
         config_file.write_text(properties_text(settings))
         [vm_arguments] = re.findall(r"^vmargs=(.*)", PROPERTIES.read_text(), re.MULTILINE)
@@ -74,6 +80,16 @@ class TorchServe:
                 start_new_session=True,
             )
         self._jvm = psutil.Process(self.process.pid)
+        if keys_file := settings.get("tsvllm_keys_file"):
+            path = Path(str(keys_file))
+            threading.Thread(target=self._send_keys, args=(path,), daemon=True).start()
+
+    def _send_keys(self, path: Path) -> None:
+        assert self.process.stdin
+        with suppress(BrokenPipeError):
+            for update in follow.updates(path):
+                self.process.stdin.write(f"{update}\n".encode())
+                self.process.stdin.flush()
 
     def note_descendants(self) -> None:
         """Once the JVM is dead, its descendants can no longer be found from it."""
@@ -82,10 +98,9 @@ class TorchServe:
             self._started = alive | set(self._jvm.children(recursive=True))
 
     def last_words(self) -> str:
-        lines = self.output.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if re.search("Exception|Error|Invalid", line)]
-        said = (errors[:1] or lines[-1:] or ["it said nothing"])[0]
-        return f"TorchServe exited with code {self.process.returncode}: {said}"
+        tail = self.output.read_text(errors="replace").splitlines()[-_LAST_LINES:]
+        said = f"The end of {self.output}:" if tail else "It said nothing."
+        return "\n".join([f"TorchServe exited with code {self.process.returncode}. {said}", *tail])
 
     def end_workers(self) -> None:
         """Their keepers then end the engines."""
@@ -99,6 +114,8 @@ class TorchServe:
         self.process.wait()
         kill_all(wait_until_gone(self._started, _STOP_TIMEOUT_S))
         shutil.rmtree(self._temp, ignore_errors=True)
+        if self._address.startswith("unix:"):
+            Path(self._address.removeprefix("unix:")).unlink(missing_ok=True)
 
 
 def _environment(state: Path) -> dict[str, str]:

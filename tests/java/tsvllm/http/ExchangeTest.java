@@ -14,6 +14,7 @@ import io.netty.handler.codec.http.HttpResponseEncoder;
 import io.netty.handler.codec.http.HttpVersion;
 import java.util.Map;
 import org.junit.Test;
+import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.messages.Predictions;
 import tsvllm.auth.Caller;
 
@@ -22,7 +23,8 @@ public class ExchangeTest {
 
     private Exchange post(String path) {
         HttpRequest request = new DefaultHttpRequest(HttpVersion.HTTP_1_0, HttpMethod.POST, path);
-        return new Exchange(channel, request, Caller.ANYONE, false, () -> {});
+        return new Exchange(new Client(channel, ConnectorType.INFERENCE_CONNECTOR, false), request,
+                Caller.ANYONE, () -> {});
     }
 
     private static Predictions part(int status, String type, String body) {

@@ -6,7 +6,6 @@ import io.netty.handler.codec.http.QueryStringDecoder;
 import java.io.File;
 import java.util.List;
 import java.util.Map;
-import org.pytorch.serve.util.TokenAuthorization;
 import tsvllm.http.Refusal;
 import tsvllm.torchserve.Jvm;
 
@@ -15,11 +14,6 @@ public final class ClosedRoutes {
     static final boolean CLOSED = Boolean.parseBoolean(Jvm.setting("tsvllm_closed", "false"));
 
     private ClosedRoutes() {}
-
-    /** TorchServe checks its tokens on its own routes, but never sees ours. */
-    public static boolean needsToken(String rawPath) {
-        return TokenAuthorization.isEnabled() && rawPath.startsWith("/tsvllm/");
-    }
 
     public static void check(FullHttpRequest request, QueryStringDecoder uri) throws Refusal {
         if (!CLOSED || request.method() == HttpMethod.GET) {

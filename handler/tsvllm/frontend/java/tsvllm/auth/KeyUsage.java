@@ -23,6 +23,7 @@ public final class KeyUsage {
         tokens[0] += prompt;
         tokens[1] += cached;
         tokens[2] += output;
+        Allowance.of(key).spend(prompt + output);
     }
 
     /** One object for each key and model, with `key`, `model`, `prompt`, `cached` and `output`. */

@@ -7,33 +7,83 @@ import io.netty.buffer.ByteBufUtil;
 import java.security.MessageDigest;
 import java.security.NoSuchAlgorithmException;
 import java.util.ArrayList;
+import java.util.HashMap;
 import java.util.List;
+import java.util.Locale;
+import java.util.Map;
+import java.util.Set;
 import org.pytorch.serve.util.TokenAuthorization;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
+import tsvllm.protocol.Message;
+import tsvllm.torchserve.Jvm;
 
-/** Our fixed keys, and TorchServe's expiring tokens. Either one lets a request in. */
+/** Finds the caller for a key: a fixed one, one from the keys file, or a token of TorchServe's. */
 public final class Keys {
-    public static final String ADVICE =
-            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.";
-
-    private static final List<byte[]> DIGESTS = new ArrayList<>();
-
-    static {
-        for (String key : listed("VLLM_API_KEY")) {
-            DIGESTS.add(digest(key.getBytes(UTF_8)));
-        }
-        for (String hex : listed("TSVLLM_KEY_DIGESTS")) {
-            DIGESTS.add(ByteBufUtil.decodeHexDump(hex));
-        }
+    /** A line from `tsvllm serve`, which reads the keys file for us. It has one of the two. */
+    private static final class Update {
+        List<Entry> keys;
+        String problem;
     }
+
+    private static final class Entry {
+        String name;
+        String sha256;
+        String role;
+        double weight;
+        Set<String> models;
+        long maxInFlight;
+        long tokensPerMinute;
+    }
+
+    private static final String FILE = Jvm.setting("tsvllm_keys_file", "");
+    /** Both maps are by the key's SHA-256, in hex. */
+    private static final Map<String, Caller> FIXED = fixedKeys();
+    private static volatile Map<String, Caller> named = FILE.isEmpty() ? null : Map.of();
 
     private Keys() {}
 
-    /** Whether a request with these two headers, either of which may be null, gets in. */
-    public static boolean admit(String authorization, String apiKey, TokenType type) {
+    private static Map<String, Caller> fixedKeys() {
+        List<String> digests = new ArrayList<>();
+        listed("VLLM_API_KEY").forEach(key -> digests.add(digest(key.getBytes(UTF_8))));
+        digests.addAll(listed("TSVLLM_KEY_DIGESTS"));
+        Map<String, Caller> fixed = new HashMap<>();
+        for (int i = 0; i < digests.size(); i++) {
+            Caller caller = new Caller("api-key-" + (i + 1), Role.ADMIN);
+            fixed.putIfAbsent(digests.get(i).toLowerCase(Locale.ROOT), caller);
+        }
+        String ofServe = Jvm.setting("tsvllm_serve_key_sha256", "");
+        if (!ofServe.isEmpty()) {
+            fixed.put(ofServe, new Caller("serve", Role.ADMIN));
+        }
+        return fixed;
+    }
+
+    public static void update(String json) {
+        Update update = Message.JSON.fromJson(json, Update.class);
+        if (update.keys == null) {
+            Jvm.LOG.error("the last good keys stay in force: {}", update.problem);
+            return;
+        }
+        Map<String, Caller> callers = new HashMap<>();
+        for (Entry key : update.keys) {
+            Role role = Role.valueOf(key.role.toUpperCase(Locale.ROOT));
+            callers.put(key.sha256,
+                    new Caller(key.name, role, key.weight, key.models, key.maxInFlight,
+                            key.tokensPerMinute));
+        }
+        named = callers;
+        Jvm.LOG.info("keys in force from {}: {}", FILE, callers.size());
+    }
+
+    static boolean haveFile() {
+        return named != null;
+    }
+
+    /** Either header may be null. With no good key in them, the caller is a visitor. */
+    static Caller identify(String authorization, String apiKey, TokenType type) {
         boolean tokens = TokenAuthorization.isEnabled();
-        if (DIGESTS.isEmpty() && !tokens) {
-            return true;
+        if (FIXED.isEmpty() && !haveFile() && !tokens) {
+            return Caller.ANYONE;
         }
         boolean isBearer =
                 authorization != null && authorization.regionMatches(true, 0, "Bearer ", 0, 7);
@@ -42,13 +92,16 @@ public final class Keys {
                 continue;
             }
             // Netty gives a header's bytes as Latin-1.
-            byte[] given = digest(key.trim().getBytes(ISO_8859_1));
-            if (DIGESTS.stream().anyMatch(known -> MessageDigest.isEqual(known, given))
-                    || tokens && TokenAuthorization.checkTokenAuthorization(key.trim(), type)) {
-                return true;
+            String digest = digest(key.trim().getBytes(ISO_8859_1));
+            Caller caller = FIXED.getOrDefault(digest, haveFile() ? named.get(digest) : null);
+            if (caller != null) {
+                return caller;
+            }
+            if (tokens && TokenAuthorization.checkTokenAuthorization(key.trim(), type)) {
+                return Caller.ANYONE;
             }
         }
-        return false;
+        return Caller.VISITOR;
     }
 
     private static List<String> listed(String variable) {
@@ -61,9 +114,9 @@ public final class Keys {
         return items;
     }
 
-    private static byte[] digest(byte[] key) {
+    static String digest(byte[] key) {
         try {
-            return MessageDigest.getInstance("SHA-256").digest(key);
+            return ByteBufUtil.hexDump(MessageDigest.getInstance("SHA-256").digest(key));
         } catch (NoSuchAlgorithmException e) {
             throw new IllegalStateException(e);
         }

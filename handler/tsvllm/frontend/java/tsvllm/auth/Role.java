@@ -1,5 +1,7 @@
 package tsvllm.auth;
 
+import java.util.Locale;
+
 /** What a key may do. */
 public enum Role {
     /** Call models. */
@@ -7,5 +9,10 @@ public enum Role {
     /** Everything. */
     ADMIN,
     /** Read /metrics. */
-    METRICS
+    METRICS;
+
+    @Override
+    public String toString() {
+        return name().toLowerCase(Locale.ROOT);
+    }
 }

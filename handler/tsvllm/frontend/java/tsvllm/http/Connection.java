@@ -1,9 +1,15 @@
 package tsvllm.http;
 
+import io.netty.buffer.Unpooled;
+import io.netty.channel.ChannelDuplexHandler;
+import io.netty.channel.ChannelFutureListener;
 import io.netty.channel.ChannelHandlerContext;
-import io.netty.channel.ChannelInboundHandlerAdapter;
+import io.netty.channel.ChannelPromise;
 import io.netty.handler.codec.CodecException;
 import io.netty.handler.codec.http.FullHttpRequest;
+import io.netty.handler.codec.http.HttpMethod;
+import io.netty.handler.codec.http.HttpResponse;
+import io.netty.handler.codec.http.LastHttpContent;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import io.netty.util.ReferenceCountUtil;
 import java.io.IOException;
@@ -11,59 +17,107 @@ import java.util.ArrayDeque;
 import java.util.Queue;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.admin.AdminRoutes;
+import tsvllm.auth.Access;
 import tsvllm.auth.Caller;
 import tsvllm.auth.ClosedRoutes;
+import tsvllm.auth.QueuedCallers;
 import tsvllm.routing.Router;
 import tsvllm.torchserve.Jvm;
 
 /** Takes one client's requests in turn. Those that are not ours go on to TorchServe. */
-final class Connection extends ChannelInboundHandlerAdapter {
+final class Connection extends ChannelDuplexHandler {
+    /** With this many requests waiting their turn, we stop reading. */
     private static final int MAX_PIPELINED = 16;
 
-    private final ConnectorType port;
+    private final Client client;
     private final BodyBudget budget;
     private final Queue<Object> waiting = new ArrayDeque<>(2);
+    private ChannelHandlerContext context;
     private Exchange current;
+    private int bodyBytes;
+    private boolean leftToTorchServe;
+    private boolean headWritten;
+    private boolean inputEnded;
+    private boolean closing;
 
-    Connection(ConnectorType port, BodyBudget budget) {
-        this.port = port;
+    Connection(Client client, BodyBudget budget) {
+        this.client = client;
         this.budget = budget;
     }
 
     @Override
-    public void channelRead(ChannelHandlerContext ctx, Object message) {
-        waiting.add(message);
-        if (waiting.size() > MAX_PIPELINED) {
-            ctx.close();
-        } else {
-            takeNext(ctx);
+    public void handlerAdded(ChannelHandlerContext ctx) {
+        context = ctx;
+    }
+
+    boolean isIdle() {
+        return current == null && waiting.isEmpty() && client.channel.isWritable();
+    }
+
+    boolean owesHead() {
+        return current != null && !headWritten;
+    }
+
+    boolean answersHeadRequest() {
+        return current != null && current.request.method() == HttpMethod.HEAD;
+    }
+
+    /** Adds a comment to the reply, if that is a stream of events. */
+    void sendComment() {
+        if (current != null && !leftToTorchServe) {
+            current.keepWaiting();
         }
     }
 
-    private void takeNext(ChannelHandlerContext ctx) {
+    /** The client will send no more. */
+    void closeWhenIdle() {
+        inputEnded = true;
+        takeNext();
+    }
+
+    @Override
+    public void channelRead(ChannelHandlerContext ctx, Object message) {
+        if (closing) {
+            ReferenceCountUtil.release(message);
+        } else {
+            waiting.add(message);
+            takeNext();
+        }
+    }
+
+    private void takeNext() {
         while (current == null && !waiting.isEmpty()) {
+            headWritten = false;
+            leftToTorchServe = false;
             Object message = waiting.remove();
             if (message instanceof RequestGuard.Refused) {
                 RequestGuard.Refused refused = (RequestGuard.Refused) message;
-                new Exchange(ctx.channel(), refused.head, Caller.VISITOR, false, () -> {
-                }).refuseEarly(refused.refusal);
+                bodyBytes = 0;
+                current = new Exchange(client, refused.head, refused.caller, this::finished);
+                current.refuseEarly(refused.refusal);
             } else {
-                take(ctx, (FullHttpRequest) message);
+                take((FullHttpRequest) message);
             }
+        }
+        client.channel.config().setAutoRead(waiting.size() < MAX_PIPELINED);
+        if (inputEnded && current == null) {
+            closeAfterReplies();
         }
     }
 
-    private void take(ChannelHandlerContext ctx, FullHttpRequest request) {
-        int bytes = request.content().readableBytes();
-        Exchange exchange = new Exchange(ctx.channel(), request, Caller.ANYONE,
-                port == ConnectorType.MANAGEMENT_CONNECTOR, () -> finished(ctx, bytes));
+    private void take(FullHttpRequest request) {
+        bodyBytes = request.content().readableBytes();
+        // The key is looked up again, since it may have been revoked while the request waited.
+        Caller caller = Access.identify(request, client.port);
+        Exchange exchange = new Exchange(client, request, caller, this::finished);
         current = exchange;
         try {
+            Access.checkRole(caller, request, client.port);
             if (!claim(exchange, request)) {
-                current = null;
+                leftToTorchServe = true;
                 exchange.settle();
-                budget.release(bytes);
-                ctx.fireChannelRead(request.retain());
+                client.channel.attr(QueuedCallers.OF_CHANNEL).set(caller);
+                context.fireChannelRead(request.retain());
             }
         } catch (Refusal refusal) {
             exchange.fail(refusal);
@@ -75,15 +129,8 @@ final class Connection extends ChannelInboundHandlerAdapter {
     }
 
     private boolean claim(Exchange exchange, FullHttpRequest request) throws Refusal {
+        ConnectorType port = client.port;
         QueryStringDecoder uri = new QueryStringDecoder(request.uri());
-        try {
-            uri.path();
-        } catch (IllegalArgumentException e) {
-            throw new Refusal(400, "bad_http", "The path has a broken %-escape.");
-        }
-        if (request.decoderResult().isFailure()) {
-            throw new Refusal(400, "bad_http", "The body's chunks are malformed.");
-        }
         if (port != ConnectorType.MANAGEMENT_CONNECTOR && Cors.isPreflight(request)) {
             exchange.reply(200, "text/plain", "");
             return true;
@@ -98,18 +145,51 @@ final class Connection extends ChannelInboundHandlerAdapter {
                 && new Router(exchange, request, uri).claim(port == ConnectorType.ALL);
     }
 
-    private void finished(ChannelHandlerContext ctx, int bodyBytes) {
-        current = null;
-        budget.release(bodyBytes);
-        if (!waiting.isEmpty()) {
-            ctx.executor().execute(() -> takeNext(ctx));
+    /** TorchServe's replies pass here too, which is how we learn that it has answered. */
+    @Override
+    public void write(ChannelHandlerContext ctx, Object message, ChannelPromise promise) {
+        if (message instanceof HttpResponse) {
+            headWritten = true;
+            if (leftToTorchServe) {
+                current.torchServeAnswers((HttpResponse) message);
+            }
         }
+        boolean ends = leftToTorchServe && headWritten && message instanceof LastHttpContent;
+        ctx.write(message, promise);
+        if (ends && current != null) {
+            if (!current.keepsAlive()) {
+                closeAfterReplies();
+            }
+            current.end();
+            finished();
+        }
+    }
+
+    private void finished() {
+        if (current != null && !current.keepsAlive()) {
+            dropWaiting();
+        }
+        current = null;
+        leftToTorchServe = false;
+        budget.release(bodyBytes);
+        if (inputEnded || !waiting.isEmpty()) {
+            context.executor().execute(this::takeNext);
+        }
+    }
+
+    private void closeAfterReplies() {
+        context.writeAndFlush(Unpooled.EMPTY_BUFFER).addListener(ChannelFutureListener.CLOSE);
+    }
+
+    private void dropWaiting() {
+        closing = true;
+        waiting.forEach(ReferenceCountUtil::release);
+        waiting.clear();
     }
 
     @Override
     public void channelInactive(ChannelHandlerContext ctx) {
-        waiting.forEach(ReferenceCountUtil::release);
-        waiting.clear();
+        dropWaiting();
         budget.releaseAll();
         if (current != null) {
             current.clientLeft();

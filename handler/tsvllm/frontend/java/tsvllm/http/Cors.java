@@ -7,7 +7,7 @@ import java.util.List;
 import tsvllm.torchserve.Jvm;
 
 /** TorchServe's cors_* settings, with a list of origins allowed where it takes one. */
-final class Cors {
+public final class Cors {
     private static final List<String> ORIGINS =
             List.of(Jvm.setting("cors_allowed_origin", "").split("\\s*,\\s*"));
     private static final String METHODS = Jvm.setting("cors_allowed_methods", "*");
@@ -15,9 +15,14 @@ final class Cors {
     private static final boolean CREDENTIALS =
             Boolean.parseBoolean(Jvm.setting("tsvllm_cors_credentials", "false"));
 
+    private static final String EXPOSED = "x-request-id, retry-after, x-should-retry, "
+            + "x-ratelimit-limit-requests, x-ratelimit-remaining-requests, "
+            + "x-ratelimit-reset-requests, x-ratelimit-limit-tokens, "
+            + "x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens";
+
     private Cors() {}
 
-    static boolean isPreflight(HttpRequest request) {
+    public static boolean isPreflight(HttpRequest request) {
         return request.method() == HttpMethod.OPTIONS
                 && request.headers().contains("access-control-request-method");
     }
@@ -29,7 +34,7 @@ final class Cors {
         }
         boolean anyone = ORIGINS.contains("*") && !CREDENTIALS;
         reply.set("access-control-allow-origin", anyone ? "*" : origin);
-        reply.set("access-control-expose-headers", "x-request-id, retry-after");
+        reply.set("access-control-expose-headers", EXPOSED);
         reply.add("vary", "Origin");
         if (CREDENTIALS) {
             reply.set("access-control-allow-credentials", "true");

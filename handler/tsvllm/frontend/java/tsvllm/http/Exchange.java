@@ -6,26 +6,34 @@ import io.netty.buffer.Unpooled;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelFuture;
 import io.netty.channel.ChannelFutureListener;
+import io.netty.channel.socket.DuplexChannel;
 import io.netty.handler.codec.http.DefaultFullHttpResponse;
 import io.netty.handler.codec.http.DefaultHttpContent;
 import io.netty.handler.codec.http.DefaultHttpResponse;
 import io.netty.handler.codec.http.DefaultLastHttpContent;
+import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpResponse;
 import io.netty.handler.codec.http.HttpResponseStatus;
 import io.netty.handler.codec.http.HttpUtil;
 import io.netty.handler.codec.http.HttpVersion;
+import io.netty.handler.codec.http.LastHttpContent;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.io.ByteArrayOutputStream;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
+import java.util.Objects;
+import java.util.Set;
 import java.util.concurrent.Executor;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.regex.Pattern;
+import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
+import tsvllm.auth.Access;
+import tsvllm.auth.Allowance;
 import tsvllm.auth.Caller;
 import tsvllm.auth.Role;
 import tsvllm.protocol.Header;
@@ -39,10 +47,18 @@ import tsvllm.workers.WorkerChannel;
  * thread.
  */
 public final class Exchange {
+    static final String EVENT_STREAM = "text/event-stream";
+
     private static final AtomicInteger UNSENT = new AtomicInteger();
     private static final Pattern PLAIN_ID = Pattern.compile("[\\w.:-]{1,128}");
     private static final int LINGER_S = 30;
-    private static final String EVENT_STREAM = "text/event-stream";
+    /** With this set, vLLM lets its clients load adapters. */
+    private static final boolean CLIENTS_LOAD_ADAPTERS =
+            Set.of("1", "true")
+                    .contains(System.getenv()
+                                    .getOrDefault("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+                                    .trim()
+                                    .toLowerCase(Locale.ROOT));
     private static final byte[] COMMENT = ": waiting\n\n".getBytes(UTF_8);
 
     /** The id under which a worker knows the request. */
@@ -50,12 +66,15 @@ public final class Exchange {
     /** The id in the reply and the logs: the client's own, if it sent a plain one. */
     public final String id;
     public final Caller caller;
+    final HttpRequest request;
 
+    private final Client client;
     private final Channel channel;
-    private final HttpRequest request;
-    private final boolean management;
     private final Runnable finished;
     private Runnable onClientLeft = () -> {};
+    /** Null unless the request counts against its key's limits. */
+    private Allowance counted;
+    private Map<String, String> limitHeaders = Map.of();
     private boolean keepAlive;
     private boolean lingering;
     private boolean headSent;
@@ -67,12 +86,11 @@ public final class Exchange {
     /** A reply that is no event stream, though the head that we sent has promised one. */
     private ByteArrayOutputStream lateReply;
 
-    Exchange(Channel channel, HttpRequest request, Caller caller, boolean management,
-            Runnable finished) {
-        this.channel = channel;
+    Exchange(Client client, HttpRequest request, Caller caller, Runnable finished) {
+        this.client = client;
+        this.channel = client.channel;
         this.request = request;
         this.caller = caller;
-        this.management = management;
         this.finished = finished;
         this.keepAlive = HttpUtil.isKeepAlive(request);
         String given = request.headers().get("x-request-id");
@@ -94,24 +112,38 @@ public final class Exchange {
      * its limits until the reply ends. Calling it again counts nothing more.
      */
     public void admit(List<String> modelNames) throws Refusal {
-        if (!caller.mayUse(modelNames)) {
-            throw new Refusal(403, "key_models", "This key may not use " + modelNames.get(0) + ".");
+        caller.checkModel(modelNames);
+        // A key that is over its limits can still list the models, or cancel a Response.
+        boolean free = Access.isBodyless(request) && !request.uri().contains("?");
+        if (caller.name != null && counted == null && !done && !free) {
+            Allowance allowance = Allowance.of(caller.name);
+            limitHeaders = allowance.take(caller);
+            counted = allowance;
         }
     }
 
     /** Writes the client's headers and all of ours but the path, which routing chooses. */
     public void writeHeaders(Map<String, String> headers) {
         for (Map.Entry<String, String> header : request.headers()) {
-            headers.merge(header.getKey().toLowerCase(Locale.ROOT), header.getValue(),
-                    (a, b) -> a + ", " + b);
+            String name = header.getKey().toLowerCase(Locale.ROOT);
+            headers.merge(name, header.getValue(),
+                    (a, b) -> a + (name.equals("cookie") ? "; " : ", ") + b);
         }
         headers.put(Header.METHOD, request.method().name());
         headers.put(Header.QUERY, new QueryStringDecoder(request.uri()).rawQuery());
         headers.put(Header.ID, id);
+        if (!RequestHead.ROOT_PATH.isEmpty()) {
+            headers.put(Header.ROOT_PATH, new QueryStringDecoder(RequestHead.ROOT_PATH).path());
+        }
+        client.writeHeaders(request, headers);
         caller.writeHeaders(headers);
-        if (management && caller.role == Role.ADMIN) {
+        if (caller.role == Role.ADMIN && (isManagement() || CLIENTS_LOAD_ADAPTERS)) {
             headers.put(Header.ADMIN, "true");
         }
+    }
+
+    private boolean isManagement() {
+        return client.port == ConnectorType.MANAGEMENT_CONNECTOR;
     }
 
     /** False while the client has had nothing but comments, so that any worker can still answer. */
@@ -150,9 +182,34 @@ public final class Exchange {
     }
 
     void clientLeft() {
-        done = true;
+        end();
         settle();
         onClientLeft.run();
+    }
+
+    void end() {
+        done = true;
+        if (counted != null) {
+            counted.release();
+            counted = null;
+        }
+    }
+
+    boolean keepsAlive() {
+        return keepAlive;
+    }
+
+    /** For a request that routing left to TorchServe, which ignores "Connection: close". */
+    void torchServeAnswers(HttpResponse head) {
+        keepAlive &= HttpUtil.isKeepAlive(head);
+        if (!keepAlive) {
+            HttpUtil.setKeepAlive(head, false);
+        }
+        if (isManagement() && request.method() != HttpMethod.GET
+                && request.method() != HttpMethod.OPTIONS) {
+            caller.logChange(
+                    request.method() + " " + request.uri() + " status=" + head.status().code());
+        }
     }
 
     /** Passes on one part of a worker's reply. */
@@ -199,7 +256,9 @@ public final class Exchange {
         }
         HttpMetrics.refused(refusal.reason);
         if (Registry.logsAccess()) {
-            Jvm.LOG.info("access id={} status={} refused={}", id, refusal.status, refusal.reason);
+            String address = Objects.requireNonNullElse(client.address(request), "-").split(" ")[0];
+            Jvm.LOG.info("access id={} status={} refused={} key={} client={}", id, refusal.status,
+                    refusal.reason, caller, address);
         }
         if (!headSent) {
             byte[] body = refusal.json(path()).getBytes(UTF_8);
@@ -223,7 +282,7 @@ public final class Exchange {
     /** Refuses while the client may still be sending: closing at once would reset it unread. */
     void refuseEarly(Refusal refusal) {
         keepAlive = false;
-        lingering = !refusal.reason.equals("bad_http");
+        lingering = true;
         fail(refusal);
     }
 
@@ -239,6 +298,7 @@ public final class Exchange {
                 head.headers().set(name, value);
             }
         });
+        limitHeaders.forEach(head.headers()::set);
         head.headers().remove(RequestInput.TS_STREAM_NEXT).set("x-request-id", id);
         if (!contentType.isEmpty()) {
             head.headers().set("content-type", contentType);
@@ -256,7 +316,7 @@ public final class Exchange {
             StockMetrics.answered(code);
         }
         if (whole) {
-            finish(channel.writeAndFlush(head));
+            finish((LastHttpContent) head);
         } else {
             eventStream = contentType.startsWith(EVENT_STREAM);
             channel.write(head, channel.voidPromise());
@@ -266,7 +326,7 @@ public final class Exchange {
 
     private void chunk(byte[] body, boolean last) {
         if (last) {
-            finish(channel.writeAndFlush(new DefaultLastHttpContent(Unpooled.wrappedBuffer(body))));
+            finish(new DefaultLastHttpContent(Unpooled.wrappedBuffer(body)));
             return;
         }
         betweenEvents = eventStream && (body.length == 0 || body[body.length - 1] == '\n');
@@ -274,10 +334,14 @@ public final class Exchange {
                 new DefaultHttpContent(Unpooled.wrappedBuffer(body)), channel.voidPromise());
     }
 
-    private void finish(ChannelFuture written) {
-        done = true;
+    private void finish(LastHttpContent last) {
+        end();
+        ChannelFuture written = channel.writeAndFlush(last);
         written.addListener(sent -> settle());
         if (lingering) {
+            if (!client.tls && channel instanceof DuplexChannel) {
+                written.addListener(sent -> ((DuplexChannel) channel).shutdownOutput());
+            }
             channel.eventLoop().schedule(() -> channel.close(), LINGER_S, TimeUnit.SECONDS);
         } else if (!keepAlive) {
             written.addListener(ChannelFutureListener.CLOSE);

@@ -7,6 +7,7 @@ import io.netty.channel.ChannelHandlerContext;
 import io.netty.channel.ChannelInboundHandler;
 import io.netty.channel.ChannelInboundHandlerAdapter;
 import io.netty.channel.ChannelOption;
+import io.netty.channel.ChannelOutboundHandlerAdapter;
 import io.netty.channel.ChannelPipeline;
 import io.netty.handler.codec.http.HttpObjectAggregator;
 import io.netty.util.concurrent.DefaultEventExecutorGroup;
@@ -22,30 +23,70 @@ public final class Pipeline {
 
     private static final EventExecutorGroup MANAGEMENT =
             new DefaultEventExecutorGroup(16, new DefaultThreadFactory("tsvllm-admin", true));
+    private static final int MANAGEMENT_CONNECTIONS = 256;
 
-    private Pipeline() {}
+    private final ConnectorType port;
+    private final ConnectionLimit limit;
+    /** Null unless `tsvllm serve` was given a certificate. */
+    private final Tls tls;
 
-    public static void extend(Channel channel, ConnectorType port) {
+    public Pipeline(ConnectorType port) {
+        boolean inference = port == ConnectorType.INFERENCE_CONNECTOR || port == ConnectorType.ALL;
+        this.port = port;
+        this.limit = new ConnectionLimit(inference ? ConnectionLimit.MAX : MANAGEMENT_CONNECTIONS);
+        this.tls = inference ? Tls.fromSettings() : null;
+    }
+
+    /** TorchServe has put its own handlers in already. */
+    public void extend(Channel channel) {
         if (port == ConnectorType.METRICS_CONNECTOR) {
+            return;
+        }
+        ConnectionLimit.Place place = limit.add(channel);
+        if (place == ConnectionLimit.Place.FAR_OVER) {
+            HttpMetrics.refused("connections");
+            channel.close();
             return;
         }
         // TorchServe resets a connection to close it, which loses the end of a reply.
         channel.config().setOption(ChannelOption.SO_LINGER, -1);
         channel.config().setRecvByteBufAllocator(new AdaptiveRecvByteBufAllocator());
         ChannelPipeline pipeline = channel.pipeline();
-        ChannelHandler torchServe = pipeline.get("handler");
-        // By default it copies the whole body so far for every 1,024 pieces.
-        HttpObjectAggregator aggregator = new HttpObjectAggregator(RequestGuard.MAX_BYTES);
+        if (tls != null) {
+            pipeline.addFirst("ssl", tls.newHandler());
+        }
+        Client client = new Client(channel, port, pipeline.get("ssl") != null);
+        BodyBudget budget = new BodyBudget();
+        Connection connection = new Connection(client, budget);
+        if (!client.tls) {
+            channel.config().setOption(ChannelOption.ALLOW_HALF_CLOSURE, true);
+            pipeline.addFirst("half-close", new HalfClose(connection));
+        }
+        pipeline.addFirst("pause", new Pause());
+        pipeline.replace("http", "decoder", new Codec.Decoder());
+        pipeline.addAfter("decoder", "encoder", new Codec.Encoder(connection));
+        boolean overLimit = place == ConnectionLimit.Place.OVER;
+        pipeline.addAfter(
+                "encoder", "guard", new RequestGuard(client, connection, budget, overLimit));
+        // The guard limits a body's size. By default, this copies it for every 1,024 pieces.
+        HttpObjectAggregator aggregator = new HttpObjectAggregator(Integer.MAX_VALUE);
         aggregator.setMaxCumulationBufferComponents(1 << 16);
         pipeline.replace("aggregator", "aggregator", aggregator);
-        BodyBudget budget = new BodyBudget();
-        pipeline.addBefore("aggregator", "request-guard", new RequestGuard(port, budget));
         pipeline.addBefore("handler", "slow-reader", new SlowReaderGuard());
-        pipeline.addBefore("handler", "connection", new Connection(port, budget));
+        pipeline.addBefore("handler", "connection", connection);
         if (port != ConnectorType.INFERENCE_CONNECTOR) {
             // Registering a model blocks until it has loaded.
-            pipeline.remove(torchServe);
-            pipeline.addLast(MANAGEMENT, "handler", new Moved(torchServe));
+            pipeline.addLast(MANAGEMENT, "handler", new Moved(pipeline.remove("handler")));
+        }
+    }
+
+    /** While reading is paused, Netty's decoders would still ask for the rest of a message. */
+    private static final class Pause extends ChannelOutboundHandlerAdapter {
+        @Override
+        public void read(ChannelHandlerContext ctx) {
+            if (ctx.channel().config().isAutoRead()) {
+                ctx.read();
+            }
         }
     }
 

@@ -10,6 +10,9 @@ public final class Refusal extends Exception {
     private static final long serialVersionUID = 1;
     private static final Map<Integer, String> TYPES =
             Map.of(401, "AuthenticationError", 429, "RateLimitError", 500, "InternalServerError");
+    private static final Map<Integer, String> ANTHROPIC_TYPES =
+            Map.of(401, "authentication_error", 403, "permission_error", 404, "not_found_error",
+                    413, "request_too_large", 429, "rate_limit_error", 503, "overloaded_error");
 
     public final int status;
     public final String reason;
@@ -32,16 +35,23 @@ public final class Refusal extends Exception {
         return this;
     }
 
-    /** In Triton's shape on its routes, and OpenAI's on all others. */
+    /** In Triton's and Anthropic's shapes on their routes, and OpenAI's on all others. */
     String json(String path) {
         JsonObject body = new JsonObject();
         if (path.matches("/v2(/health/.*|/models/.*(?<!/infer|/explain))?")) {
             body.addProperty("error", getMessage());
             return body.toString();
         }
-        String phrase = HttpResponseStatus.valueOf(status).reasonPhrase();
         JsonObject error = new JsonObject();
         error.addProperty("message", getMessage());
+        if (path.matches(".*/messages(/count_tokens)?/?")) {
+            String other = status < 500 ? "invalid_request_error" : "api_error";
+            error.addProperty("type", ANTHROPIC_TYPES.getOrDefault(status, other));
+            body.addProperty("type", "error");
+            body.add("error", error);
+            return body.toString();
+        }
+        String phrase = HttpResponseStatus.valueOf(status).reasonPhrase();
         error.addProperty("type", TYPES.getOrDefault(status, phrase.replace(" ", "") + "Error"));
         error.add("param", null);
         error.addProperty("code", status);

@@ -3,60 +3,60 @@ package tsvllm.http;
 import io.netty.channel.ChannelHandlerContext;
 import io.netty.channel.ChannelInboundHandlerAdapter;
 import io.netty.handler.codec.http.HttpContent;
-import io.netty.handler.codec.http.HttpHeaders;
-import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpUtil;
 import io.netty.handler.codec.http.LastHttpContent;
 import io.netty.util.ReferenceCountUtil;
-import java.util.Set;
 import java.util.concurrent.Future;
 import java.util.concurrent.TimeUnit;
 import org.pytorch.serve.util.ConnectorType;
-import org.pytorch.serve.util.TokenAuthorization.TokenType;
-import tsvllm.auth.ClosedRoutes;
-import tsvllm.auth.Keys;
-import tsvllm.torchserve.Jvm;
+import tsvllm.auth.Access;
+import tsvllm.auth.Caller;
 
 /** Checks a request's key before any of its body is kept, and its size and pace as it comes. */
 final class RequestGuard extends ChannelInboundHandlerAdapter {
     /** Passed down the pipeline in place of a request, so that replies keep their order. */
     static final class Refused {
         final HttpRequest head;
+        final Caller caller;
         final Refusal refusal;
 
-        Refused(HttpRequest head, Refusal refusal) {
+        Refused(HttpRequest head, Caller caller, Refusal refusal) {
             this.head = head;
+            this.caller = caller;
             this.refusal = refusal;
         }
     }
 
-    private static final Set<String> PROBES =
-            Set.of("/health", "/live", "/ping", "/v2/health/live", "/v2/health/ready");
-    static final int MAX_BYTES = Integer.parseInt(Jvm.setting("max_request_size", "6553500"));
     private static final int PATIENCE_S = 30;
-    private static final int LOOK_EVERY_S = 5;
+    /** Longer than the minute for which most proxies keep a connection, so that they close it. */
+    private static final int IDLE_S = Integer.parseInt(
+            System.getenv().getOrDefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "120").trim());
+    private static final int LOOK_EVERY_S = Math.max(1, Math.min(5, IDLE_S));
 
-    private final ConnectorType port;
+    private final Client client;
+    private final Connection connection;
     private final BodyBudget budget;
+    private final boolean overLimit;
     private Future<?> timer;
     private HttpRequest head;
+    private Caller caller;
     private long received;
-    private boolean shut;
-    /** Whether the client owes us bytes: its first request, or the rest of a body. */
-    private boolean awaited = true;
-
+    private boolean inBody;
+    private boolean refused;
     private int silentSeconds;
 
-    RequestGuard(ConnectorType port, BodyBudget budget) {
-        this.port = port;
+    RequestGuard(Client client, Connection connection, BodyBudget budget, boolean overLimit) {
+        this.client = client;
+        this.connection = connection;
         this.budget = budget;
+        this.overLimit = overLimit;
     }
 
     @Override
     public void handlerAdded(ChannelHandlerContext ctx) {
         timer = ctx.executor().scheduleWithFixedDelay(
-                () -> refresh(ctx), LOOK_EVERY_S, LOOK_EVERY_S, TimeUnit.SECONDS);
+                () -> checkSilence(ctx), LOOK_EVERY_S, LOOK_EVERY_S, TimeUnit.SECONDS);
     }
 
     @Override
@@ -64,83 +64,74 @@ final class RequestGuard extends ChannelInboundHandlerAdapter {
         timer.cancel(false);
     }
 
-    private void refresh(ChannelHandlerContext ctx) {
-        silentSeconds += LOOK_EVERY_S;
-        if (shut || !awaited || silentSeconds <= PATIENCE_S) {
+    private void checkSilence(ChannelHandlerContext ctx) {
+        silentSeconds = refused || !connection.isIdle() ? 0 : silentSeconds + LOOK_EVERY_S;
+        boolean owesBytes = head == null || inBody;
+        if (silentSeconds <= (owesBytes ? PATIENCE_S : IDLE_S)) {
+            return;
+        }
+        if (inBody) {
+            String problem = "No more of the body came for " + PATIENCE_S + " s.";
+            refuse(ctx, new Refusal(408, "slow_sender", problem));
             return;
         }
         if (head == null) {
             HttpMetrics.refused("slow_sender");
-            ctx.close();
-        } else {
-            String problem = "No more of the body came for " + PATIENCE_S + " s.";
-            refuseEarly(ctx, new Refusal(408, "slow_sender", problem));
         }
+        ctx.close();
     }
 
     @Override
     public void channelRead(ChannelHandlerContext ctx, Object message) {
         silentSeconds = 0;
-        awaited = !(message instanceof LastHttpContent);
-        Refusal refusal = shut ? null : check(message);
-        if (refusal != null) {
-            refuseEarly(ctx, refusal);
+        inBody = !(message instanceof LastHttpContent);
+        if (!refused) {
+            try {
+                check(message);
+                ctx.fireChannelRead(message);
+                return;
+            } catch (Refusal refusal) {
+                refuse(ctx, refusal);
+            }
         }
-        if (shut) {
-            ReferenceCountUtil.release(message);
-        } else {
-            ctx.fireChannelRead(message);
-        }
+        ReferenceCountUtil.release(message);
     }
 
-    private void refuseEarly(ChannelHandlerContext ctx, Refusal refusal) {
-        shut = true;
+    private void refuse(ChannelHandlerContext ctx, Refusal refusal) {
+        refused = true;
         ctx.pipeline().remove("aggregator"); // frees the body so far
         budget.release(received);
-        ctx.fireChannelRead(new Refused(head, refusal));
+        ctx.fireChannelRead(new Refused(head, caller, refusal));
     }
 
-    private Refusal check(Object message) {
+    private void check(Object message) throws Refusal {
         if (message instanceof HttpRequest) {
-            head = (HttpRequest) message;
-            received = 0;
-            if (head.decoderResult().isFailure()) {
-                return new Refusal(400, "bad_http", "The HTTP head is malformed or too long.");
-            }
-            if (!mayEnter()) {
-                return new Refusal(401, "key", Keys.ADVICE);
-            }
+            checkHead((HttpRequest) message);
         }
         if (message instanceof HttpContent) {
-            int bytes = ((HttpContent) message).content().readableBytes();
-            received += bytes;
-            if (!budget.take(bytes, received)) {
-                String problem =
-                        "Large requests fill the " + BodyBudget.BUDGET + " bytes for bodies.";
-                return new Refusal(429, "body_memory", problem);
+            HttpContent piece = (HttpContent) message;
+            if (piece.decoderResult().isFailure()) {
+                throw new Refusal(400, "bad_http", "The body's chunks are malformed.");
             }
+            received += piece.content().readableBytes();
+            budget.take(piece.content().readableBytes(), received);
         }
-        if (Math.max(received, HttpUtil.getContentLength(head, 0L)) > MAX_BYTES) {
-            String limit = MAX_BYTES + " bytes (limits.max_body_bytes, max_request_size).";
-            return new Refusal(413, "too_large", "The body is over " + limit);
-        }
-        return null;
     }
 
-    private boolean mayEnter() {
-        boolean bodyless = HttpUtil.getContentLength(head, 0L) == 0
-                && !HttpUtil.isTransferEncodingChunked(head);
-        String path = head.uri().split("\\?", 2)[0];
-        boolean get = head.method() == HttpMethod.GET || head.method() == HttpMethod.HEAD;
-        HttpHeaders headers = head.headers();
-        String bearer = headers.get("authorization");
-        if (port == ConnectorType.MANAGEMENT_CONNECTOR) {
-            // Listing is open, as far as TorchServe's own tokens let it be.
-            return bodyless && get && !ClosedRoutes.needsToken(path)
-                    || Keys.admit(bearer, headers.get("x-api-key"), TokenType.MANAGEMENT);
+    private void checkHead(HttpRequest request) throws Refusal {
+        head = request;
+        caller = Caller.VISITOR;
+        received = 0;
+        boolean management = client.port == ConnectorType.MANAGEMENT_CONNECTOR;
+        RequestHead.prepare(head, management ? "" : RequestHead.ROOT_PATH);
+        if (overLimit) {
+            if (!Access.isProbe(head)) {
+                throw ConnectionLimit.refusal();
+            }
+            HttpUtil.setKeepAlive(head, false);
         }
-        return bodyless && (get && PROBES.contains(path) || Cors.isPreflight(head))
-                || Keys.admit(bearer, headers.get("x-api-key"), TokenType.INFERENCE)
-                || port == ConnectorType.ALL && Keys.admit(bearer, null, TokenType.MANAGEMENT);
+        caller = Access.identify(head, client.port);
+        Access.checkRole(caller, head, client.port);
+        BodyBudget.checkSize(HttpUtil.getContentLength(head, 0L));
     }
 }

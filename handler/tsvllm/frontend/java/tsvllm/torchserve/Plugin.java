@@ -1,9 +1,12 @@
 package tsvllm.torchserve;
 
-import java.io.IOException;
-import java.io.OutputStream;
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
 import org.pytorch.serve.servingsdk.ModelServerEndpoint;
 import org.pytorch.serve.util.ConfigManager;
+import tsvllm.auth.Keys;
 import tsvllm.workers.Registry;
 
 /** TorchServe loads this before it opens a port. It claims no endpoint: those cannot stream. */
@@ -16,16 +19,18 @@ public final class Plugin extends ModelServerEndpoint {
         ClassReplacer.install();
         Registry.watch();
         if (Jvm.SUPERVISED) {
-            Jvm.daemon("tsvllm-supervisor-watch", Plugin::exitWithSupervisor);
+            Jvm.daemon("tsvllm-supervisor-watch", Plugin::followSupervisor);
         }
     }
 
-    /** `tsvllm serve` holds our standard input open for as long as it lives. */
-    private static void exitWithSupervisor() {
+    /** `tsvllm serve` sends the keys on our standard input, which closes when it dies. */
+    private static void followSupervisor() {
         try {
-            System.in.transferTo(OutputStream.nullOutputStream());
-        } catch (IOException e) {
-            Jvm.LOG.warn("lost the supervisor: {}", e.toString());
+            new BufferedReader(new InputStreamReader(System.in, UTF_8))
+                    .lines()
+                    .forEach(Keys::update);
+        } catch (RuntimeException e) {
+            Jvm.LOG.error("lost the supervisor", e);
         }
         Runtime.getRuntime().halt(1);
     }

@@ -21,7 +21,7 @@ public class GRPCInterceptor implements ServerInterceptor {
     @Override
     public <Q, R> ServerCall.Listener<Q> interceptCall(
             ServerCall<Q, R> call, Metadata headers, ServerCallHandler<Q, R> next) {
-        ServerCall.Listener<Q> refused = GrpcGuard.refuse(call, headers, port);
-        return refused != null ? refused : original.interceptCall(call, headers, next);
+        GrpcGuard<Q, R> guarded = new GrpcGuard<>(call, headers, port);
+        return guarded.start(() -> original.interceptCall(guarded, headers, next));
     }
 }

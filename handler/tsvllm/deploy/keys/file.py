@@ -1,0 +1,96 @@
+"""The keys file: what it holds, and its one parser."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+from tsvllm.config.document import Document, plain_key, read_document
+from tsvllm.config.text import nearest
+from tsvllm.config.values import Rule, convert
+from tsvllm.errors import ConfigError, KeyPath
+
+FORMAT_VERSION = 1
+ROLES = ("user", "admin", "metrics")
+_NAME = re.compile(r"\w[\w.@+-]{0,63}")
+_RESERVED = re.compile(r"serve|api-key-\d+")
+# The message leaves the value out, since it may be a key that was pasted in by mistake.
+_DIGEST = Rule(
+    lambda value: bool(re.fullmatch("[0-9a-f]{64}", value)),
+    "'sha256' must be the key's SHA-256, as 64 hex digits, and never the key itself",
+)
+_ROLE = Rule(ROLES.__contains__, "'role' must be user, admin or metrics, not '{value}'")
+_POSITIVE = Rule(lambda value: 0 < value < 1e15, "'{key}' must be above 0, not {value}")
+_SOME = Rule(bool, "'models' is empty; leave it out to allow every model")
+
+
+@dataclass(frozen=True)
+class Key:
+    """One entry of the file. A limit of 0, or no models, stands for no restriction."""
+
+    sha256: Annotated[str, _DIGEST]
+    role: Annotated[str, _ROLE] = "user"
+    models: Annotated[tuple[str, ...], _SOME] = ()
+    max_in_flight: Annotated[int, _POSITIVE] = 0
+    tokens_per_minute: Annotated[int, _POSITIVE] = 0
+    weight: Annotated[float, _POSITIVE] = 1.0
+
+
+def read_keys(path: Path) -> dict[str, Key]:
+    return parse_keys(read_document(path))
+
+
+def parse_keys(document: Document) -> dict[str, Key]:
+    try:
+        return _keys(document.values)
+    except ConfigError as error:
+        places = (tuple(map(plain_key, error.key[:n])) for n in range(len(error.key), 0, -1))
+        line = next((document.lines[at] for at in places if at in document.lines), 1)
+        raise ConfigError(error.problem, where=f"{document.path}:{line}") from None
+
+
+def _keys(values: dict[str, Any]) -> dict[str, Key]:
+    top = _section(values, ("format_version", "keys"), ())
+    if top.get("format_version") != str(FORMAT_VERSION):
+        problem = f"this tsvllm reads keys files with 'format_version: {FORMAT_VERSION}'"
+        raise ConfigError(problem, ("format_version",))
+    entries = top.get("keys") or {}
+    if not isinstance(entries, dict):
+        raise ConfigError("'keys' must hold a section for each name", ("keys",))
+    keys: dict[str, Key] = {}
+    owners: dict[str, str] = {}
+    for name, settings in entries.items():
+        key = keys[name] = make_key(name, settings)
+        if (owner := owners.setdefault(key.sha256, name)) != name:
+            raise ConfigError(f"'{name}' has the same key as '{owner}'", ("keys", name))
+    return keys
+
+
+def make_key(name: str, settings: Any) -> Key:
+    at = ("keys", name)
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"a name is up to 64 letters, digits and _.@+-, unlike {name!r}", at)
+    if _RESERVED.fullmatch(name):
+        raise ConfigError(f"the server keeps the name '{name}' for a key of its own", at)
+    hints = get_type_hints(Key, include_extras=True)
+    given = _section(settings, tuple(hints), at) if isinstance(settings, dict) else {}
+    if not isinstance(given.get("sha256"), str):
+        raise ConfigError(f"'{name}' needs a 'sha256' line; `tsvllm keys add` writes one", at)
+    given["sha256"] = given["sha256"].lower()
+    if isinstance(given.get("role"), str):
+        given["role"] = given["role"].lower()
+    if isinstance(given.get("models"), str):  # as --models takes them
+        given["models"] = [model.strip() for model in given["models"].split(",") if model.strip()]
+    for field, value in given.items():
+        if value is None or (isinstance(value, list) and None in value):
+            raise ConfigError(f"'{field}' has no value; give it one or leave it out", (*at, field))
+    return Key(**{f: convert(value, hints[f], (*at, f)) for f, value in given.items()})
+
+
+def _section(values: dict[str, Any], known: tuple[str, ...], at: KeyPath) -> dict[str, Any]:
+    """A misspelt limit must not pass for no limit."""
+    section = {plain_key(field): value for field, value in values.items()}
+    for field in section:
+        if field not in known:
+            raise ConfigError(f"unknown setting '{field}'. {nearest(field, known)}", (*at, field))
+    return section

@@ -1,0 +1,63 @@
+package tsvllm.http;
+
+import io.netty.handler.codec.DateFormatter;
+import io.netty.handler.codec.http.HttpMessage;
+import io.netty.handler.codec.http.HttpRequestDecoder;
+import io.netty.handler.codec.http.HttpResponse;
+import io.netty.handler.codec.http.HttpResponseEncoder;
+import java.util.Date;
+import tsvllm.torchserve.Jvm;
+
+/** Netty's reader and writer of HTTP, with what this release of it leaves to its users. */
+final class Codec {
+    /** For the request line, and again for the headers. A login proxy's cookies can be long. */
+    static final int MAX_HEAD_BYTES =
+            Integer.parseInt(Jvm.setting("tsvllm_max_head_bytes", "65536"));
+    private static final int PIECE_BYTES = 64 << 10;
+
+    private Codec() {}
+
+    static final class Decoder extends HttpRequestDecoder {
+        Decoder() {
+            super(MAX_HEAD_BYTES, MAX_HEAD_BYTES, PIECE_BYTES);
+        }
+
+        /** A proxy might end such a body elsewhere, and take the rest for another request. */
+        @Override
+        protected void handleTransferEncodingChunkedWithContentLength(HttpMessage head) {
+            throw new IllegalArgumentException("both Content-Length and Transfer-Encoding");
+        }
+    }
+
+    static final class Encoder extends HttpResponseEncoder {
+        private final Connection connection;
+        private long second;
+        private String date;
+
+        Encoder(Connection connection) {
+            this.connection = connection;
+        }
+
+        @Override
+        protected boolean isContentAlwaysEmpty(HttpResponse head) {
+            return connection.answersHeadRequest() || super.isContentAlwaysEmpty(head);
+        }
+
+        @Override
+        protected void sanitizeHeadersBeforeEncode(HttpResponse head, boolean alwaysEmpty) {
+            super.sanitizeHeadersBeforeEncode(head, alwaysEmpty);
+            if (head.status().code() < 200) {
+                return; // Netty shares one "100 Continue" among all connections
+            }
+            long now = System.currentTimeMillis();
+            if (now / 1000 != second) {
+                second = now / 1000;
+                date = DateFormatter.format(new Date(now));
+            }
+            head.headers().set("date", date);
+            if (head.headers().get("content-type", "").startsWith(Exchange.EVENT_STREAM)) {
+                head.headers().set("x-accel-buffering", "no"); // or nginx holds the events back
+            }
+        }
+    }
+}

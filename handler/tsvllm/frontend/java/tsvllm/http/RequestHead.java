@@ -1,0 +1,79 @@
+package tsvllm.http;
+
+import io.netty.handler.codec.TooLongFrameException;
+import io.netty.handler.codec.http.HttpHeaders;
+import io.netty.handler.codec.http.HttpRequest;
+import io.netty.handler.codec.http.HttpUtil;
+import io.netty.handler.codec.http.QueryStringDecoder;
+import java.util.List;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
+import tsvllm.torchserve.Jvm;
+
+/** Checks the head of a request, and brings its target into the one form that later code reads. */
+final class RequestHead {
+    /** With no slash at its end, and %-escaped as a client would send it. */
+    static final String ROOT_PATH = Jvm.setting("tsvllm_root_path", "");
+    private static final int MAX_HEADERS =
+            Integer.parseInt(Jvm.setting("tsvllm_max_headers", "65536"));
+    private static final Pattern SCHEME_AND_HOST = Pattern.compile("(?i)https?://[^/?#]*/?");
+
+    private RequestHead() {}
+
+    static void prepare(HttpRequest head, String rootPath) throws Refusal {
+        Throwable failure = head.decoderResult().cause();
+        if (failure instanceof TooLongFrameException) {
+            String limit = Codec.MAX_HEAD_BYTES + " bytes (--h11-max-incomplete-event-size).";
+            throw new Refusal(431, "bad_http", "The URL or the headers are over " + limit);
+        }
+        if (failure != null || !hasClearLength(head.headers())) {
+            throw new Refusal(400, "bad_http", "The HTTP head is malformed.");
+        }
+        if (head.headers().size() > MAX_HEADERS) {
+            String limit = MAX_HEADERS + " headers (--h11-max-header-count).";
+            throw new Refusal(431, "bad_http", "The request has over " + limit);
+        }
+        head.setUri(target(head.uri(), rootPath));
+        checkPath(new QueryStringDecoder(head.uri()));
+        if (!HttpUtil.is100ContinueExpected(head)) {
+            head.headers().remove("expect"); // Netty would answer any other one out of turn
+        }
+    }
+
+    private static void checkPath(QueryStringDecoder uri) throws Refusal {
+        if (uri.rawPath().chars().anyMatch(each -> each < '!' || each > '~')) {
+            throw new Refusal(400, "bad_http", "The path has a character that needs a %-escape.");
+        }
+        try {
+            uri.path();
+        } catch (IllegalArgumentException e) {
+            throw new Refusal(400, "bad_http", "The path has a broken %-escape.");
+        }
+    }
+
+    /** Netty is more lenient than a proxy in front of us may be about where a body ends. */
+    private static boolean hasClearLength(HttpHeaders headers) {
+        String length = headers.get("content-length");
+        List<String> codings = headers.getAll("transfer-encoding");
+        if (length != null) {
+            return codings.isEmpty() && length.chars().allMatch(Character::isDigit);
+        }
+        return codings.isEmpty() || String.join(",", codings).equalsIgnoreCase("chunked");
+    }
+
+    static String target(String uri, String rootPath) {
+        String target = uri;
+        if (!uri.startsWith("/")) {
+            Matcher absolute = SCHEME_AND_HOST.matcher(uri);
+            target = absolute.lookingAt() ? "/" + uri.substring(absolute.end()) : uri;
+        }
+        if (rootPath.isEmpty() || !target.startsWith(rootPath)) {
+            return target;
+        }
+        String rest = target.substring(rootPath.length());
+        if (rest.isEmpty() || rest.startsWith("?")) {
+            return "/" + rest;
+        }
+        return rest.startsWith("/") ? rest : target;
+    }
+}

@@ -1,0 +1,135 @@
+"""`tsvllm keys`, and the file as people edit it."""
+
+import hashlib
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tsvllm.cli import main
+from tsvllm.deploy.keys import follow
+from tsvllm.deploy.keys.edit import add_key, revoke_key
+from tsvllm.deploy.keys.file import Key, read_keys
+from tsvllm.errors import ConfigError
+
+A, B = "a" * 64, "b" * 64
+CLEAN = f"""\
+format_version: 1
+keys:
+  # the first
+  ann:
+    sha256: {A}
+    models: [x, '1.10']
+    max_in_flight: 2
+  # the second
+  007:
+    sha256: {B}
+    role: admin
+"""
+KEYS = {"ann": Key(A, models=("x", "1.10"), max_in_flight=2), "007": Key(B, role="admin")}
+AS_SAVED = {
+    "clean": CLEAN.encode(),
+    "Windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "PowerShell": CLEAN.encode("utf-16"),
+    "no last line break": CLEAN.strip().encode(),
+    "wider indents": CLEAN.replace("  ", "    ").encode(),
+    "as flags": CLEAN.replace("max_in_flight", "max-in-flight").encode(),
+    "commas": CLEAN.replace("[x, '1.10']", "x, 1.10").encode(),
+    "capitals": CLEAN.replace(A, A.upper()).replace("admin", "Admin").encode(),
+    "version last": (CLEAN.partition("\n")[2] + "format_version: '1'\n").encode(),
+    "braces": (
+        f"{{format_version: 1, keys: {{ann: {{sha256: {A}, models: [x, '1.10'], "
+        f"max_in_flight: 2}}, 007: {{sha256: {B}, role: admin}}}}}}"
+    ).encode(),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "keys.yaml"
+
+
+def test_add_prints_the_key_alone_and_stores_its_digest(path, capsys):
+    limits = ["--models", "a,b", "--tokens-per-minute", "500", "--weight", "0.5"]
+    assert main(["keys", "add", "지수", "--keys", str(path), *limits]) == 0
+    [secret] = capsys.readouterr().out.splitlines()
+    digest = hashlib.sha256(secret.encode()).hexdigest()
+    assert read_keys(path) == {"지수": Key(digest, "user", ("a", "b"), 0, 500, 0.5)}
+    assert secret not in path.read_text()
+    assert path.stat().st_mode & 0o077 == 0
+
+    assert main(["keys", "list", "--keys", str(path)]) == 0
+    row = capsys.readouterr().out.splitlines()[1]
+    assert row.split() == ["지수", "user", "a,b", "-", "500", "0.5"]
+    assert main(["keys", "revoke", "지수", "--keys", str(path)]) == 0
+    assert read_keys(path) == {}
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        (["add", "ann"], "already has a key named 'ann'"),
+        (["add", "a b"], "a name is up to 64"),
+        (["add", "api-key-1"], "keeps the name"),
+        (["add", "bo", "--max-in-flight", "0"], "must be above 0"),
+        (["add", "bo", "--weight", "nan"], "must be a number"),
+        (["add", "bo", "--models", ""], "'models' is empty"),
+        (["revoke", "bo"], "has no key named 'bo'"),
+    ],
+)
+def test_a_bad_command_prints_no_key_and_changes_nothing(path, capsys, words, problem):
+    path.write_text(CLEAN)
+    assert main(["keys", *words, "--keys", str(path)]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, path.read_text()) == ("", CLEAN)
+    assert problem in printed.err
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_a_file_is_read_and_edited_however_it_was_saved(path, form):
+    path.write_bytes(AS_SAVED[form])
+    assert read_keys(path) == KEYS
+    add_key(path, "no", Key("1" * 64))
+    revoke_key(path, "ann")
+    assert read_keys(path) == {"007": KEYS["007"], "no": Key("1" * 64)}
+    assert ("# the second" in path.read_text()) == (form != "braces")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        ("max_in_flight", "max_inflight", ":7: unknown setting 'max_inflight'.*'max_in_flight'"),
+        ("flight: 2", "flight:", ":7: 'max_in_flight' has no value"),
+        ("flight: 2", "flight: 1,000", ":7: 'max_in_flight' must be a whole number"),
+        ("[x, '1.10']", "[]", ":6: 'models' is empty"),
+        ("admin", "root", ":11: 'role' must be"),
+        ("007", "ann", ":9: 'ann' is set twice"),
+        (B, A, ":9: '007' has the same key as 'ann'"),
+        (B, "tsv-pasted", ":10: 'sha256' must be [^-]*SHA-256[^-]*$"),
+        ("    role", "\trole", ":11: .*tab"),
+        ("version: 1", "version: 2", ":1: .*format_version: 1"),
+        (CLEAN, "", ":1: .*format_version: 1"),
+    ],
+)
+def test_a_broken_edit_is_named_with_its_line(path, old, new, problem):
+    path.write_text(CLEAN.replace(old, new))
+    with pytest.raises(ConfigError, match=problem):
+        read_keys(path)
+
+
+def test_random_damage_is_read_or_refused_and_never_crashes(path):
+    rng = random.Random(0)
+    junk = ["", ":", "\n", " ", "- ", "[", "{", "~", "&a ", "*a", "'", "1e99", "\0", "<<: ", "? "]
+    refused = 0
+    for _ in range(500):
+        start = rng.randrange(len(CLEAN))
+        path.write_text(CLEAN[:start] + rng.choice(junk) + CLEAN[start + rng.randrange(12) :])
+        refused += "problem" in json.loads(next(follow.updates(path)))
+    assert 100 < refused < 500
+
+
+def test_keys_that_are_added_at_once_are_all_kept(path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: add_key(path, f"k{n}", Key(f"{n:064}")), range(16)))
+    assert len(read_keys(path)) == 16
