@@ -1,24 +1,27 @@
-"""Replicas, ranks and upgrades."""
+"""Replicas and ranks: which gets a request, and how they cover for each other."""
 
+import fcntl
+import json
 import re
-import threading
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+import grpc_client
 from conversations import hit_rates
-from models import make_tiny_model
+from models import make_adapter
 from servers import (
     START_TIMEOUT_S,
     Follower,
     Server,
-    assert_all_end,
     assert_sigkill_leaves_no_orphan,
     endless,
-    events,
     free_ports,
     tsvllm,
     wait_for,
@@ -26,16 +29,59 @@ from servers import (
     write_config,
 )
 
+STALL_S = 20
+
 
 @pytest.fixture(scope="module")
-def replicas(tmp_path_factory, long_model):
+def pair(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("replicas")
-    config = write_config(
-        folder / "tiny.yaml", long_model, top={"minWorkers": 2, "deviceIds": [0, 0]}
-    )
-    with Server(folder, config) as server:
+    top = {"minWorkers": 2, "deviceIds": [0, 0], "maxRetryTimeoutInSec": 5}
+    handler = {"entry": str(Path(__file__).with_name("faulty_handler.py"))}
+    handler["limits"] = {"worker_stall_s": STALL_S, "hold_s": START_TIMEOUT_S}
+    config = write_config(folder / "tiny.yaml", long_model, "tiny", top, handler, enable_lora=True)
+    env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with Server(folder, config, env=env | {"SWITCHES": str(folder)}) as server:
         wait_for(lambda: "Ready: " in server.wait_ready().output, START_TIMEOUT_S)
+        server.start_log = server.log
         yield server
+
+
+@pytest.fixture
+def replicas(pair):
+    wait_for(lambda: pair.metric("tsvllm_ready_replicas") == 2, START_TIMEOUT_S)
+    return pair
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    return make_adapter(tmp_path_factory.mktemp("adapters") / "one", width=64, layers=1)
+
+
+def workers(server):
+    return server.status()["models"][0]["workers"]
+
+
+def text_of(reply):
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0]["text"]
+
+
+def on_each_replica(server, **fields):
+    """The least busy replica gets a request, so an open stream steers it to the other."""
+    replies = []
+    with ExitStack() as one, ExitStack() as other:
+        for stack in (one, other):
+            stack.enter_context(server.stream("/v1/completions", endless()))
+        assert [worker["open"] for worker in workers(server)] == [1, 1]
+        other.close()
+        wait_for_metric(server, "tsvllm_in_flight", 1)
+        replies.append(server.complete(**fields))
+        other.enter_context(server.stream("/v1/completions", endless()))
+        one.close()
+        wait_for_metric(server, "tsvllm_in_flight", 1)
+        replies.append(server.complete(**fields))
+    wait_for_metric(server, "tsvllm_in_flight", 0)
+    return replies
 
 
 def assert_conversations_keep_their_cache(server):
@@ -53,7 +99,7 @@ def by_label(server, name, label):
 
 
 def test_replicas_that_share_a_card_start_in_turn(replicas):
-    steps = re.findall("starting the engine|KV cache size", replicas.log)
+    steps = re.findall("starting the engine|KV cache size", replicas.start_log)
     assert steps == ["starting the engine", "KV cache size"] * 2
 
 
@@ -72,13 +118,123 @@ def test_requests_go_to_the_least_busy_and_leave_an_overloaded_home(replicas, ke
     wait_for_metric(replicas, "tsvllm_in_flight", 0)
 
 
-def test_a_conversation_moves_when_its_replica_is_down(replicas):
-    keys = ["a", "b"]
-    assert all(replicas.complete(prompt_cache_key=key).is_success for key in keys)
-    psutil.Process(replicas.admin.get("/models/tiny").json()[0]["workers"][0]["pid"]).kill()
-    wait_for_metric(replicas, "tsvllm_ready_replicas", 1)
-    assert replicas.health() == 200
-    assert all(replicas.complete(prompt_cache_key=key).is_success for key in keys)
+def test_the_curl_line_that_serve_prints_works(replicas):
+    [line] = re.findall("^curl .*", replicas.output, re.MULTILINE)
+    assert b'"chat.completion"' in subprocess.check_output(line, shell=True)
+
+
+def test_a_stored_response_is_found_on_the_replica_that_made_it(replicas):
+    responses = replicas.openai.responses
+    short = {"model": "tiny", "max_output_tokens": 2}
+    ids = [responses.create(input=f"Hi {n}", **short).id for n in range(2)]
+    ids += [
+        list(responses.create(input=word, stream=True, **short))[-1].response.id for word in "ab"
+    ]
+    for each in ids:
+        for turn in range(2):
+            assert responses.retrieve(each).id == each
+            later = responses.create(input=f"{each} {turn}", previous_response_id=each, **short)
+            assert later.previous_response_id == each
+
+
+def test_vllms_own_routes_change_the_adapters_of_every_replica(replicas, adapter):
+    base = text_of(replicas.complete())
+    body = {"lora_name": "tuned", "lora_path": str(adapter)}
+    assert replicas.post("/v1/load_lora_adapter", body).status_code == 200
+    [text] = set(map(text_of, on_each_replica(replicas, model="tuned")))
+    assert text != base
+    assert replicas.post("/v1/load_lora_adapter", body).status_code == 400
+    assert replicas.post("/v1/unload_lora_adapter", {"lora_name": "tuned"}).status_code == 200
+    assert [reply.status_code for reply in on_each_replica(replicas, model="tuned")] == [404, 404]
+
+
+def test_a_bad_adapter_is_refused_with_the_cause(replicas, adapter, tmp_path):
+    for given, said in [(f"x={tmp_path}", str(tmp_path)), (f"tiny={adapter}", "in use already")]:
+        result = tsvllm("add", "--adapter", given, "--port", replicas.port)
+        assert result.returncode == 1
+        assert said in result.stderr
+    assert [model.id for model in replicas.openai.models.list()] == ["tiny"]
+
+
+@pytest.mark.parametrize("victim", ["engine", "worker"])
+def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
+    """The replica that is down cannot come back meanwhile, so only a move can finish them."""
+    folder = replicas.folder
+    expected = text_of(replicas.complete())
+    moved = replicas.metric("tsvllm_frontend_moved_total")
+    worker = psutil.Process(workers(replicas)[0]["pid"])
+    (folder / "hold requests").touch()
+    (folder / "refuse to start").touch()
+    with ThreadPoolExecutor(4) as pool, device_is_taken(replicas):
+        body = {"prompt": "Once", "max_tokens": 4, "temperature": 0, "user": "held"}
+        calls = [pool.submit(grpc_client.predict, replicas.grpc_port, "tiny", body) for _ in "ab"]
+        wait_for(lambda: [each["open"] for each in workers(replicas)] == [1, 1])
+        posts = [pool.submit(replicas.complete, user="held", prompt_cache_key=key) for key in "ab"]
+        wait_for(lambda: [each["open"] for each in workers(replicas)] == [2, 2])
+        [engine] = set(replicas.named("VLLM::EngineCore")) & set(worker.children())
+        (engine if victim == "engine" else worker).kill()
+        wait_for(lambda: [each["open"] for each in workers(replicas)] == [0, 4])
+        (folder / "hold requests").unlink()
+        assert [text_of(post.result()) for post in posts] == [expected] * 2
+        assert [json.loads(call.result())["choices"][0]["text"] for call in calls] == [expected] * 2
+        assert replicas.metric("tsvllm_frontend_moved_total") == moved + 2
+        assert replicas.health() == 200
+        if victim == "worker":  # past maxRetryTimeoutInSec, TorchServe alone would stop trying
+            wait_for(lambda: replicas.log.count("did not load: RuntimeError('told to") >= 3)
+    (folder / "refuse to start").unlink()
+    wait_for(lambda: replicas.metric("tsvllm_ready_replicas") == 2, START_TIMEOUT_S)
+
+
+@contextmanager
+def device_is_taken(server):
+    """No engine can start meanwhile."""
+    [lock] = server.state.rglob("cpu.lock")
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def test_a_request_that_kills_and_hangs_workers_is_found_and_no_other_fails(replicas, adapter):
+    port = ("--port", replicas.port)
+    assert tsvllm("add", "--adapter", f"kept={adapter}", "--name", "tiny", *port).returncode == 0
+    expected = text_of(replicas.complete(model="kept"))
+    deaths = replicas.metric("tsvllm_worker_deaths_total")
+    (replicas.folder / "hold requests").touch()
+    held = {"model": "kept", "prompt": "Once", "max_tokens": 4, "temperature": 0, "user": "held"}
+    with ThreadPoolExecutor(5) as pool:
+        neighbours = [
+            pool.submit(
+                replicas.post, "/v1/completions", held | {"seed": n}, timeout=START_TIMEOUT_S
+            )
+            for n in range(4)
+        ]
+        wait_for_metric(replicas, "tsvllm_in_flight", 4)
+        with device_is_taken(replicas):
+            body = {"prompt": "A secret", "user": "fatal"}
+            headers = {"x-request-id": "the-fatal-one"}
+            post = partial(replicas.post, "/v1/completions", body, headers=headers)
+            fatal = pool.submit(post, timeout=START_TIMEOUT_S)
+            wait_for_metric(replicas, "tsvllm_frontend_waiting", 5)
+            assert replicas.health() == 503
+            assert replicas.get("/predictions/tiny/1.0/health").status_code == 503
+            with replicas.stream("/v1/completions", endless()) as waiting:
+                assert next(waiting.iter_lines()).startswith(":")
+            wait_for_metric(replicas, "tsvllm_frontend_waiting", 5)
+            (replicas.folder / "hold requests").unlink()
+        for reply in (fatal.result(), post()):
+            assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
+            assert "kills the model's worker" in reply.text
+        assert [text_of(each.result()) for each in neighbours] == [expected] * 4
+    wait_for_metric(replicas, "tsvllm_worker_deaths_total", deaths + 3)
+    assert replicas.metric("tsvllm_frontend_given_up_total") == 1
+    assert f"silent for {STALL_S} s (limits.worker_stall_s)" in replicas.log
+    assert re.search(r"tsvllm_entry.py.* in preprocess", replicas.log)
+    assert "request the-fatal-one is refused" in replicas.log
+    assert "A secret" not in replicas.log
+    wait_for(lambda: replicas.metric("tsvllm_ready_replicas") == 2, START_TIMEOUT_S)
+    assert list(map(text_of, on_each_replica(replicas, model="kept"))) == [expected] * 2
+    assert tsvllm("remove", "kept", *port).stdout == "kept is removed\n"
+    assert [reply.status_code for reply in on_each_replica(replicas, model="kept")] == [404, 404]
 
 
 def test_data_parallel_ranks_count_as_replicas(tmp_path, long_model):
@@ -114,39 +270,3 @@ def test_two_nodes_on_one_machine_give_one_ranks_text(tmp_path, long_model, tiny
         texts = [s.complete(max_tokens=20).json()["choices"] for s in (server.wait_ready(), tiny)]
         assert texts[0] == texts[1]
         assert len(server.named("VLLM::Worker")) == 1
-
-
-def test_an_upgrade_under_load_fails_no_request(tmp_path, tiny_model):
-    new_model = make_tiny_model(tmp_path / "new", seed=1)
-    (tmp_path / "broken.py").write_text("import a_missing_module\n")
-    broken = write_config(tmp_path / "broken.yaml", new_model, handler={"entry": "broken.py"})
-    good = write_config(tmp_path / "good.yaml", new_model)
-    finished = threading.Event()
-
-    def load():
-        texts, last = [], False
-        while not last:
-            last = finished.wait(0.5)  # one request surely begins after the switch
-            with server.stream("/v1/completions", endless(max_tokens=50)) as reply:
-                *chunks, done = events(reply)
-            assert (reply.status_code, done) == (200, "[DONE]")
-            texts.append(chunks[0]["choices"][0]["text"][:2])
-        return texts
-
-    config = write_config(tmp_path / "old.yaml", tiny_model)
-    with Server(tmp_path, config) as server, ThreadPoolExecutor(2) as pool:
-        old = [server.wait_ready().worker, server.engine]
-        clients = [pool.submit(load) for _ in range(2)]
-        try:
-            failed = tsvllm("upgrade", broken, "--port", server.port)
-            assert failed.returncode == 1
-            assert "a_missing_module" in failed.stderr
-            assert "1.0 is still serving" in failed.stderr
-            done = tsvllm("upgrade", good, "--port", server.port)
-            assert done.stdout == "tiny 2.0 is serving\n", done.stderr
-            assert_all_end(old)
-        finally:
-            finished.set()
-        for client in clients:
-            assert client.result()[0] != client.result()[-1]
-        assert [m["modelVersion"] for m in server.admin.get("/models/tiny/all").json()] == ["2.0"]

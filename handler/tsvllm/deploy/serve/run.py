@@ -5,11 +5,12 @@ import json
 import multiprocessing
 import shlex
 import shutil
-import signal
+import sys
 import time
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,18 @@ from tsvllm import keys
 from tsvllm.config import Config
 from tsvllm.deploy.check import model_folder, placement
 from tsvllm.deploy.package import packaging
-from tsvllm.deploy.serve.admin import Admin, LoadFailed, Unreachable, has_loaded, open_requests
+from tsvllm.deploy.serve import conflicts
+from tsvllm.deploy.serve.admin import FIRST_VERSION, Admin, Unreachable, has_started
 from tsvllm.deploy.serve.listen import Listen
 from tsvllm.deploy.serve.progress import Progress, say
+from tsvllm.deploy.serve.signals import Interrupted, Signals
+from tsvllm.deploy.serve.status import ServerStatus
 from tsvllm.deploy.serve.torchserve import TorchServe
 from tsvllm.engine import vllm_args
-from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.errors import TsvllmError
+from tsvllm.protocol import State
 from tsvllm.system import machine
 
-VERSION = "1.0"
 _LAST_REPLIES_S = 5  # for the errors of cut requests to leave; only a stalled reader takes it all
 _JSON = "application/json"
 _EXAMPLES: dict[str, dict[str, Any]] = {
@@ -36,32 +40,37 @@ _EXAMPLES: dict[str, dict[str, Any]] = {
 }
 
 
-def serve(configs: list[Config], listen: Listen, state: Path, verbose: bool) -> None:
+@dataclass(frozen=True)
+class Options:
+    listen: Listen
+    state: Path
+    on_demand: bool
+    max_loaded: int
+    verbose: bool
+
+
+def serve(configs: list[Config], options: Options) -> None:
+    listen, state = options.listen, options.state
     listen.check()
-    _check_names(configs)
+    conflicts.check(configs, options.max_loaded)
     for config in configs:
         model_folder.check_files(config)
     configs = placement.place(configs, machine.gpus())
     settings = listen.properties() | {
         "tsvllm_models": len(configs),
+        "tsvllm_on_demand": options.on_demand,
+        "tsvllm_max_loaded": options.max_loaded,
         "max_request_size": min(max(c.limits.max_body_bytes for c in configs), 2**31 - 1),
     }
-    if len(configs) > 1:
-        _check_options(configs[1:])
+    if after_a_load := list(dropwhile(lambda config: config.on_demand, configs))[1:]:
+        _check_options(after_a_load)
     state.mkdir(parents=True, exist_ok=True, mode=0o700)
     with (state / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise TsvllmError(f"another server uses {state}; pass --state-dir") from None
-        _Run(configs, listen, state, verbose).run(settings)
-
-
-def _check_names(configs: list[Config]) -> None:
-    names = Counter(name for c in configs for name in {*c.served_names, *c.adapters})
-    for name, count in (names | Counter(c.name for c in configs)).items():
-        if count > 1:
-            raise ConfigError(f"two models are named '{name}'; give each a served_model_name")
+        _Run(configs, options).run(settings)
 
 
 def _parse(config: Config) -> None:
@@ -75,25 +84,18 @@ def _check_options(configs: list[Config]) -> None:
         list(child.map(_parse, configs))
 
 
-class _Stopped(Exception):
-    pass
-
-
 class _Run:
-    def __init__(self, configs: list[Config], listen: Listen, state: Path, verbose: bool) -> None:
+    def __init__(self, configs: list[Config], options: Options) -> None:
         self.configs = {config.name: config for config in configs}
-        self.listen = listen
-        self.state = state
-        self.log = state / "logs" / "tsvllm.log"
-        self.progress = Progress(self.log, verbose)
-        self.admin = Admin(listen.port, next(iter(listen.api_key), None))
-        self.signals = 0
+        self.listen = options.listen
+        self.state = options.state
+        self.progress = Progress(self.state / "logs" / "tsvllm.log", options.verbose)
+        self.admin = Admin(self.listen.port, self.listen.admin_key)
+        self.signals = Signals()
 
     def run(self, settings: dict[str, object]) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._on_signal)
         self.progress.step(f"state and logs: {self.state}")
+        self.progress.record(f"starting with {', '.join(self.configs)}")
         for stale in self.state.glob("tmp-????????"):
             if any(stale.glob(".ts.sock.*")):
                 shutil.rmtree(stale, ignore_errors=True)
@@ -104,87 +106,121 @@ class _Run:
             self._load()
             self._announce(settings)
             self._watch()
-        except _Stopped:
-            self._drain()
+        except Interrupted as stop:
+            self._drain(stop.by.name)
+        except Exception as error:
+            self.progress.record(f"stopping: {error}")
+            raise
         finally:
             self.server.stop()
+        self._tell("Stopped.")
 
-    def _on_signal(self, number: int, frame: object) -> None:
-        self.signals += 1
+    def _tell(self, text: str) -> None:
+        say(text)
+        self.progress.record(text)
 
     def _pause(self, seconds: float, loading: bool) -> None:
         time.sleep(seconds)
         self.progress.follow(loading)
-        if self.signals:
-            raise _Stopped
+        self.signals.check()
         if self.server.process.poll() is not None:
             raise TsvllmError(self.server.last_words())
 
+    def _poll(self) -> ServerStatus | None:
+        """One failure says nothing: a busy server may refuse or be slow, and a dead one exits."""
+        with suppress(TsvllmError):
+            return self.admin.status()
+        return None
+
     def _load(self) -> None:
         for name, config in self.configs.items():
-            packaging.package(config, self.state / "model_store" / name, name, VERSION)
+            packaging.package(config, self.state / "model_store" / name, name, FIRST_VERSION)
         while True:
             self._pause(0.05, loading=True)
             with suppress(Unreachable):
                 self.admin.status()
                 break
-        # One at a time: an engine sizes its cache by the memory that is free as it starts.
         for name, config in self.configs.items():
-            self.progress.step(f"loading {name}")
+            self.progress.step(f"{'checking' if config.on_demand else 'loading'} {name}")
             self.admin.register(name)
-            while not self._has_loaded(name, config):
+            # The plugin lists the models in the order in which it first sees them, as here.
+            while not self._has_started(name) and not config.on_demand:
                 self._pause(0.2, loading=True)
+        while not all(map(self._has_started, self.configs)):
+            self._pause(0.2, loading=True)
         self.progress.follow(loading=True)
 
-    def _has_loaded(self, name: str, config: Config) -> bool:
-        try:
-            return has_loaded(self.admin.model(name, VERSION), config)
-        except Unreachable:
-            return False  # the next pause says why
-        except LoadFailed as error:
-            raise self.progress.explain(name, error) from None
+    def _has_started(self, name: str) -> bool:
+        if (status := self._poll()) is None:
+            return False
+        models = [model for model in status.models if model.name == name and model.default]
+        # If there is none, someone has removed it already.
+        return all(has_started(model, self.configs[name], self.progress) for model in models)
 
     def _announce(self, settings: dict[str, object]) -> None:
         listen = self.listen
         ports = f"management {listen.port + 1}, metrics {listen.port + 2}"
         lines = [f"Ready: {listen.url}/v1 ({ports}, gRPC {settings['grpc_inference_port']})"]
-        key = ' -H "Authorization: Bearer $VLLM_API_KEY"' if listen.api_key else ""
-        for model in self.admin.status()["models"]:
-            name = model["names"][0]
-            if path := next((path for path in _EXAMPLES if path in model["routes"]), None):
-                body = shlex.quote(
-                    json.dumps({"model": name, **_EXAMPLES[path]}, ensure_ascii=False)
-                )
-                lines.append(f"curl {listen.url}{path}{key} -H 'Content-Type: {_JSON}' -d {body}")
+        while (status := self._poll()) is None:
+            self._pause(0.2, loading=False)
+        for model in status.models:
+            # What a model on demand can do is known only once it has loaded.
+            if path := next((path for path in _EXAMPLES if path in model.routes), None):
+                request = {"model": model.served_name, **_EXAMPLES[path]}
+                body = shlex.quote(json.dumps(request, ensure_ascii=False))
+                lines.append(f"{listen.curl}{path} -H 'Content-Type: {_JSON}' -d {body}")
             else:
-                lines.append(f"curl {listen.url}/v1/models{key}")
-        print("\n".join(lines), flush=True)
+                lines.append(f"{listen.curl}/v1/models")
+        if resting := [model.served_name for model in status.models if model.on_demand]:
+            lines.append(f"Each loads with its first request: {', '.join(resting)}")
+        say("\n".join(dict.fromkeys(lines)), sys.stdout)
 
     def _watch(self) -> None:
         while True:
             self.server.note_descendants()
+            self.progress.check_log()
             for _ in range(10):
                 self._pause(0.1, loading=False)
-            with suppress(Unreachable):
-                workers = [w for model in self.admin.status()["models"] for w in model["workers"]]
-                if workers and all(worker["state"] == "gave_up" for worker in workers):
-                    raise TsvllmError(f"gave up: {workers[0]['cause']}\nThe log is {self.log}")
+            status = self._poll()
+            models = status.models if status else []
+            workers = [worker for model in models for worker in model.workers]
+            # Whatever started us may do better. A model that `add` could not load is no reason.
+            all_failed = all(worker.state is State.FAILED for worker in workers)
+            gave_up = [worker for worker in workers if worker.started]
+            if all_failed and gave_up and not any(model.on_demand for model in models):
+                raise self.progress.error(f"gave up: {gave_up[0].cause}")
 
-    def _drain(self) -> None:
-        with suppress(Unreachable):
-            models = self.admin.call("POST", "/tsvllm/drain")["models"]
-            timeout_s = max((model["drain_timeout_s"] for model in models), default=0)
-            if waiting := sum(map(open_requests, models)):
-                say(f"Stopping: {waiting} requests get {timeout_s:g} s. Signal again to cut them.")
-            self._wait_until_idle(timeout_s, self.signals)
-            self.admin.call("POST", "/tsvllm/drain", cut="true")
+    def _drain(self, signal_name: str) -> None:
+        signals = len(self.signals.received)
+        # Before the server has started, there is nobody to tell.
+        status = self._poll() if self._ask_to_drain() else None
+        models = status.models if status else []
+        timeout_s = max((model.drain_timeout_s for model in models), default=0)
+        if waiting := sum(model.open for model in models):
+            said = f"{waiting} requests get {timeout_s:g} s. Signal again to cut them."
+            self._tell(f"Stopping: {said} ({signal_name})")
+        else:
+            self._tell(f"Stopping on {signal_name}.")
+        self._wait_until_idle(timeout_s, signals)
+        if status and (status := self._poll()) and (left := sum(m.open for m in status.models)):
+            self._tell(f"Cutting {left} requests.")
+        if self._ask_to_drain(cut="true"):
             self.server.end_workers()
-            self._wait_until_idle(_LAST_REPLIES_S, self.signals)
+            self._wait_until_idle(_LAST_REPLIES_S, len(self.signals.received))
+
+    def _ask_to_drain(self, **query: str) -> bool:
+        for _ in range(3):
+            with suppress(TsvllmError):
+                self.admin.call("POST", "/tsvllm/drain", **query)
+                return True
+            time.sleep(0.2)
+        return False
 
     def _wait_until_idle(self, timeout_s: float, signals: int) -> None:
         deadline = time.monotonic() + timeout_s
-        while time.monotonic() < deadline and self.signals == signals:
+        while time.monotonic() < deadline and len(self.signals.received) == signals:
             time.sleep(0.1)
-            status = self.admin.status()
-            if not status["unsent"] and not any(map(open_requests, status["models"])):
+            status = self._poll()
+            is_idle = status and not status.unsent and not any(m.open for m in status.models)
+            if is_idle or self.server.process.poll() is not None:
                 return

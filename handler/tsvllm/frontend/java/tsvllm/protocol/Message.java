@@ -19,7 +19,7 @@ public abstract class Message {
             return null;
         }
         JsonObject json = JSON.fromJson(text.substring(MARK.length()), JsonObject.class);
-        boolean usage = json.has("type") && json.get("type").getAsString().equals("usage");
+        boolean usage = json.get("type").getAsString().equals("usage");
         return usage ? JSON.fromJson(json, Usage.class) : JSON.fromJson(json, Status.class);
     }
 }

@@ -20,8 +20,11 @@ final class BodyFields {
 
     static final BodyFields NOTHING = new BodyFields(new byte[0], true);
 
-    /** Null if the body names none. */
+    // Each is null if the body has none.
     String model;
+    String previousResponseId;
+    String loraName;
+    boolean stream;
 
     private String cacheKey;
     private long opening = Balancer.NO_CONVERSATION;
@@ -35,7 +38,7 @@ final class BodyFields {
         }
         try {
             read(new JsonReader(new InputStreamReader(new ByteArrayInputStream(body), UTF_8)));
-        } catch (IOException | IllegalStateException e) {
+        } catch (IOException | IllegalStateException | NumberFormatException e) {
             opening = Balancer.NO_CONVERSATION;
         }
     }
@@ -55,6 +58,12 @@ final class BodyFields {
             boolean list = json.peek() == JsonToken.BEGIN_ARRAY;
             if (text && name.equals("model")) {
                 model = json.nextString();
+            } else if (text && name.equals("previous_response_id")) {
+                previousResponseId = json.nextString();
+            } else if (text && name.equals("lora_name")) {
+                loraName = json.nextString();
+            } else if (name.equals("stream") && json.peek() == JsonToken.BOOLEAN) {
+                stream = json.nextBoolean();
             } else if (text && name.equals("prompt_cache_key")) {
                 cacheKey = json.nextString();
             } else if (list && (name.equals("messages") || name.equals("input"))) {

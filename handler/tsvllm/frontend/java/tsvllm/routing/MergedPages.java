@@ -1,76 +1,87 @@
 package tsvllm.routing;
 
-import static java.nio.charset.StandardCharsets.UTF_8;
-
 import com.google.gson.JsonArray;
+import com.google.gson.JsonElement;
 import com.google.gson.JsonObject;
-import java.io.ByteArrayOutputStream;
 import java.util.ArrayList;
+import java.util.HashMap;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.Executor;
-import java.util.concurrent.TimeUnit;
-import java.util.function.Consumer;
-import org.pytorch.serve.util.messages.Predictions;
-import org.pytorch.serve.util.messages.RequestInput;
+import java.util.function.Function;
 import tsvllm.http.Exchange;
 import tsvllm.http.HttpMetrics;
 import tsvllm.http.Pipeline;
-import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Message;
 import tsvllm.workers.Deployment;
-import tsvllm.workers.Receiver;
+import tsvllm.workers.Question;
 import tsvllm.workers.Registry;
 import tsvllm.workers.WorkerChannel;
 import tsvllm.workers.WorkerMetrics;
 
 /** Asks several workers for one page, and merges what they say. */
-final class MergedPages implements Receiver {
+final class MergedPages {
     private static final int PATIENCE_S = 5;
 
-    private final ByteArrayOutputStream page = new ByteArrayOutputStream();
-    private final CompletableFuture<String> result = new CompletableFuture<>();
-    private int status;
+    private MergedPages() {}
 
     static void models(Exchange exchange, List<Deployment> serving) {
-        List<WorkerChannel> connections = new ArrayList<>();
-        for (Deployment deployment : serving) {
-            deployment.readySlots().stream().limit(1).forEach(
-                    slot -> connections.add(slot.connection));
-        }
-        ask(connections, "/v1/models", pages -> {
+        Map<Deployment, WorkerChannel> asked = new LinkedHashMap<>();
+        serving.forEach(
+                each -> responsive(each).forEach(worker -> asked.putIfAbsent(each, worker)));
+        Map<String, String> headers = new HashMap<>(Map.of(Header.PATH, "/v1/models"));
+        exchange.writeHeaders(headers);
+        ask(exchange, new ArrayList<>(asked.values()), headers, answers -> {
             JsonArray data = new JsonArray();
-            for (String page : pages.values()) {
-                JsonObject list = Message.JSON.fromJson(page, JsonObject.class);
-                data.addAll(list.getAsJsonArray("data"));
+            for (Deployment each : serving) {
+                Question answer = answers.get(asked.get(each));
+                if (answer == null || answer.status == 0 || answer.status >= 500) {
+                    each.status.names.forEach(name -> data.add(bareEntry(name)));
+                } else if (answer.status == 200) {
+                    JsonObject list = Message.JSON.fromJson(answer.text(), JsonObject.class);
+                    data.addAll(list.getAsJsonArray("data"));
+                }
+            }
+            if (data.size() == 0 && !answers.isEmpty()) { // each model's middleware has refused
+                Question first = answers.values().iterator().next();
+                return () -> exchange.reply(first.status, first.contentType, first.text());
             }
             String body = "{\"object\":\"list\",\"data\":" + data + "}";
-            String type = "application/json";
-            exchange.executor().execute(() -> exchange.reply(200, type, body));
+            return () -> exchange.reply(200, "application/json", body);
         });
     }
 
+    /** A model stays in the list while its worker restarts, since its requests are taken. */
+    private static JsonElement bareEntry(String name) {
+        return Message.JSON.toJsonTree(
+                Map.of("id", name, "object", "model", "created", 0, "owned_by", "vllm"));
+    }
+
     static void metrics(Exchange exchange) {
-        List<WorkerChannel> connections = new ArrayList<>();
-        for (Deployment deployment : Registry.ours(false)) {
-            deployment.replicas.forEach(replica -> connections.add(replica.connection));
-        }
-        boolean several = connections.size() > 1;
-        connections.removeIf(connection -> connection == null || !connection.answers());
-        ask(connections, "/metrics", pages -> {
+        List<Deployment> all = Registry.ours(false);
+        boolean several = all.stream().mapToInt(each -> each.replicas.size()).sum() > 1;
+        List<WorkerChannel> workers = new ArrayList<>();
+        all.forEach(each -> workers.addAll(responsive(each)));
+        ask(exchange, workers, Map.of(Header.METHOD, "GET", Header.PATH, "/metrics"), answers -> {
             Map<String, StringBuilder> families = new LinkedHashMap<>();
-            for (WorkerChannel connection : pages.keySet()) {
-                String worker = several ? connection.replica.worker.getWorkerId() : null;
-                merge(pages.get(connection), worker, families);
-            }
+            answers.forEach((worker, answer) -> {
+                if (answer.status == 200) {
+                    String label = several ? worker.replica.worker.getWorkerId() : null;
+                    merge(answer.text(), label, families);
+                }
+            });
             String body =
                     String.join("", families.values()) + WorkerMetrics.text() + HttpMetrics.text();
-            String type = "text/plain; version=0.0.4; charset=utf-8";
-            exchange.executor().execute(() -> exchange.reply(200, type, body));
+            return () -> exchange.reply(200, "text/plain; version=0.0.4; charset=utf-8", body);
         });
+    }
+
+    /** Questions to a worker that is stuck would only pile up on its socket. */
+    private static List<WorkerChannel> responsive(Deployment deployment) {
+        List<WorkerChannel> workers = deployment.answering();
+        workers.removeIf(worker -> !worker.isResponsive());
+        return workers;
     }
 
     /** Prometheus wants a family's samples together, under one pair of comments. */
@@ -98,44 +109,20 @@ final class MergedPages implements Receiver {
                          : sample.substring(0, brace) + label + "," + sample.substring(brace + 1);
     }
 
-    /** A worker that fails or takes too long is left out. */
-    private static void ask(List<WorkerChannel> connections, String path,
-            Consumer<Map<WorkerChannel, String>> then) {
-        Map<WorkerChannel, CompletableFuture<String>> asked = new LinkedHashMap<>();
-        for (WorkerChannel connection : connections) {
-            RequestInput input = new RequestInput(WorkerChannel.newJobId());
-            input.getHeaders().putAll(Map.of(Header.METHOD, "GET", Header.PATH, path));
-            MergedPages reader = new MergedPages();
-            connection.send(input, reader, connection.slots.get(0));
-            asked.put(
-                    connection, reader.result.completeOnTimeout("", PATIENCE_S, TimeUnit.SECONDS));
-        }
-        Runnable merge = () -> {
-            Map<WorkerChannel, String> pages = new LinkedHashMap<>();
-            asked.forEach((connection, page) -> pages.put(connection, page.join()));
-            pages.values().removeIf(String::isEmpty);
-            then.accept(pages);
-        };
-        CompletableFuture.allOf(asked.values().toArray(new CompletableFuture<?>[0]))
-                .thenRunAsync(merge, Pipeline.SLOW_WORK);
-    }
-
-    @Override
-    public Executor executor() {
-        return Runnable::run;
-    }
-
-    @Override
-    public void receive(Predictions part, boolean last) {
-        status = status == 0 ? part.getStatusCode() : status;
-        page.writeBytes(part.getResp());
-        if (last) {
-            result.complete(status == 200 ? page.toString(UTF_8) : "");
-        }
-    }
-
-    @Override
-    public void fail(Refusal refusal) {
-        result.complete("");
+    /** `merge` runs off the network's thread, and returns what is to run on it. */
+    private static void ask(Exchange exchange, List<WorkerChannel> workers,
+            Map<String, String> headers, Function<Map<WorkerChannel, Question>, Runnable> merge) {
+        Question.askAll(workers, headers, new byte[0], PATIENCE_S)
+                .thenApplyAsync(
+                        answers
+                        -> {
+                            Map<WorkerChannel, Question> byWorker = new LinkedHashMap<>();
+                            workers.forEach(
+                                    worker -> byWorker.put(worker, answers.get(byWorker.size())));
+                            return merge.apply(byWorker);
+                        },
+                        Pipeline.SLOW_WORK)
+                .exceptionally(error -> () -> exchange.crash(error))
+                .thenAcceptAsync(Runnable::run, exchange.executor());
     }
 }

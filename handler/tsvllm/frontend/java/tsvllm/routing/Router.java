@@ -10,8 +10,9 @@ import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.Comparator;
 import java.util.List;
 import java.util.Locale;
-import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.InputParameter;
 import org.pytorch.serve.util.messages.RequestInput;
 import tsvllm.http.Exchange;
@@ -19,21 +20,33 @@ import tsvllm.http.Pipeline;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
 import tsvllm.torchserve.Jvm;
-import tsvllm.workers.Balancer;
+import tsvllm.workers.Adapters;
 import tsvllm.workers.Deployment;
+import tsvllm.workers.Destination;
+import tsvllm.workers.Forwarding;
 import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
-import tsvllm.workers.Slot;
+import tsvllm.workers.Sender;
+import tsvllm.workers.StoredResponses;
+import tsvllm.workers.WorkerChannel;
 
 /** Finds the model and the replica for one request to the inference port. */
 public final class Router {
     private static final int INLINE_BYTES = 128 << 10;
+    private static final boolean ADAPTERS_OPEN =
+            VllmSwitch.isOn("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
+    private static final String ONE_MODEL = "/v1/models/";
+    private static final Pattern ONE_RESPONSE = Pattern.compile("/v1/responses/([^/]+)(/cancel)?");
 
     private final Exchange exchange;
     private final FullHttpRequest request;
     private final QueryStringDecoder uri;
     private final String path;
     private final boolean multipart;
+    /** Null unless the path is one of TorchServe's. */
+    private StockRoute stock;
+    /** The path of the route, whether it is asked for at the root or under /predictions. */
+    private String route;
 
     public Router(Exchange exchange, FullHttpRequest request, QueryStringDecoder uri) {
         this.exchange = exchange;
@@ -73,36 +86,53 @@ public final class Router {
         if (Registry.draining) {
             throw Refusals.draining();
         }
-        StockRoute stock = StockRoute.parse(uri, sharesManagementPort);
-        return stock != null ? claimStock(stock) : claimRoot();
+        stock = StockRoute.parse(uri, sharesManagementPort);
+        route = stock == null ? path : "/" + stock.rest;
+        return stock != null ? claimStock() : claimRoot();
     }
 
-    private boolean claimStock(StockRoute route) throws Refusal {
-        Deployment deployment = route.deployment();
-        if (route.name != null) {
-            exchange.admit(Registry.namesOf(route.name));
+    private boolean claimStock() throws Refusal {
+        List<Deployment> candidates = serving();
+        if (stock != StockRoute.BY_BODY) {
+            if (stock.name != null) {
+                exchange.admit(Registry.namesOf(stock.name));
+            }
+            Deployment named = stock.deployment();
+            if (named != null && named.retiring) {
+                throw ModelChoice.unknown(stock.name);
+            }
+            candidates = named == null ? List.of() : List.of(named);
         }
         // During the first load, TorchServe's queue holds the request, as its users expect.
-        if (deployment == null || !deployment.everReady || request.method() == HttpMethod.OPTIONS) {
-            return false;
+        if (candidates.stream().noneMatch(each -> each.started)
+                || request.method() == HttpMethod.OPTIONS) {
+            return leaveToTorchServe(candidates);
         }
         int sniffed = Math.min(5, request.content().readableBytes());
         String start = request.content().toString(0, sniffed, ISO_8859_1);
-        if (multipart && !route.rest.contains("audio/") || start.matches("(body|data)=")) {
-            deployment.pick(Balancer.NO_CONVERSATION);
-            return false; // a real form, which TorchServe takes apart
+        if (multipart && !route.contains("audio/") || start.matches("(body|data)=")) {
+            if (candidates.get(0).answering().isEmpty()) {
+                throw Refusals.notReady(candidates.get(0));
+            }
+            return leaveToTorchServe(candidates); // a real form, which TorchServe takes apart
         }
-        dispatch(List.of(deployment), Header.REST, route.rest);
+        read(candidates);
         return true;
     }
 
+    /** On `/invocations`, TorchServe takes a model by itself if it has only one. */
+    private boolean leaveToTorchServe(List<Deployment> candidates) throws Refusal {
+        if (stock == StockRoute.BY_BODY && candidates.size() == 1) {
+            exchange.admit(candidates.get(0).ownNames());
+        }
+        return false;
+    }
+
     private boolean claimRoot() throws Refusal {
-        List<Deployment> serving = Registry.ours(true);
+        List<Deployment> serving = serving();
         if (serving.isEmpty()) {
             throw new Refusal(503, "not_ready", "No tsvllm model is loaded yet.");
         }
-        // A request that names no model goes to one that its key may use.
-        serving.sort(Comparator.comparing(each -> !exchange.caller.mayUse(each.ownNames())));
         if (path.equals("/v1/models") && request.method() == HttpMethod.GET && serving.size() > 1) {
             serving.removeIf(each -> !exchange.caller.mayUse(each.ownNames()));
             MergedPages.models(exchange, serving);
@@ -112,61 +142,82 @@ public final class Router {
         if (path.startsWith("/v2/models/") && segments.length > 3) {
             serving = List.of(byTritonName(serving, segments[3]));
         }
-        dispatch(serving, Header.PATH, path);
+        read(serving);
         return true;
+    }
+
+    /** Those that the caller may use come first, for a request that names no model. */
+    private List<Deployment> serving() {
+        List<Deployment> serving = Registry.ours(true);
+        serving.sort(Comparator.comparing(each -> !exchange.caller.mayUse(each.ownNames())));
+        return serving;
     }
 
     private static Deployment byTritonName(List<Deployment> serving, String name) throws Refusal {
         for (Deployment each : serving) {
-            if (each.model.getModelName().equals(name) || each.status.names.contains(name)) {
+            if (each.name().equals(name) || each.status.names.contains(name)) {
                 return each;
             }
         }
         throw new Refusal(404, "unknown_model", "Request for unknown model: '" + name + "'");
     }
 
-    private void dispatch(List<Deployment> candidates, String pathHeader, String target)
-            throws Refusal {
-        RequestInput input = new RequestInput(exchange.jobId);
-        exchange.writeHeaders(input.getHeaders());
-        input.getHeaders().put(pathHeader, target);
-
+    /** Reads the body, off the network's thread if it is large, and goes on to `forward`. */
+    private void read(List<Deployment> candidates) {
         Deployment first = candidates.get(0);
-        boolean hasChoice = candidates.size() > 1 || first.replicas.size() * first.status.ranks > 1;
+        boolean needsFields = candidates.size() > 1 || first.status.onDemand || changesAdapters()
+                || first.replicas.size() * first.status.ranks > 1;
         ByteBuf content = request.content().retain();
         boolean large = content.readableBytes() > INLINE_BYTES;
         Executor reader = large ? Pipeline.SLOW_WORK : Runnable::run;
-        Executor sender = large ? exchange.executor() : Runnable::run;
-        CompletableFuture.supplyAsync(() -> read(content, input, hasChoice), reader)
-                .whenCompleteAsync((fields, error) -> {
-                    if (error == null) {
-                        choose(candidates, fields, input);
-                    } else {
-                        exchange.crash(error);
-                    }
-                }, sender);
-    }
-
-    private BodyFields read(ByteBuf content, RequestInput input, boolean hasChoice) {
-        byte[] body;
-        try {
-            body = ByteBufUtil.getBytes(content);
-        } finally {
-            content.release();
-        }
-        input.addParameter(new InputParameter("body", body));
-        return hasChoice ? new BodyFields(body, multipart) : BodyFields.NOTHING;
-    }
-
-    private void choose(List<Deployment> candidates, BodyFields fields, RequestInput input) {
-        try {
-            Deployment chosen = byModel(candidates, fields.model);
-            exchange.admit(chosen.ownNames());
-            Slot slot = chosen.pick(fields.conversation());
-            if (slot.connection.slots.size() > 1) {
-                input.getHeaders().putIfAbsent("x-data-parallel-rank", String.valueOf(slot.rank));
+        Executor then = large ? exchange.executor() : Runnable::run;
+        reader.execute(() -> {
+            try {
+                byte[] body = ByteBufUtil.getBytes(content);
+                BodyFields fields =
+                        needsFields ? new BodyFields(body, multipart) : BodyFields.NOTHING;
+                then.execute(() -> forward(candidates, body, fields));
+            } catch (RuntimeException | OutOfMemoryError e) {
+                then.execute(() -> exchange.crash(e));
+            } finally {
+                content.release();
             }
-            Forwarding.start(exchange, slot, input);
+        });
+    }
+
+    private boolean changesAdapters() {
+        return ADAPTERS_OPEN && (route.equals(Adapters.LOAD) || route.equals(Adapters.UNLOAD));
+    }
+
+    private void forward(List<Deployment> candidates, byte[] body, BodyFields fields) {
+        try {
+            Matcher response = ONE_RESPONSE.matcher(route);
+            WorkerChannel home = StoredResponses.makerOf(
+                    response.matches() ? response.group(1) : fields.previousResponseId);
+            Deployment chosen = choose(candidates, fields, home);
+            exchange.admit(chosen.ownNames());
+
+            RequestInput input = new RequestInput(exchange.jobId);
+            exchange.writeHeaders(input.getHeaders());
+            if (changesAdapters() && fields.loraName != null) {
+                AdapterChange.make(
+                        exchange, chosen, route, fields.loraName, input.getHeaders(), body);
+                return;
+            }
+            input.getHeaders().put(
+                    stock == null ? Header.PATH : Header.REST, stock == null ? path : stock.rest);
+            input.addParameter(new InputParameter("body", body));
+            Destination destination =
+                    new Destination(chosen, stock != null && stock.version != null);
+            destination.conversation = fields.conversation();
+            destination.home = home;
+            Sender sender = new HttpSender(exchange,
+                    ()
+                            -> path.endsWith("/generate_stream")
+                            || new BodyFields(body, multipart).stream);
+            Forwarding forwarding = new Forwarding(sender, input, destination);
+            exchange.onClientLeft(forwarding::end);
+            forwarding.place();
         } catch (Refusal refusal) {
             exchange.fail(refusal);
         } catch (RuntimeException e) {
@@ -174,24 +225,22 @@ public final class Router {
         }
     }
 
-    private Deployment byModel(List<Deployment> candidates, String model) throws Refusal {
-        boolean unnamed = model == null || model.isEmpty();
-        for (Deployment each : candidates) {
-            if (unnamed ? each.status.routes.contains(path) : each.status.names.contains(model)) {
+    private Deployment choose(List<Deployment> candidates, BodyFields fields, WorkerChannel home)
+            throws Refusal {
+        if (stock != null && stock.name != null || path.startsWith("/v2/models/")) {
+            return candidates.get(0); // the path has named it
+        }
+        String name =
+                path.startsWith(ONE_MODEL) ? path.substring(ONE_MODEL.length()) : fields.model;
+        for (Deployment each : name == null ? candidates : List.<Deployment>of()) {
+            if (home != null && home.replica.deployment == each
+                    || fields.loraName != null && each.status.adapters.contains(fields.loraName)) {
                 return each;
             }
         }
-        // A model that is still loading may be the one; any other gives vLLM's own 404.
-        return candidates.stream()
-                .filter(each -> !each.everReady)
-                .findFirst()
-                .orElseGet(() -> fallback(candidates));
-    }
-
-    private Deployment fallback(List<Deployment> candidates) {
-        return candidates.stream()
-                .filter(each -> each.status.routes.contains(path) && !each.readySlots().isEmpty())
-                .findFirst()
-                .orElse(candidates.get(0));
+        if (name == null && (stock != null || changesAdapters())) {
+            return candidates.get(0);
+        }
+        return ModelChoice.choose(candidates, name, path, request.method() == HttpMethod.POST);
     }
 }

@@ -2,7 +2,6 @@ package tsvllm.routing;
 
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.Arrays;
-import java.util.List;
 import java.util.Set;
 import java.util.regex.Pattern;
 import org.pytorch.serve.archive.model.ModelVersionNotFoundException;
@@ -21,8 +20,11 @@ final class StockRoute {
             Pattern.compile("/v1/models/[^/]+:(predict|explain)|/v2/models/[^/]+/(infer|explain)");
     private static final StockRoute NO_MODEL = new StockRoute(null, null, "");
 
+    /** SageMaker's route with no `model_name`, where the body chooses the model. */
+    static final StockRoute BY_BODY = new StockRoute(null, null, "");
+
     final String name;
-    private final String version;
+    final String version;
     final String rest;
 
     private StockRoute(String name, String version, String rest) {
@@ -45,9 +47,8 @@ final class StockRoute {
             return new StockRoute(at[2], length > 3 ? at[3] : null, rest);
         }
         if (length == 2 && first.equals("invocations")) {
-            List<Deployment> serving = Registry.ours(true);
-            String only = serving.size() == 1 ? serving.get(0).model.getModelName() : null;
-            return new StockRoute(NettyUtils.getParameter(uri, "model_name", only), null, "");
+            String name = NettyUtils.getParameter(uri, "model_name", null);
+            return name == null ? BY_BODY : new StockRoute(name, null, "");
         }
         if (length == 4 && first.equals("models") && last.equals("invoke")) {
             return new StockRoute(at[2], null, "");

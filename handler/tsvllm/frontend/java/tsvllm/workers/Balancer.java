@@ -1,6 +1,5 @@
 package tsvllm.workers;
 
-import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 
@@ -13,12 +12,7 @@ public final class Balancer {
     private static final int SLACK = 8;
 
     private int turn;
-    private final Map<Long, Slot> homes = new LinkedHashMap<>(16, 0.75f, true) {
-        @Override
-        protected boolean removeEldestEntry(Map.Entry<Long, Slot> eldest) {
-            return size() > REMEMBERED;
-        }
-    };
+    private final Map<Long, Slot> homes = new RecentMap<>(REMEMBERED);
 
     synchronized Slot pick(List<Slot> slots, long conversation) {
         int first = (turn + 1) % slots.size();

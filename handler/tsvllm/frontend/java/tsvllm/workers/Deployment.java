@@ -1,41 +1,61 @@
 package tsvllm.workers;
 
-import com.google.gson.JsonArray;
-import com.google.gson.JsonObject;
 import java.io.File;
 import java.util.ArrayList;
+import java.util.Comparator;
+import java.util.LinkedHashSet;
 import java.util.List;
+import java.util.Objects;
+import java.util.Optional;
+import java.util.Set;
 import java.util.concurrent.CopyOnWriteArrayList;
 import org.pytorch.serve.wlm.Model;
 import org.pytorch.serve.wlm.ModelManager;
 import org.pytorch.serve.wlm.ModelVersionedRefs;
 import org.pytorch.serve.wlm.WorkerThread;
 import tsvllm.http.Refusal;
-import tsvllm.protocol.Message;
+import tsvllm.protocol.State;
 import tsvllm.protocol.Status;
 
 /** One version of one model, with its replicas. */
 public final class Deployment {
+    /** When no replica is ready, the states in the order in which they are likely to be. */
+    private static final List<State> SOONEST = List.of(State.READY, State.LOADING, State.REBUILDING,
+            State.DRAINING, State.ASLEEP, State.UNLOADED, State.FAILED);
+    private static final double POLL_HELD_EVERY_S = 0.5;
+
     public final Model model;
     public final List<Replica> replicas = new CopyOnWriteArrayList<>();
+    public final Adapters adapters = new Adapters(this);
+    /** Whether a worker has ever answered. Until then, nothing is known of the model. */
+    public volatile boolean started;
+    /** Whether it is being removed: it finishes its requests, and gets no more. */
+    public volatile boolean retiring;
+    /** The last word of any worker. It outlives the worker, so that routing does too. */
+    public volatile Status status = new Status();
+    /** Empty until the first load. */
+    public volatile List<String> routes = List.of();
+
     /** Whether the handler is tsvllm's. Other models are left to TorchServe. */
     volatile boolean ours;
-
-    public volatile boolean everReady;
-    /** The last word of a ready worker. It outlives the worker, so that routing does too. */
-    public volatile Status status = new Status();
+    final Balancer balancer = new Balancer();
+    final FatalRequests fatalRequests = new FatalRequests(Clock::now);
 
     private final ModelVersionedRefs versions;
-    private final Balancer balancer = new Balancer();
+    private final long maxRetryMs;
+    private final Set<Forwarding> held = new LinkedHashSet<>();
+    private volatile boolean registered = true;
+    private double polledAt;
 
     Deployment(Model model, ModelVersionedRefs versions) {
         this.model = model;
         this.versions = versions;
+        this.maxRetryMs = model.getMaxRetryTimeoutInMill();
         this.ours = new File(model.getModelDir(), "tsvllm-package.json").exists()
                 || "openai_handler.py".equals(model.getModelArchive().getHandler());
     }
 
-    void refresh() {
+    void refresh(boolean serverIsHealthy) {
         List<WorkerThread> workers =
                 ModelManager.getInstance().getWorkers(model.getModelVersionName());
         replicas.removeIf(replica -> !workers.contains(replica.worker));
@@ -45,31 +65,67 @@ public final class Deployment {
             }
         }
         replicas.forEach(Replica::refresh);
+        // TorchServe would give a worker up for good, and nobody restarts a server that serves.
+        boolean keepsTrying = started && (serverIsHealthy || status.onDemand);
+        model.setMaxRetryTimeoutInMill(keepsTrying ? Long.MAX_VALUE : maxRetryMs);
+        if (!answering().isEmpty() || Clock.now() - polledAt > POLL_HELD_EVERY_S) {
+            pollHeld();
+        }
+    }
+
+    void unregistered() {
+        registered = false;
+        pollHeld();
     }
 
     void onStatus(Status news) {
-        ours = true;
-        if (news.state.equals("ready")) {
-            status = news;
-            everReady = true;
-        }
+        status = news;
+        routes = news.routes.isEmpty() ? routes : news.routes;
+        started = true;
+    }
+
+    public String name() {
+        return model.getModelName();
     }
 
     /** The name that vLLM's own metrics give the model. */
     String servedName() {
-        return status.names.isEmpty() ? model.getModelName() : status.names.get(0);
+        return status.names.isEmpty() ? name() : status.names.get(0);
     }
 
     /** The names by which a key can be given this model. Those of adapters are not among them. */
     public List<String> ownNames() {
         List<String> names = new ArrayList<>(status.names);
         names.removeAll(status.adapters);
-        names.add(0, model.getModelName());
+        names.add(0, name());
         return names;
     }
 
-    boolean isDefault() {
+    public boolean isDefault() {
         return model.getVersion().equals(versions.getDefaultVersion());
+    }
+
+    /** The state of the replica that is nearest to serving. */
+    public State state() {
+        return replicas.stream()
+                .map(Replica::state)
+                .min(Comparator.comparing(SOONEST::indexOf))
+                .orElse(State.UNLOADED);
+    }
+
+    /** Whether a request would be served, if only after a load. */
+    boolean canServe() {
+        return answering().stream().anyMatch(worker
+                -> worker.status.state == State.READY
+                        || status.onDemand && worker.status.state != State.FAILED
+                                && worker.replica.whyNoRoom == null);
+    }
+
+    public List<WorkerChannel> answering() {
+        List<WorkerChannel> workers = new ArrayList<>();
+        replicas.forEach(replica -> workers.add(replica.answering()));
+        workers.removeIf(Objects::isNull);
+        return workers;
     }
 
     public List<Slot> readySlots() {
@@ -78,28 +134,60 @@ public final class Deployment {
         return slots;
     }
 
-    public Slot pick(long conversation) throws Refusal {
-        List<Slot> slots = readySlots();
-        if (slots.isEmpty()) {
-            String state = replicas.isEmpty() ? "no workers" : replicas.get(0).state();
-            String name = model.getModelName();
-            throw new Refusal(503, "not_ready", "The model " + name + " is not ready: " + state);
+    /** Null if the request is to wait in the plugin, until a worker has started again. */
+    Slot pick(long conversation) throws Refusal {
+        if (!registered) {
+            throw Refusals.removed(this);
         }
-        return slots.size() == 1 ? slots.get(0) : balancer.pick(slots, conversation);
+        List<Slot> slots = readySlots();
+        if (slots.stream().anyMatch(slot -> slot.connection.isResponsive())) {
+            slots.removeIf(slot -> !slot.connection.isResponsive());
+        }
+        if (!slots.isEmpty()) {
+            return slots.size() == 1 ? slots.get(0) : balancer.pick(slots, conversation);
+        }
+        // A worker has a gate of its own, and knows best what to answer if it has failed.
+        Optional<WorkerChannel> soonest = answering().stream().min(Comparator
+                        .<WorkerChannel, Integer>comparing(
+                                worker -> SOONEST.indexOf(worker.status.state))
+                        .thenComparing(worker -> - worker.open()));
+        boolean mayWait = status.holdS > 0 && !replicas.isEmpty() && state() != State.FAILED;
+        if (soonest.isPresent() && (soonest.get().status.state != State.FAILED || !mayWait)) {
+            return soonest.get().slots.get(0);
+        }
+        if (!mayWait) {
+            throw Refusals.notReady(this);
+        }
+        return null;
     }
 
-    public JsonObject describe() {
-        JsonObject json = new JsonObject();
-        json.addProperty("name", model.getModelName());
-        json.addProperty("version", model.getVersion());
-        json.addProperty("url", model.getModelUrl());
-        json.addProperty("default", isDefault());
-        json.addProperty("drain_timeout_s", status.drainTimeoutS);
-        json.add("names", Message.JSON.toJsonTree(status.names));
-        json.add("routes", Message.JSON.toJsonTree(status.routes));
-        JsonArray workers = new JsonArray();
-        replicas.forEach(replica -> workers.add(replica.describe()));
-        json.add("workers", workers);
-        return json;
+    /** A request that a worker had admitted keeps its place, however many wait. */
+    synchronized void hold(Forwarding request, boolean admitted) throws Refusal {
+        if (!admitted && held.size() >= (long) status.maxInFlight * replicas.size()) {
+            throw Refusals.full(status.maxInFlight);
+        }
+        held.add(request);
+        WorkerMetrics.held(this);
+        if (!registered) {
+            request.poll();
+        }
+    }
+
+    synchronized void release(Forwarding request) {
+        held.remove(request);
+    }
+
+    synchronized void pollHeld() {
+        polledAt = Clock.now();
+        held.forEach(Forwarding::poll);
+    }
+
+    public synchronized int held() {
+        return held.size();
+    }
+
+    /** Requests with its workers, and those that wait in the plugin. */
+    public int open() {
+        return held() + answering().stream().mapToInt(WorkerChannel::open).sum();
     }
 }

@@ -4,11 +4,20 @@ import java.util.concurrent.Executor;
 import org.pytorch.serve.util.messages.Predictions;
 import tsvllm.http.Refusal;
 
-/** Whoever waits for a worker's reply. Both callbacks run on `executor()`. */
+/** Whoever waits for a worker's reply. */
 public interface Receiver {
+    /** Where `receive` and `fail` are to run. */
     Executor executor();
 
     void receive(Predictions part, boolean last);
 
     void fail(Refusal refusal);
+
+    /** Called many times a second, on any thread. `stranded` if its worker cannot serve it now. */
+    default void poll(boolean stranded) {}
+
+    /** Null unless this is a client's request, which might be what ends a worker. */
+    default Fingerprint fingerprint() {
+        return null;
+    }
 }

@@ -2,12 +2,44 @@ package tsvllm.workers;
 
 import tsvllm.http.Refusal;
 
-/** The errors that a stop or the death of a worker causes. */
+/** The errors for a request that no worker can answer. */
 public final class Refusals {
     private Refusals() {}
 
     public static Refusal workerDied() {
         return new Refusal(503, "worker_died", "The model's worker stopped during this request.");
+    }
+
+    public static Refusal notReady(Deployment deployment) {
+        String why =
+                deployment.replicas.stream()
+                        .findFirst()
+                        .map(replica
+                                -> replica.state()
+                                        + (replica.cause().isEmpty() ? "" : "; " + replica.cause()))
+                        .orElse("no workers");
+        return new Refusal(
+                503, "not_ready", "The model " + deployment.name() + " is not ready: " + why);
+    }
+
+    static Refusal removed(Deployment deployment) {
+        return new Refusal(503, "removed", "The model " + deployment.name() + " was removed.");
+    }
+
+    static Refusal noRoom(Deployment deployment, String why) {
+        String message = "The model " + deployment.name() + " cannot be loaded: " + why + ".";
+        return new Refusal(503, "no_room", message).with("x-should-retry", false);
+    }
+
+    static Refusal full(int limit) {
+        String message = "The model is busy with " + limit + " requests (limits.max_in_flight).";
+        return new Refusal(429, "max_in_flight", message).with("retry-after", 1);
+    }
+
+    /** `victim` is "engine" or "worker". */
+    static Refusal fatal(String victim) {
+        String message = "This request kills the model's " + victim + ", so it is not run again.";
+        return new Refusal(500, "kills_" + victim + "s", message).with("x-should-retry", false);
     }
 
     public static Refusal draining() {

@@ -17,7 +17,10 @@ public final class Registry {
     /** `tsvllm serve` registers its models one by one, and says here how many will come. */
     private static final int EXPECTED = Integer.parseInt(Jvm.setting("tsvllm_models", "1"));
 
+    /** The server is stopping, and takes no new request. */
     public static volatile boolean draining;
+    /** The time for its open requests is over too. */
+    static volatile boolean cutting;
 
     private static volatile List<Deployment> all = List.of();
     private static volatile boolean started;
@@ -49,14 +52,29 @@ public final class Registry {
                 Model model = version.getValue();
                 if (model.isAsyncCommunication()) {
                     Deployment known = of(model);
-                    found.add(known != null ? known : new Deployment(model, name.getValue()));
+                    found.add(known != null ? known : arrived(model, name.getValue()));
                     ARRIVAL.putIfAbsent(name.getKey(), ARRIVAL.size());
                 }
             }
         }
-        found.sort(Comparator.comparing(each -> ARRIVAL.get(each.model.getModelName())));
+        found.sort(Comparator.comparing(each -> ARRIVAL.get(each.name())));
+        all.stream().filter(each -> !found.contains(each)).forEach(Deployment::unregistered);
         all = found;
-        found.forEach(Deployment::refresh);
+        boolean healthy = healthy();
+        found.forEach(each -> each.refresh(healthy));
+        if (started) { // until then, models that are not on demand may have yet to take their room
+            Room.refresh();
+        }
+    }
+
+    private static Deployment arrived(Model model, ModelVersionedRefs versions) {
+        Deployment deployment = new Deployment(model, versions);
+        for (Deployment old : ours(true)) {
+            if (old.name().equals(deployment.name())) {
+                deployment.adapters.inherit(old.adapters);
+            }
+        }
+        return deployment;
     }
 
     /** Null for a model that is not followed. */
@@ -69,25 +87,27 @@ public final class Registry {
         return null;
     }
 
-    /** Our models in the order of their arrival, each in all its versions or only the default. */
-    public static List<Deployment> ours(boolean defaultsOnly) {
+    /** Our models in the order of their arrival: every version, or those that take requests. */
+    public static List<Deployment> ours(boolean servingOnly) {
         List<Deployment> ours = new ArrayList<>(all);
-        ours.removeIf(each -> !each.ours || defaultsOnly && !each.isDefault());
+        ours.removeIf(each -> !each.ours || servingOnly && (!each.isDefault() || each.retiring));
         return ours;
     }
 
-    /** False until every model has loaded. From then on, one model's crash spares the others. */
+    /** False until every model has started. From then on, one model's crash spares the others. */
     public static boolean healthy() {
         List<Deployment> serving = ours(true);
         if (!started) {
-            started = serving.size() >= EXPECTED && serving.stream().allMatch(d -> d.everReady);
+            started = serving.size() >= EXPECTED && serving.stream().allMatch(d -> d.started);
         }
-        return started && !draining && serving.stream().anyMatch(d -> !d.readySlots().isEmpty());
+        return started && !draining && serving.stream().anyMatch(Deployment::canServe);
     }
 
     /** Ends every open request with an error. */
     public static void cut() {
+        cutting = true;
         for (Deployment deployment : ours(false)) {
+            deployment.pollHeld();
             for (Replica replica : deployment.replicas) {
                 if (replica.connection != null) {
                     replica.connection.failAll();
@@ -99,7 +119,7 @@ public final class Registry {
     /** `Deployment.ownNames` of a registered name, which may be another handler's model. */
     public static List<String> namesOf(String modelName) {
         for (Deployment each : ours(true)) {
-            if (each.model.getModelName().equals(modelName)) {
+            if (each.name().equals(modelName)) {
                 return each.ownNames();
             }
         }

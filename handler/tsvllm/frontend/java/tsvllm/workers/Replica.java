@@ -1,13 +1,13 @@
 package tsvllm.workers;
 
-import com.google.gson.JsonObject;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelHandlerContext;
 import java.util.List;
+import java.util.Objects;
 import org.pytorch.serve.util.codec.ModelResponseDecoder;
 import org.pytorch.serve.wlm.WorkerState;
 import org.pytorch.serve.wlm.WorkerThread;
-import tsvllm.protocol.Message;
+import tsvllm.protocol.State;
 import tsvllm.protocol.Status;
 import tsvllm.torchserve.Jvm;
 
@@ -15,12 +15,23 @@ import tsvllm.torchserve.Jvm;
 public final class Replica {
     public final Deployment deployment;
     public final WorkerThread worker;
-    public volatile WorkerChannel connection;
+    /** Whether a worker of this replica has ever answered. */
+    public volatile boolean started;
+    public volatile Status lastStatus = new Status();
+    /** Its `cause` says why the last process ended. */
+    public volatile Status lastDeath = new Status();
+
+    final Seat seat = new Seat();
+    volatile WorkerChannel connection;
+    /** Null unless it is on demand, and can never be loaded beside the models that are not. */
+    volatile String whyNoRoom;
 
     private Thread thread;
     private Process exited;
+    private Process hung;
+    private double silentS;
+    private double refreshedAt;
     private volatile int failures;
-    private volatile Status lastFailure;
 
     Replica(Deployment deployment, WorkerThread worker) {
         this.deployment = deployment;
@@ -36,7 +47,8 @@ public final class Replica {
             if (connection == null || connection.channel != channel) {
                 attach(channel);
             }
-            connection.cancelAbandoned();
+            connection.poll();
+            killIfHung();
         } else if (channel != null && deployment.ours && thread != null) {
             // During a load, TorchServe swallows the interrupt that should restart the worker.
             thread.interrupt();
@@ -44,10 +56,25 @@ public final class Replica {
         Process process = worker.getLifeCycle().getProcess();
         if (process != null && process != exited && !process.isAlive()) {
             exited = process;
-            if (connection != null && connection.answers()) {
+            if (connection != null && !connection.slots.isEmpty()) {
                 connection.channel.close(); // a child that the worker forked would hold it open
             }
-            recordExit(process.exitValue());
+            recordExit(process);
+        }
+    }
+
+    /**
+     * Counts only the time that we were there to listen: the whole machine may have been paused.
+     */
+    private void killIfHung() {
+        double now = Clock.now();
+        silentS = Math.min(silentS + Math.min(now - refreshedAt, 1), now - connection.heardAt);
+        refreshedAt = now;
+        double limitS = connection.status.workerStallS;
+        Process process = worker.getLifeCycle().getProcess();
+        if (!connection.slots.isEmpty() && limitS > 0 && silentS > limitS && process != null) {
+            hung = process;
+            process.toHandle().destroyForcibly(); // Process's own would close its output unread
         }
     }
 
@@ -57,30 +84,45 @@ public final class Replica {
         channel.pipeline().addAfter(decoder.name(), "tsvllm", connection);
     }
 
-    private void recordExit(int exitCode) {
-        if (!deployment.ours || Registry.draining
+    private void recordExit(Process process) {
+        if (!deployment.ours || Registry.cutting
                 || worker.getState() == WorkerState.WORKER_SCALED_DOWN) {
             return;
         }
-        Status failure = connection != null ? connection.status : null;
-        if (failure == null || !failure.state.equals("failed") || failure == lastFailure) {
-            failure = new Status();
-            // TorchServe kills a worker whose socket closes, so 137 says little.
-            failure.cause = exitCode == 137
-                    ? "the worker crashed, or was killed (as when memory runs out)"
-                    : "the worker exited with code " + exitCode;
-            Jvm.LOG.warn("{}: {}", deployment.model.getModelName(), failure.cause);
+        Status said = connection != null && connection.slots.isEmpty() ? connection.status : null;
+        if (said == null || said.state != State.FAILED || said == lastDeath) {
+            said = new Status();
+            said.cause = causeOfExit(process);
+            Jvm.LOG.warn("{}: {}", deployment.name(), said.cause);
         }
-        lastFailure = failure;
+        lastDeath = said;
         failures++;
         WorkerMetrics.workerDied();
     }
 
-    void onStatus(Status news) {
-        deployment.onStatus(news);
-        if (news.state.equals("ready")) {
-            failures = 0;
+    private String causeOfExit(Process process) {
+        if (process == hung) {
+            long limitS = Math.round(connection.status.workerStallS);
+            return "the worker was silent for " + limitS
+                    + " s (limits.worker_stall_s), and was killed";
         }
+        // TorchServe kills a worker whose socket closes, so 137 says little.
+        return process.exitValue() == 137
+                ? "the worker crashed, or was killed (as when memory runs out)"
+                : "the worker exited with code " + process.exitValue();
+    }
+
+    void onStatus(Status news) {
+        lastStatus = news;
+        deployment.onStatus(news);
+        failures = news.state == State.READY ? 0 : failures;
+        started = true;
+    }
+
+    /** Null unless a worker answers. */
+    public WorkerChannel answering() {
+        WorkerChannel current = connection;
+        return current != null && current.answers() ? current : null;
     }
 
     List<Slot> readySlots() {
@@ -88,28 +130,25 @@ public final class Replica {
         return current != null && current.ready() ? current.slots : List.of();
     }
 
-    String state() {
-        WorkerChannel current = connection;
-        if (current != null && current.answers()) {
+    public State state() {
+        WorkerChannel current = answering();
+        if (current != null) {
             return current.status.state;
         }
-        boolean abandoned = worker.getState() == WorkerState.WORKER_STOPPED && !worker.isHealthy();
-        if (abandoned || failures > deployment.status.retries) {
-            return "gave_up";
+        boolean abandoned = worker.getState() == WorkerState.WORKER_STOPPED && !worker.isHealthy()
+                && TorchServeFields.thread(worker) == null;
+        if (abandoned || failures > deployment.status.retries || failures > 0 && !started) {
+            return State.FAILED;
         }
-        return failures == 0 ? "loading" : deployment.everReady ? "restarting" : "failed";
+        return started ? State.REBUILDING : State.LOADING;
     }
 
-    JsonObject describe() {
-        WorkerChannel current = connection;
-        Status why = current != null && current.answers() ? current.status : lastFailure;
-        JsonObject json = new JsonObject();
-        json.addProperty("state", state());
-        json.addProperty("pid", worker.getPid());
-        json.addProperty("open", current != null ? current.open() : 0);
-        json.addProperty("cause", why != null ? why.cause : "");
-        json.addProperty("cause_is_guess", why != null && !why.state.equals("failed"));
-        json.add("key", Message.JSON.toJsonTree(why != null ? why.key : List.of()));
-        return json;
+    /** Why it is not ready, or empty if nothing is wrong. */
+    public String cause() {
+        WorkerChannel current = answering();
+        if (current == null) {
+            return failures > 0 ? lastDeath.cause : "";
+        }
+        return Objects.requireNonNullElse(whyNoRoom, current.status.cause);
     }
 }

@@ -9,21 +9,28 @@ import java.util.ArrayList;
 import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
+import java.util.Set;
 import java.util.UUID;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Executor;
 import java.util.concurrent.ThreadLocalRandom;
+import java.util.concurrent.atomic.AtomicInteger;
+import java.util.concurrent.atomic.AtomicReference;
 import org.pytorch.serve.job.Job;
 import org.pytorch.serve.util.messages.ModelInferenceRequest;
 import org.pytorch.serve.util.messages.ModelWorkerResponse;
 import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import org.pytorch.serve.util.messages.WorkerCommands;
+import org.pytorch.serve.wlm.WorkerState;
 import tsvllm.auth.KeyUsage;
 import tsvllm.auth.QueuedCallers;
 import tsvllm.http.Refusal;
+import tsvllm.protocol.Control;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Message;
+import tsvllm.protocol.State;
 import tsvllm.protocol.Status;
 import tsvllm.protocol.Usage;
 import tsvllm.torchserve.Jvm;
@@ -33,6 +40,9 @@ import tsvllm.torchserve.Jvm;
  * the load reply shows that the handler is ours.
  */
 public final class WorkerChannel extends ChannelDuplexHandler {
+    /** A worker sends its status every second, so one that is silent for this long is stuck. */
+    private static final double RESPONSIVE_S = 3;
+
     private static final class Open {
         final Receiver receiver;
         final Slot slot;
@@ -48,8 +58,17 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     public volatile Status status = new Status();
     public volatile List<Slot> slots = List.of();
 
+    volatile double heardAt = Clock.now();
+
     private final Map<String, Open> jobs = new ConcurrentHashMap<>();
     private final Map<Executor, List<Runnable>> deliveries = new IdentityHashMap<>();
+    private final AtomicInteger open = new AtomicInteger();
+    private final AtomicReference<Forwarding> suspect = new AtomicReference<>();
+    /** Requests whose clients left a stuck worker. One of them may be why it is stuck. */
+    private final Set<Fingerprint> leftWhileSilent = ConcurrentHashMap.newKeySet();
+    private volatile double usedAt = Clock.now();
+    /** Whether the worker has loaded and has been given the model's adapters. */
+    private volatile boolean joined;
 
     WorkerChannel(Replica replica, Channel channel) {
         this.replica = replica;
@@ -63,41 +82,79 @@ public final class WorkerChannel extends ChannelDuplexHandler {
 
     /** Whether the worker answers, even if only to say that its engine is down. */
     public boolean answers() {
-        return !slots.isEmpty() && channel.isActive();
+        return joined && channel.isActive();
     }
 
     boolean ready() {
-        return answers() && status.state.equals("ready");
+        return answers() && status.state == State.READY;
     }
 
-    int open() {
-        return jobs.size();
+    public boolean isResponsive() {
+        return Clock.now() - heardAt < RESPONSIVE_S;
     }
 
-    public void send(RequestInput input, Receiver receiver, Slot slot) {
-        track(input.getRequestId(), receiver, slot);
+    /** Whether its requests would do better elsewhere. While it drains, those that run go on. */
+    boolean isStranding() {
+        return !isServing() && status.holdS > 0;
+    }
+
+    private boolean isServing() {
+        State state = status.state;
+        return state == State.READY || state == State.DRAINING;
+    }
+
+    /** Clients' requests, without the plugin's own. */
+    public int open() {
+        return open.get();
+    }
+
+    public double idleS() {
+        return open() > 0 ? 0 : Clock.now() - usedAt;
+    }
+
+    boolean takesSuspect(Forwarding request) {
+        return isResponsive() && suspect.compareAndSet(null, request);
+    }
+
+    void releaseSuspect(Forwarding request) {
+        suspect.compareAndSet(request, null);
+    }
+
+    /** `slot` is null for a request that gives the engine no work. */
+    void send(RequestInput input, Receiver receiver, Slot slot) {
+        if (slot != null) {
+            slot.open.incrementAndGet();
+            open.incrementAndGet();
+        }
+        jobs.put(input.getRequestId(), new Open(receiver, slot));
         write(input);
         if (!channel.isActive()) {
-            fail(input.getRequestId());
+            channel.eventLoop().execute(() -> fail(input.getRequestId()));
         }
     }
 
-    public void cancel(String id) {
-        if (untrack(id) != null) {
-            RequestInput input = new RequestInput(id);
-            input.getHeaders().put(Header.CONTROL, "cancel");
-            write(input);
-        }
-    }
-
-    /** Jobs from TorchServe's queue do not tell us when their client leaves. */
-    void cancelAbandoned() {
-        jobs.forEach((id, open) -> {
-            if (open.receiver instanceof QueuedJob
-                    && TorchServeFields.clientLeft(((QueuedJob) open.receiver).job)) {
-                cancel(id);
+    /** Ends a job from our side, unless it has ended. `control` says why. */
+    void takeBack(String id, String control) {
+        Open job = untrack(id);
+        if (job != null) {
+            if (job.slot != null && !isResponsive()) {
+                job.receiver.fingerprint().digest();
+                leftWhileSilent.add(job.receiver.fingerprint());
             }
-        });
+            tell(id, control);
+        }
+    }
+
+    void tell(String id, String control) {
+        RequestInput input = new RequestInput(id);
+        input.getHeaders().put(Header.CONTROL, control);
+        write(input);
+    }
+
+    void poll() {
+        boolean stranded = isStranding()
+                && (replica.whyNoRoom != null || !replica.deployment.readySlots().isEmpty());
+        jobs.values().forEach(job -> job.receiver.poll(stranded));
     }
 
     /** For a stop, which cannot wait until a killed worker's socket closes. */
@@ -111,24 +168,21 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         channel.writeAndFlush(request);
     }
 
-    private void track(String id, Receiver receiver, Slot slot) {
-        slot.open.incrementAndGet();
-        jobs.put(id, new Open(receiver, slot));
-    }
-
     private Open untrack(String id) {
-        Open open = jobs.remove(id);
-        if (open != null) {
-            open.slot.open.decrementAndGet();
+        Open job = jobs.remove(id);
+        if (job != null && job.slot != null) {
+            usedAt = Clock.now();
+            job.slot.open.decrementAndGet();
+            open.decrementAndGet();
         }
-        return open;
+        return job;
     }
 
     private void fail(String id) {
-        Open open = untrack(id);
-        if (open != null) {
-            Refusal cause = Registry.draining ? Refusals.cutByShutdown() : Refusals.workerDied();
-            open.receiver.executor().execute(() -> open.receiver.fail(cause));
+        Open job = untrack(id);
+        if (job != null) {
+            Refusal cause = Registry.cutting ? Refusals.cutByShutdown() : Refusals.workerDied();
+            job.receiver.executor().execute(() -> job.receiver.fail(cause));
         }
     }
 
@@ -139,6 +193,8 @@ public final class WorkerChannel extends ChannelDuplexHandler {
             ModelInferenceRequest request = (ModelInferenceRequest) message;
             if (!request.getModelName().isEmpty()) {
                 request.getRequestBatch().forEach(this::adopt);
+                promise.setSuccess();
+                return;
             }
         }
         ctx.write(message, promise);
@@ -146,12 +202,18 @@ public final class WorkerChannel extends ChannelDuplexHandler {
 
     private void adopt(RequestInput input) {
         Job job = TorchServeFields.takeJob(replica.worker, input.getRequestId());
-        if (job != null) {
-            QueuedCallers.writeHeaders(job);
-            track(input.getRequestId(), new QueuedJob(job), slots.get(0));
-            if (job.getCmd() == WorkerCommands.STREAMPREDICT) {
-                input.getHeaders().put(Header.GRPC_STREAM, "true");
-            }
+        if (job == null) {
+            return;
+        }
+        QueuedCallers.writeHeaders(job);
+        if (job.getCmd() == WorkerCommands.STREAMPREDICT) {
+            input.getHeaders().put(Header.GRPC_STREAM, "true");
+        }
+        Sender sender = new QueuedJob(job, channel.eventLoop());
+        if (job.getCmd() == WorkerCommands.DESCRIBE) {
+            send(input, sender, null);
+        } else {
+            new Forwarding(sender, input, new Destination(replica.deployment, false)).place();
         }
     }
 
@@ -166,16 +228,20 @@ public final class WorkerChannel extends ChannelDuplexHandler {
             String model = replica.deployment.servedName();
             ((Usage) news).tokens.forEach((key, n) -> KeyUsage.add(model, key, n[0], n[1], n[2]));
         }
+        heardAt = Clock.now();
+        if (!leftWhileSilent.isEmpty()) {
+            leftWhileSilent.clear();
+        }
         if (!loaded) {
             ctx.fireChannelRead(message);
             return;
         }
         for (Predictions part : response.getPredictions()) {
             boolean last = "false".equals(part.getHeaders().get(RequestInput.TS_STREAM_NEXT));
-            Open open = last ? untrack(part.getRequestId()) : jobs.get(part.getRequestId());
-            if (open != null) {
-                deliveries.computeIfAbsent(open.receiver.executor(), any -> new ArrayList<>())
-                        .add(() -> open.receiver.receive(part, last));
+            Open job = last ? untrack(part.getRequestId()) : jobs.get(part.getRequestId());
+            if (job != null) {
+                deliveries.computeIfAbsent(job.receiver.executor(), any -> new ArrayList<>())
+                        .add(() -> job.receiver.receive(part, last));
             }
         }
         // One hand-over for all the streams of a frame, where TorchServe makes one a token.
@@ -194,18 +260,27 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     }
 
     private void update(Status news, boolean justLoaded) {
-        status = news;
-        replica.onStatus(news);
-        if (justLoaded) {
-            RequestInput hello = new RequestInput(newJobId());
-            hello.getHeaders().put(Header.CONTROL, "hello");
-            hello.getHeaders().put(Header.METRICS_MODE, Jvm.setting("metrics_mode", "log"));
-            write(hello);
+        replica.deployment.ours = true;
+        if ((justLoaded || !slots.isEmpty()) && slots.size() != news.ranks) {
             List<Slot> ranks = new ArrayList<>();
             for (int rank = 0; rank < news.ranks; rank++) {
                 ranks.add(new Slot(this, rank));
             }
             slots = ranks;
+        }
+        status = news;
+        if (joined) {
+            replica.onStatus(news);
+        } else if (justLoaded) {
+            heardAt = Clock.now();
+            RequestInput hello = new RequestInput(newJobId());
+            hello.getHeaders().put(Header.CONTROL, Control.HELLO);
+            hello.getHeaders().put(Header.METRICS_MODE, Jvm.setting("metrics_mode", "log"));
+            write(hello);
+            replica.deployment.adapters.replay(this, () -> {
+                joined = true;
+                replica.onStatus(status);
+            });
         }
     }
 
@@ -222,6 +297,14 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     public void channelInactive(ChannelHandlerContext ctx) {
         if (replica.deployment.ours) {
             TorchServeFields.forgetLoad(replica.worker);
+        }
+        // In any other state, its requests were only waiting.
+        if (status.holdS > 0 && isServing()
+                && replica.worker.getState() != WorkerState.WORKER_SCALED_DOWN) {
+            List<Fingerprint> present = new ArrayList<>(leftWhileSilent);
+            jobs.values().forEach(job -> present.add(job.receiver.fingerprint()));
+            present.removeIf(Objects::isNull);
+            replica.deployment.fatalRequests.workerDied(present);
         }
         jobs.keySet().forEach(this::fail);
         ctx.fireChannelInactive();

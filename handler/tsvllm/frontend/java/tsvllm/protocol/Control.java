@@ -1,0 +1,12 @@
+package tsvllm.protocol;
+
+/** The values of {@link Header#CONTROL}. */
+public final class Control {
+    public static final String HELLO = "hello";
+    public static final String CANCEL = "cancel";
+    public static final String WITHDRAW = "withdraw";
+    public static final String LOAD = "load";
+    public static final String STEP_ASIDE = "step-aside";
+
+    private Control() {}
+}

@@ -1,0 +1,84 @@
+package tsvllm.workers;
+
+import tsvllm.protocol.State;
+import tsvllm.protocol.Status;
+
+/**
+ * One replica's dealings with the arbiter: what it was told, and how long it has stood as it does.
+ */
+final class Seat {
+    /** A worker that has not obeyed by a status this much later will not: its wish had passed. */
+    private static final double OBEYS_WITHIN_S = 2;
+    /** A dead worker's engine holds its memory for about this long. */
+    private static final double DYING_S = 2;
+    private static final double SHORTEST_TURN_S = 5;
+    private static final double LONGEST_TURN_S = 30;
+
+    private Arbiter.Tenure tenure = Arbiter.Tenure.RESTING;
+    private double since;
+    private double loadS;
+    /** The state in which it was told to load or step aside, or null. */
+    private State toldIn;
+    private double toldAt;
+
+    void told(Status status, double now) {
+        toldIn = status.state;
+        toldAt = now;
+    }
+
+    /** `heardAt` is when the worker sent `status`, or last sent anything. */
+    Arbiter.Claim claim(String model, Status status, double heardAt, double now) {
+        if (status.state != toldIn || heardAt > toldAt + OBEYS_WITHIN_S) {
+            toldIn = null;
+        }
+        become(tenureOf(status), now);
+        Arbiter.Claim claim = new Arbiter.Claim(model, status.shares, tenure);
+        claim.ageS = now - since;
+        // A turn as long as the load keeps a device at work for at least half of the time.
+        claim.turnS = Math.max(SHORTEST_TURN_S, Math.min(loadS, LONGEST_TURN_S));
+        return claim;
+    }
+
+    /** For a replica whose worker does not answer. Null once it holds no memory. */
+    Arbiter.Claim claimOfAbsent(String model, Status last, double now) {
+        if (!last.onDemand) {
+            return new Arbiter.Claim(model, last.shares, Arbiter.Tenure.PINNED);
+        }
+        toldIn = null;
+        if (tenure == Arbiter.Tenure.ARRIVING || tenure == Arbiter.Tenure.SERVING) {
+            become(Arbiter.Tenure.LEAVING, now);
+        } else if (tenure != Arbiter.Tenure.LEAVING || now - since > DYING_S) {
+            become(Arbiter.Tenure.RESTING, now);
+            return null;
+        }
+        return new Arbiter.Claim(model, last.shares, tenure);
+    }
+
+    private Arbiter.Tenure tenureOf(Status status) {
+        if (!status.onDemand) {
+            return Arbiter.Tenure.PINNED;
+        }
+        switch (status.state) {
+            case LOADING:
+            case REBUILDING:
+                return Arbiter.Tenure.ARRIVING;
+            case READY:
+                return toldIn == null ? Arbiter.Tenure.SERVING : Arbiter.Tenure.LEAVING;
+            case DRAINING:
+                return Arbiter.Tenure.LEAVING;
+            default:
+                if (toldIn != null) {
+                    return Arbiter.Tenure.ARRIVING;
+                }
+                return status.wantsRoom ? Arbiter.Tenure.WANTING : Arbiter.Tenure.RESTING;
+        }
+    }
+
+    private void become(Arbiter.Tenure next, double now) {
+        if (next != tenure) {
+            loadS = tenure == Arbiter.Tenure.ARRIVING ? now - since : loadS;
+            tenure = next;
+            since = now;
+        }
+    }
+}

@@ -1,0 +1,12 @@
+package tsvllm.workers;
+
+/** The sender of a request, over HTTP or through TorchServe's own queue. */
+public interface Sender extends Receiver {
+    /** False until it has had a part of the reply. Until then, any replica can answer it. */
+    boolean hasBegun();
+
+    boolean hasLeft();
+
+    /** Shows a client that waits for a stream that its connection is alive. */
+    default void keepWaiting() {}
+}

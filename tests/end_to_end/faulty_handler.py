@@ -1,0 +1,28 @@
+"""A handler that misbehaves on request. Files in the folder $SWITCHES steer it."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from tsvllm import OpenAIHandler
+
+SWITCHES = Path(os.environ["SWITCHES"])
+
+
+class Faulty(OpenAIHandler):
+    def initialize(self, context):
+        if (SWITCHES / "refuse to start").exists():
+            raise RuntimeError("told to refuse")
+        super().initialize(context)
+
+    async def preprocess(self, request):
+        user = request.body.get("user")
+        while user == "held" and (SWITCHES / "hold requests").exists():
+            await asyncio.sleep(0.05)
+        if user == "fatal":  # it ends two workers, and hangs the next
+            with (SWITCHES / "deaths").open("a") as deaths:
+                deaths.write("x")
+            if (SWITCHES / "deaths").stat().st_size < 3:
+                os._exit(3)
+            time.sleep(3600)

@@ -1,0 +1,186 @@
+"""More models than there is room for: three small ones, and places for two."""
+
+import json
+import os
+import re
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import psutil
+import pytest
+
+from models import make_tiny_model
+from servers import (
+    START_TIMEOUT_S,
+    Server,
+    assert_all_end,
+    endless,
+    events,
+    tsvllm,
+    wait_for,
+    write_config,
+)
+
+KEYS = {"VLLM_API_KEY": "first,second"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demand")
+    configs = [
+        write_config(folder / f"{name}.yaml", make_tiny_model(folder / name, 32768, seed), name)
+        for seed, name in enumerate("abc")
+    ]
+    flags = ["--on-demand", "--max-loaded", 2]
+    with Server(folder, *configs, *flags, env=KEYS, key="first") as server:
+        wait_for(lambda: "Ready: " in server.wait_ready().output, START_TIMEOUT_S)
+        # What needs no engine is asked here, before any test can have loaded one.
+        paths = ["/v1/models", "/v1/models/b", "/metrics", "/health", "/"]
+        server.first_replies = {path: server.get(path) for path in paths}
+        server.first_replies["unknown"] = server.complete(model=str(folder / "a"))
+        server.first_status = run(server, "status", "--json").stdout
+        server.first_engines = server.named("VLLM::EngineCore")
+        yield server
+
+
+@pytest.fixture(scope="module")
+def large(server):
+    """A fourth model, which fits beside no other."""
+    folder = server.folder
+    config = write_config(
+        folder / "large.yaml",
+        folder / "b",
+        "large",
+        handler={"keep_alive_s": 3},
+        gpu_memory_utilization=0.99,
+    )
+    added = run(server, "add", config)
+    assert added.stdout == "large loads on demand\n", added.stderr
+
+
+def run(server, *words):
+    return tsvllm(*words, "--port", server.port, env=KEYS)
+
+
+def replica(server, name):
+    [model] = [model for model in server.status()["models"] if model["name"] == name]
+    return model["workers"][0]
+
+
+def state(server, name):
+    return replica(server, name)["state"]
+
+
+def engines(server, name):
+    children = psutil.Process(replica(server, name)["pid"]).children()
+    return list(set(children) & set(server.named("VLLM::EngineCore")))
+
+
+def ask(server, name):
+    reply = server.complete(model=name, max_tokens=8)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0]["text"]
+
+
+def test_all_are_listed_and_none_is_loaded_until_a_request_names_it(server):
+    replies = server.first_replies
+    assert [model["id"] for model in replies["/v1/models"].json()["data"]] == ["a", "b", "c"]
+    assert replies["/v1/models/b"].json()["id"] == "b"
+    assert [reply.status_code for reply in replies.values()] == [200, 200, 200, 200, 404, 404]
+    status = json.loads(server.first_status)
+    assert status["format_version"] == 1
+    assert [(m["name"], m["state"]) for m in status["models"]] == [(n, "unloaded") for n in "abc"]
+    assert not server.first_engines
+
+
+def test_the_curl_line_works_with_several_keys(server):
+    [line] = re.findall("^curl .*", server.output, re.MULTILINE)
+    listed = subprocess.check_output(line, shell=True, env=os.environ | KEYS)
+    assert json.loads(listed)["data"][0]["id"] == "a"
+
+
+def test_the_least_recently_used_steps_aside(server):
+    texts = [ask(server, name) for name in "aba"]
+    kept, gone = engines(server, "a"), engines(server, "b")
+    assert len({*texts, ask(server, "c")}) == 3
+    assert [state(server, name) for name in "abc"] == ["ready", "unloaded", "ready"]
+    assert engines(server, "a") == kept
+    assert_all_end(gone)
+    table = run(server, "status").stdout
+    assert re.search(r"^a +ready +cpu +[\d.]+ GiB +0 +\d+ s", table, re.MULTILINE), table
+    assert re.search(r"^b +unloaded +cpu +- +0", table, re.MULTILINE), table
+
+
+def test_two_busy_models_take_turns_in_batches(server, large):
+    served, enough = [], threading.Event()
+
+    def client(name):
+        while not enough.is_set():
+            ask(server, name)
+            served.append(name)
+
+    def swaps():
+        return sum(one != other for one, other in pairwise(served))
+
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(client, name) for name in ("a", "large") * 2]
+        try:
+            wait_for(lambda: swaps() >= 2 or any(c.done() for c in clients), START_TIMEOUT_S)
+        finally:
+            enough.set()
+        for each in clients:
+            each.result()
+    assert len(served) > 4 * swaps()
+
+
+def test_an_idle_model_leaves_after_keep_alive_s(server, large):
+    with server.stream("/v1/completions", endless(model="large")) as reply:
+        stream = events(reply)
+        next(stream)
+        [engine] = engines(server, "large")
+    wait_for(lambda: state(server, "large") == "unloaded")
+    assert_all_end([engine])
+    assert server.health() == 200
+
+
+def test_kills_during_a_swap_and_a_load_fail_no_request_that_waits(server, large):
+    expected = ask(server, "b")  # it has the weights of the large one
+    with ThreadPoolExecutor(2) as pool:
+        with server.stream("/v1/completions", endless(model="b")) as reply:
+            stream = events(reply)
+            next(stream)
+            for_large = pool.submit(ask, server, "large")
+            wait_for(lambda: state(server, "b") == "draining")
+            assert state(server, "large") == "unloaded"
+            for_b = pool.submit(ask, server, "b")
+            wait_for(lambda: replica(server, "b")["open"] == 2)
+            psutil.Process(replica(server, "b")["pid"]).kill()
+            assert list(stream)[-1]["error"]["code"] == 503
+        [loading] = wait_for(lambda: engines(server, "large"))
+        assert state(server, "large") == "loading"
+        loading.kill()
+        assert [for_large.result(), for_b.result()] == [expected] * 2
+
+
+def test_a_model_that_fails_to_load_says_why_and_stops_no_other(server):
+    for name in "ab":
+        ask(server, name)
+    weights = server.folder / "c" / "model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:1000])
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            refused = list(pool.map(lambda _: server.complete(model="c"), range(2)))
+        starts = server.log.count("starting the engine")
+        refused += [server.complete(model="c") for _ in range(3)]
+        assert server.log.count("starting the engine") == starts
+        assert all(r.status_code == 503 and "SafetensorError" in r.text for r in refused)
+        assert not engines(server, "c")
+        assert server.health() == 200
+        ask(server, "b")
+    finally:
+        weights.write_bytes(whole)
+    wait_for(lambda: state(server, "c") == "unloaded")
+    assert "SafetensorError" in run(server, "status").stdout
