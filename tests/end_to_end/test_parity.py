@@ -73,32 +73,39 @@ def test_replies_and_errors_are_the_same(pair, stream):
     for path, body in GOOD + BAD:
         ours, theirs = both(pair, path, json=body | {"stream": stream})
         assert ours == theirs, (path, body)
-        assert (ours.status == 200) == ((path, body) in GOOD) or stream, (path, body)
+        # A stream's error may come as an event, after a 200.
+        failed = ours.status != 200 or "'error': {" in repr(ours.body)
+        assert failed == ((path, body) in BAD), (path, body, ours)
+        assert ours.status != 404 or "other" in repr(ours.body), (path, body)
 
 
 def test_other_routes_are_the_same(pair):
-    for path, body in [
-        ("/tokenize", CHAT),
-        ("/detokenize", {"tokens": [5, 900]}),
-        ("/tokenize", {}),
+    for path, body, status in [
+        ("/tokenize", CHAT, 200),
+        ("/detokenize", {"tokens": [5, 900]}, 200),
+        ("/tokenize", {}, 400),
     ]:
         ours, theirs = both(pair, path, json=body)
-        assert ours == theirs, path
+        assert ours == theirs and ours.status == status, path
     for path in ("/v1/models", "/version", "/health"):
         ours, theirs = (comparable(server.get(path)) for server in pair)
-        assert ours == theirs, path
+        assert ours == theirs and ours.status == 200, path
 
 
-def test_decisions_are_the_same_where_vllm_has_them(pair):
+def test_decisions_are_the_same_from_the_release_that_has_them(pair):
+    release = tuple(map(int, pair[1].get("/version").json()["version"].split(".")[:2]))
     choice = {"type": "choice", "instructions": "Is it?", "criteria": {"yes": None, "no": None}}
     predicate = {"type": "predicate", "instructions": "Is it?"}
-    for path, body in [
-        ("/v1/systemone", {"state": "It is.", "questions": {"q": choice}}),
-        ("/v1/decisions", {"model": "tiny", "input": "It is.", "questions": [predicate]}),
+    for path, first, body in [
+        ("/v1/systemone", (0, 32), {"state": "It is.", "questions": {"q": choice}}),
+        ("/v1/decisions", (0, 33), {"model": "tiny", "input": "It is.", "questions": [predicate]}),
     ]:
         ours, theirs = both(pair, path, json=body)
-        assert ours == theirs or ours.status == theirs.status == 404, path
-        assert ours.status in (200, 404), path
+        if release >= first:
+            assert ours == theirs and ours.status == 200, path
+        else:
+            assert ours.status == theirs.status == 404, path
+            assert f"cannot serve {path}" in ours.body["error"]["message"]
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b'{"prompt": "a",}', b"\xff\xfe\xfd"])

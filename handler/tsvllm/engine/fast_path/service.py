@@ -1,136 +1,147 @@
-"""A cheaper way for plain completions and chats. Its bytes are the same as vLLM's.
+"""Serves an ordinary chat or completion with the same bytes as vLLM, for less work.
 
-vLLM's own service still validates, renders, and writes the first and last events. What is skipped
-is FastAPI around it, a thread for a short prompt (`fast_render`), and for each token in between,
-five layers of objects and generators (`fast_tokens`). A tool or reasoning parser must see every
-token, so there vLLM writes each event.
+`admission` makes the engine's request, and `stream` writes the events. A reply that is not streamed
+and every error are worded by vLLM.
 """
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
 from typing import Any
 
 from prometheus_client import Counter
 
 from tsvllm.engine.exchange import CHAT, COMPLETIONS, EVENT_STREAM, JSON, Incoming, Outgoing
-from tsvllm.engine.fast_path import fast_render, shapes
-from tsvllm.engine.fast_path.fast_tokens import Tap, note_new_states
+from tsvllm.engine.fast_path import shapes
+from tsvllm.engine.fast_path.admission import Admission
+from tsvllm.engine.fast_path.endpoints import Chat, Completions, Endpoint, Job, is_vllms, replay
+from tsvllm.engine.fast_path.events import FormCache
+from tsvllm.engine.fast_path.renderer import PromptTokenizer
+from tsvllm.engine.fast_path.stream import Stream
+from tsvllm.engine.fast_path.submit import Submitter
 from tsvllm.engine.releases import patch
 
 _REQUESTS = Counter(
     "tsvllm_fast_path_requests", "Requests that took the fast path.", ["model_name"]
 )
 _STREAMS = Counter("tsvllm_fast_path_streams", "Streams whose tokens we wrote.", ["model_name"])
-# Fields that change which tokens come, but not the shape of an event.
-_KNOWN_FIELDS = {
-    *("model", "prompt", "messages", "stream", "stream_options", "user", "request_id", "seed"),
-    *("max_tokens", "max_completion_tokens", "min_tokens", "temperature", "top_p", "top_k"),
-    *("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
-    *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "priority"),
-    *("skip_special_tokens", "add_special_tokens", "cache_salt", "prompt_cache_key"),
-    *("response_format", "structured_outputs", "chat_template_kwargs"),
-}
-# With these, vLLM writes each event.
-_PARSER_FIELDS = {
-    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "include_reasoning"),
-}
-# Clients often spell these out. With any other value they take vLLM's path.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (None, 1),
-    "logprobs": (None,),
-    "echo": (None, False),
-}
-_PLAIN_STREAM_OPTIONS: list[object] = [None, {}, {"include_usage": True}, {"include_usage": False}]
-_SERVER_OPTIONS = ["middleware", "sse_keep_alive_interval", "enable_server_load_tracking"]
-_SERVER_OPTIONS += [
-    "enable_log_outputs",
-    "enable_force_include_usage",
-    "enable_per_request_metrics",
-]
+# Only vLLM's own routes honour these.
+_SERVER_OPTIONS = (
+    *("middleware", "sse_keep_alive_interval", "enable_server_load_tracking"),
+    *("enable_log_requests", "enable_log_outputs", "enable_force_include_usage"),
+    *("enable_per_request_metrics", "enable_return_routed_experts"),
+)
 
 
 class FastPath:
     def __init__(self, app: Any, engine: Any, model_name: str) -> None:
-        from starlette.requests import Request
-        from starlette.responses import JSONResponse
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-        from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-
-        self._app = app
-        self._requests, self._streams = _REQUESTS.labels(model_name), _STREAMS.labels(model_name)
-        self._request_type, self._response_type = Request, JSONResponse
-        self._services: dict[str, tuple[Any, Any]] = {}
-        if completion := getattr(app.state, "openai_serving_completion", None):
-            self._services[COMPLETIONS] = (CompletionRequest, completion.create_completion)
-        if chat := getattr(app.state, "openai_serving_chat", None):
-            self._services[CHAT] = (ChatCompletionRequest, chat.create_chat_completion)
-        self._chat_is_parsed = getattr(chat, "parser_cls", True) is not None
-        note_new_states(engine.output_processor)
-        fast_render.install(engine)
+        tokenizer = None
+        if is_vllms(type(engine.renderer), "HfRenderer"):
+            tokenizer = PromptTokenizer(engine.renderer, model_name)
+        self._routes: dict[str, _Route] = {}
+        chat = getattr(app.state, "openai_serving_chat", None)
+        if is_vllms(type(chat), "OpenAIServingChat"):
+            self._routes[CHAT] = _Route(Chat(chat), app, engine, tokenizer, model_name)
+        completions = getattr(app.state, "openai_serving_completion", None)
+        if is_vllms(type(completions), "OpenAIServingCompletion"):
+            endpoint = Completions(completions)
+            self._routes[COMPLETIONS] = _Route(endpoint, app, engine, tokenizer, model_name)
 
     def knows(self, call: Incoming) -> bool:
         """True if vLLM can validate this body quickly, with few errors or none."""
-        return call.path in self._services and shapes.is_well_formed(
-            call.payload, call.path == CHAT
-        )
+        return call.path in self._routes and shapes.is_well_formed(call.payload, call.path == CHAT)
 
     async def serve(self, call: Incoming, reply: Outgoing) -> bool:
-        """False, with nothing done, if the request has to take vLLM's path."""
-        if call.path not in self._services or not _is_plain(call):
+        """False, with nothing done, if the request has to take vLLM's route."""
+        route = self._routes.get(call.path)
+        return (
+            route is not None
+            and "endpoint-load-metrics-format" not in call.headers
+            and shapes.is_ordinary(call.payload, call.path == CHAT)
+            and await route.serve(call, reply)
+        )
+
+
+class _Route:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        app: Any,
+        engine: Any,
+        tokenizer: PromptTokenizer | None,
+        model_name: str,
+    ) -> None:
+        self._endpoint, self._app = endpoint, app
+        self._admission = Admission(endpoint, engine, tokenizer, model_name)
+        self._submitter = Submitter(endpoint, engine)
+        self._forms = FormCache(endpoint)
+        self._requests, self._streams = _REQUESTS.labels(model_name), _STREAMS.labels(model_name)
+
+    async def serve(self, call: Incoming, reply: Outgoing) -> bool:
+        scope = call.scope()
+        if not self._submitter.knows_headers(scope):
             return False
-        request_type, create = self._services[call.path]
-        is_parsed = call.path == CHAT and self._chat_is_parsed
-        # Before validation, which may add such a field.
-        may_tap = not is_parsed and _PARSER_FIELDS.isdisjoint(call.payload)
         try:
-            request = request_type.model_validate(call.payload)
-        except Exception:
-            return False  # vLLM's path words the error
-        self._requests.inc()
-        raw = self._request_type(call.scope() | {"app": self._app})
-        fast_render.allow_if_short(call)
-        try:
-            result = await create(request, raw)
+            job = await self._admission.admit(call.payload)
         except Exception as error:
-            handlers = self._app.exception_handlers
-            handle = next(handlers[kind] for kind in type(error).__mro__ if kind in handlers)
-            response = await handle(raw, error)
-            reply.whole(response.status_code, JSON, response.body)
-            return True
-        if isinstance(result, AsyncGenerator):
-            await self._stream(result, reply, may_tap)
+            job = error
+        if job is None:
+            return False
+        self._requests.inc()
+        if isinstance(job, Exception):
+            await self._write_error(job, scope, reply)
+        elif not isinstance(job, Job):
+            _write_response(job, reply)
         else:
-            status = result.error.code if hasattr(result, "error") else 200
-            reply.whole(status, JSON, bytes(self._response_type(result.model_dump()).body))
+            try:
+                self._submitter.address(job, scope, call.payload)
+                await (self._stream if job.request.stream else self._whole)(job, reply)
+            except Exception as error:
+                await self._write_error(error, scope, reply)
         return True
 
-    async def _stream(
-        self, events: AsyncGenerator[str, None], reply: Outgoing, may_tap: bool
-    ) -> None:
+    async def _whole(self, job: Job, reply: Outgoing) -> None:
+        result = await self._submitter.run_whole(job)
+        _write_response(await self._endpoint.whole(job, result), reply)
+
+    async def _stream(self, job: Job, reply: Outgoing) -> None:
         reply.start(200, f"{EVENT_STREAM}; charset=utf-8", {})
-        with closing(Tap(reply)) as tap:
-            async with aclosing(events):
-                async for event in events:
-                    data = event.encode()
-                    reply.write(data, last=data == b"data: [DONE]\n\n")
-                    if may_tap and tap.learn(data):
-                        self._streams.inc()
-        reply.write(b"", last=True)
+        self._streams.inc()
+        try:
+            rest = job.error
+            if rest is None:
+                stream = Stream(self._endpoint, job, await self._forms.get(job), reply)
+                rest = await self._submitter.run_stream(job, stream)
+        except Exception as error:
+            rest = error
+        if rest is not None:
+            events = [event async for event in self._endpoint.events(job, replay(rest))]
+            reply.write("".join(events).encode(), last=True)
+
+    async def _write_error(self, error: Exception, scope: dict[str, Any], reply: Outgoing) -> None:
+        from starlette.requests import Request
+
+        handlers = self._app.exception_handlers
+        handle = next(handlers[kind] for kind in type(error).__mro__ if kind in handlers)
+        response = await handle(Request(scope | {"app": self._app}), error)
+        headers = {k: v for k, v in response.headers.items() if not k.startswith("content-")}
+        reply.start(response.status_code, JSON, headers)
+        reply.write(response.body, last=True)
 
 
 @patch(without="every request takes vLLM's own route")
 def make_fast_path(app: Any, engine: Any, model_name: str) -> FastPath | None:
-    """None if the server has options that only vLLM's own routes honour."""
+    """None if the server has options, or the model has parts, that the fast path does not know."""
     if any(getattr(app.state.args, name, None) for name in _SERVER_OPTIONS):
+        return None
+    config = engine.vllm_config
+    if (
+        engine.renderer.tokenizer is None
+        or config.model_config.runner_type != "generate"
+        or config.model_config.is_encoder_decoder
+        or config.observability_config.per_request_spec_decode_metrics != "none"
+    ):
         return None
     return FastPath(app, engine, model_name)
 
 
-def _is_plain(call: Incoming) -> bool:
-    payload = call.payload
-    if not isinstance(payload, dict) or "endpoint-load-metrics-format" in call.headers:
-        return False
-    return payload.get("stream_options") in _PLAIN_STREAM_OPTIONS and all(
-        payload[field] in _NEUTRAL.get(field, ())
-        for field in payload.keys() - _KNOWN_FIELDS - _PARSER_FIELDS
-    )
+def _write_response(response: Any, reply: Outgoing) -> None:
+    status = response.error.code if "error" in vars(response) else 200
+    reply.whole(status, JSON, response.model_dump_json().encode())

@@ -5,6 +5,26 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+# Fields that change which tokens come, or how they are parsed, but not the form of a reply.
+_KNOWN_FIELDS = {
+    *("model", "prompt", "messages", "stream", "stream_options", "user", "request_id", "seed"),
+    *("max_tokens", "max_completion_tokens", "min_tokens", "temperature", "top_p", "top_k"),
+    *("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
+    *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "priority"),
+    *("skip_special_tokens", "add_special_tokens", "cache_salt", "prompt_cache_key"),
+    *("response_format", "structured_outputs", "chat_template_kwargs"),
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "include_reasoning"),
+}
+# Clients often spell these out. With any other value they take vLLM's route.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "n": (None, 1),
+    "echo": (None, False),
+    "store": (None, False),
+    "logprobs": (None,),
+}
+_NEUTRAL_IN_CHAT = _NEUTRAL | {"logprobs": (None, False), "top_logprobs": (None,)}
+_NEUTRAL_IN_CHAT |= {"add_generation_prompt": (True,)}
+_STREAM_OPTIONS: list[object] = [None, {}, {"include_usage": True}, {"include_usage": False}]
 # vLLM validates this many well-formed messages, parts, calls and tools in a fraction of a second.
 _MAX_ITEMS = 5000
 # The other fields cannot hold many wrong values in this much room.
@@ -93,6 +113,19 @@ class _Chat(Struct):
 
 class _Completion(Struct):
     prompt: str | list[Annotated[int, Meta(ge=0)]]
+
+
+def is_ordinary(payload: object, is_chat: bool) -> bool:
+    """True if it asks for one reply to one prompt, with no field that changes the reply's form."""
+    if not isinstance(payload, dict) or payload.get("stream_options") not in _STREAM_OPTIONS:
+        return False
+    prompt = payload.get("messages" if is_chat else "prompt")
+    if not prompt or not isinstance(prompt, str | list):
+        return False
+    if not is_chat and isinstance(prompt, list) and len(prompt) > 1 and type(prompt[0]) is not int:
+        return False
+    neutral = _NEUTRAL_IN_CHAT if is_chat else _NEUTRAL
+    return all(payload[field] in neutral.get(field, ()) for field in payload.keys() - _KNOWN_FIELDS)
 
 
 def is_well_formed(payload: object, is_chat: bool) -> bool:

@@ -1,0 +1,90 @@
+"""Renders a conversation with the template and variables that vLLM chose for an earlier one."""
+
+from typing import Any
+
+import msgspec
+
+from tsvllm.engine.fast_path import shapes
+from tsvllm.engine.fast_path.cache import Cache
+from tsvllm.engine.fast_path.sandbox import compile_template
+from tsvllm.engine.fast_path.token_cache import overrides
+
+MAX_MESSAGE_BYTES = 32 * 1024**2
+# A template cannot be interrupted on the event loop, so longer conversations go to vLLM's thread.
+_MAX_MESSAGES = 1000
+# Parsed JSON takes up to this many times its packed size; text takes far less.
+_GROWTH = 6
+
+Message = dict[str, Any]
+
+
+class Messages:
+    """Turns a body's messages into a template's. vLLM does it once for each, and that is kept."""
+
+    def __init__(self, model_config: Any) -> None:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.renderers.hf import parse_chat_messages
+
+        self._validate, self._parse = ChatCompletionRequest.model_validate, parse_chat_messages
+        self._model_config = model_config
+        self._kept: Cache[Message] = Cache(MAX_MESSAGE_BYTES)
+
+    def convert(self, messages: list[Message], form: str, salt: str | None) -> list[Message]:
+        """`form` is vLLM's content format. Raises for what is not well-formed text."""
+        converted = []
+        for message in messages:
+            role, content = message["role"], message.get("content")
+            if (
+                len(message) == 2
+                and role in ("user", "assistant")
+                and content
+                and type(content) is str
+            ):
+                parts = content if form == "string" else [{"type": "text", "text": content}]
+                converted.append({"role": role, "content": parts})
+            else:
+                key = (salt, form, msgspec.msgpack.encode(message))
+                converted.append(self._kept.get(key) or self._ask_vllm(key))
+        return converted
+
+    def _ask_vllm(self, key: tuple[str | None, str, bytes]) -> Message:
+        salt, form, packed = key
+        message = msgspec.msgpack.decode(packed)  # a copy, because vLLM edits it
+        body = {"messages": [message]}
+        # For some templates, vLLM merges a developer's message with others.
+        if not shapes.is_well_formed(body, is_chat=True) or message["role"] == "developer":
+            raise ValueError("a message that only vLLM's renderer knows")
+        [converted], _, _ = self._parse(self._validate(body).messages, self._model_config, form)
+        self._kept.put(key, converted, len(salt or "") + _GROWTH * len(packed))
+        return converted
+
+
+class ChatTemplate:
+    def __init__(self, renderer: Any, chat_params: Any, messages: Messages) -> None:
+        """Raises if only vLLM's renderer can be trusted with these parameters."""
+        from vllm.renderers import hf
+
+        tokenizer, config = renderer.tokenizer, renderer.model_config
+        given = chat_params.get_apply_chat_template_kwargs()
+        if overrides(tokenizer, "apply_chat_template"):
+            raise ValueError("a tokenizer with its own way to render")
+        if given.pop("tokenize", None) or given.get("continue_final_message"):
+            raise ValueError("more to do than to render")
+        tools, named = given.pop("tools", None), given.pop("chat_template", None)
+        source = hf.resolve_chat_template(tokenizer, named, tools, model_config=config)
+        self._form = hf.resolve_chat_template_content_format(
+            named, tools, chat_params.chat_template_content_format, tokenizer, model_config=config
+        )
+        self._variables = {
+            **tokenizer.special_tokens_map,
+            **{"tools": tools, "documents": None, "add_generation_prompt": False},
+            **hf.resolve_chat_template_kwargs(tokenizer, source, given),
+        }
+        self._template = compile_template(tokenizer.get_chat_template(source, tools))
+        self._messages = messages
+
+    def render(self, messages: list[Message], salt: str | None) -> str:
+        if type(messages) is not list or not 0 < len(messages) <= _MAX_MESSAGES:
+            raise ValueError("no messages, or too many")
+        conversation = self._messages.convert(messages, self._form, salt)
+        return self._template.render(self._variables, messages=conversation)

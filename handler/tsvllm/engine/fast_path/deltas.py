@@ -1,0 +1,115 @@
+"""Turns a chat's new text into the `delta` of an event, with or without vLLM's parsers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.json import encode
+
+from tsvllm.engine.releases import release
+
+
+class ParserError(Exception):
+    """Its cause is an error that vLLM's own stream would have met, and has words for."""
+
+
+class Deltas:
+    """For a chat with no parser. The subclasses serve the other cases."""
+
+    def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
+        """The delta as JSON, or None if there is nothing to send."""
+        return b'{"content":%b}' % encode(text)
+
+    def finish_reason(self, reason: str) -> str:
+        return reason
+
+    def reasoning_tokens(self, ids: list[int]) -> int:
+        return 0
+
+    def close(self) -> None:
+        pass
+
+
+class CompletionText(Deltas):
+    def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
+        return encode(text)
+
+
+class ToollessDeltas(Deltas):
+    """With no tool to call, vLLM does not run a tool parser, and only leaves out empty text."""
+
+    def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
+        return b'{"content":%b}' % encode(text) if text else None
+
+
+class ParsedDeltas(Deltas):
+    def __init__(self, parser: Any, request: Any, prompt_ids: list[int]) -> None:
+        self._parser, self._request, self._prompt_ids = parser, request, prompt_ids
+        self._made_calls = False
+
+    def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
+        try:
+            delta = self._parser.parse_delta(
+                delta_text=text,
+                delta_token_ids=ids,
+                request=self._request,
+                prompt_token_ids=self._prompt_ids,
+                finished=finished,
+            )
+        except Exception as error:
+            raise ParserError from error
+        if delta is None:
+            return None
+        if delta.tool_calls:
+            return self._with_tool_calls(delta)
+        fields, given = vars(delta), delta.model_fields_set
+        return encode({k: fields[k] for k in ("role", "content", "reasoning") if k in given})
+
+    def _with_tool_calls(self, delta: Any) -> bytes | None:
+        if self._request.tool_choice == "none" and release() >= (0, 33):
+            delta.tool_calls = []
+            if not (delta.content or delta.reasoning):
+                return None
+        else:
+            self._made_calls = True
+        if self._request.parallel_tool_calls is False:
+            delta.tool_calls = [call for call in delta.tool_calls if call.index == 0]
+        return delta.model_dump_json(exclude_unset=True).encode()
+
+    def finish_reason(self, reason: str) -> str:
+        is_named = not isinstance(self._request.tool_choice, str | None)
+        is_complete = reason == "stop" or release() < (0, 31)
+        return "tool_calls" if self._made_calls and is_complete and not is_named else reason
+
+    def reasoning_tokens(self, ids: list[int]) -> int:
+        has_reasoning = self._parser.reasoning_parser_cls is not None
+        return self._parser.count_reasoning_tokens(tuple(ids)) if has_reasoning else 0
+
+
+class HermesDeltas(ParsedDeltas):
+    """The Hermes parser leaves text alone until a tag may begin, so it runs only from there."""
+
+    def __init__(
+        self, parser: Any, request: Any, prompt_ids: list[int], count_runs: Callable[[int], None]
+    ) -> None:
+        super().__init__(parser, request, prompt_ids)
+        self._count_runs = count_runs
+        self._is_parsing = False
+        self._texts: list[str] = []
+        self._ids: list[int] = []
+
+    def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
+        if not self._is_parsing:
+            if "<" not in text:
+                self._texts.append(text)
+                self._ids += ids
+                return b'{"content":%b}' % encode(text) if text else None
+            self._is_parsing = True
+            if self._texts:
+                super().next("".join(self._texts), self._ids, False)  # all of it has been sent
+                self._texts.pop()  # vLLM has counted that run
+        return super().next(text, ids, finished)
+
+    def close(self) -> None:
+        """vLLM's metrics count a run of the parser for each delta."""
+        self._count_runs(len(self._texts))
+        self._texts.clear()

@@ -1,0 +1,193 @@
+"""vLLM's chat and completion services, behind the few calls that the fast path makes of them."""
+
+import copy
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tsvllm.engine.fast_path import deltas
+
+
+@dataclass(slots=True)
+class Job:
+    """One request, from its admission to its reply."""
+
+    request: Any
+    """vLLM's validated request, as its parsers have adjusted it."""
+    model_name: str
+    template_kwargs: dict[str, Any]
+    id: str = ""
+    engine_request: Any = None
+    parser: Any = None
+    """The parser that has seen the prompt, if one had to."""
+    media_tokens: dict[str, int] = field(default_factory=dict)
+    error: Exception | None = None
+    """Why the engine's request could not be made. A stream reports this as an event."""
+
+
+class Completions:
+    name = "completion"
+    prompt_field = "prompt"
+    id_prefix, engine_id_suffix = "cmpl-", "-0"
+
+    def __init__(self, service: Any) -> None:
+        from vllm.entrypoints.openai.completion import serving
+
+        self.service, self.request_type = service, serving.CompletionRequest
+        self._metadata = serving.RequestResponseMetadata
+
+    async def render(self, request: Any) -> tuple[Job, Any] | Any:
+        """The job and its prompt, or vLLM's ErrorResponse."""
+        rendered = await self.service.render_completion_request(request)
+        return (Job(request, "", {}), rendered[0]) if isinstance(rendered, list) else rendered
+
+    def max_tokens(self, request: Any) -> int | None:
+        return request.max_tokens
+
+    def adapter(self, request: Any) -> Any:
+        return self.service._maybe_get_adapters(request)
+
+    def note_reasoning(self, job: Job) -> None:
+        pass
+
+    def new_deltas(self, job: Job) -> deltas.Deltas:
+        return deltas.CompletionText()
+
+    def events(self, job: Job, results: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
+        """The stream as vLLM writes it."""
+        return self.service.completion_stream_generator(
+            job.request,
+            [{"type": "token", "prompt_token_ids": []}],
+            ((0, result) async for result in results),
+            *(job.id, int(time.time()), job.model_name),
+            num_prompts=1,
+            tokenizer=self.service.renderer.tokenizer,
+            request_metadata=self._metadata(request_id=job.id),
+        )
+
+    async def whole(self, job: Job, result: Any) -> Any:
+        return self.service.request_output_to_completion_response(
+            *([result], job.request, job.id, int(job.engine_request.arrival_time), job.model_name),
+            *(self.service.renderer.tokenizer, self._metadata(request_id=job.id)),
+        )
+
+
+class Chat:
+    name = "chat"
+    prompt_field = "messages"
+    id_prefix, engine_id_suffix = "chatcmpl-", ""
+
+    def __init__(self, service: Any) -> None:
+        from vllm.entrypoints.openai.chat_completion import serving
+        from vllm.parser.abstract_parser import DelegatingParser
+
+        self.service, self.request_type = service, serving.ChatCompletionRequest
+        self._metadata = serving.RequestResponseMetadata
+        self._count_media = serving._get_mm_token_counts
+        self._without_parser = copy.copy(service)
+        self._without_parser.parser_cls = None
+        self.parser_type = service.parser_cls
+        self._has_reasoning = getattr(self.parser_type, "reasoning_parser_cls", None) is not None
+        tool_parser: Any = getattr(self.parser_type, "tool_parser_cls", None)
+        self._only_finds_tools = (
+            tool_parser is not None
+            and not (self._has_reasoning or tool_parser.engine_based_streaming)
+            and self.parser_type.__bases__ == (DelegatingParser,)
+        )
+        self._is_hermes = is_vllms(tool_parser, "Hermes2ProToolParser")
+
+    async def render(self, request: Any) -> tuple[Job, Any] | Any:
+        """The job and its prompt, or vLLM's ErrorResponse."""
+        job = Job(request, "", self.service._effective_chat_template_kwargs(request))
+        rendered = await self.service.render_chat_request(request)
+        if not isinstance(rendered, tuple):
+            return rendered
+        _, [prompt] = rendered
+        job.media_tokens = self._count_media(prompt)
+        return job, prompt
+
+    def max_tokens(self, request: Any) -> int | None:
+        limit = request.max_completion_tokens
+        return vars(request)["max_tokens"] if limit is None else limit  # the attribute warns
+
+    def adapter(self, request: Any) -> Any:
+        return self.service._maybe_get_adapters(request, supports_default_mm_loras=True)
+
+    def note_reasoning(self, job: Job) -> None:
+        """Tells the engine whether a grammar has to wait for the end of the reasoning."""
+        request, for_engine = job.request, job.engine_request
+        is_over = not request.include_reasoning or request._grammar_from_parser
+        for_engine.reasoning_ended = is_over or None
+        if self._has_reasoning:
+            job.parser = self._new_parser(job)
+            if job.parser.reasoning_parser is not None:
+                ids = for_engine.prompt_token_ids or []
+                for_engine.reasoning_ended = is_over or job.parser.is_reasoning_end(ids)
+                for_engine.reasoning_parser_kwargs = {"chat_template_kwargs": job.template_kwargs}
+
+    def new_deltas(self, job: Job) -> deltas.Deltas:
+        if self.parser_type is None:
+            return deltas.Deltas()
+        request = job.request
+        is_plain = self._only_finds_tools and request.include_reasoning
+        if is_plain and request.tool_choice == "none":
+            return deltas.ToollessDeltas()
+        parsing = (self._new_parser(job), request, job.engine_request.prompt_token_ids)
+        if is_plain and self._is_hermes and request.tool_choice == "auto":
+            return deltas.HermesDeltas(*parsing, self._count_parser_runs)
+        return deltas.ParsedDeltas(*parsing)
+
+    @cached_property
+    def _count_parser_runs(self) -> Callable[[int], None]:
+        from vllm.parser import metrics
+
+        if (counter := metrics._tool_call_parser_invocations) is None:
+            return lambda runs: None
+        labels = {
+            "mode": "streaming",
+            "outcome": "no_tool_call",
+            "request_type": "chat_completions",
+        }
+        return counter.labels(model_name=metrics._model_name, **labels).inc
+
+    def _new_parser(self, job: Job) -> Any:
+        return self.parser_type(
+            self.service.renderer.tokenizer,
+            job.request.tools,
+            chat_template_kwargs=job.template_kwargs,
+            model_config=self.service.model_config,
+        )
+
+    def events(self, job: Job, results: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
+        """The stream as vLLM writes it with no parser."""
+        return self._without_parser.chat_completion_stream_generator(
+            *(job.request, results, job.id, job.model_name, [], self.service.renderer.tokenizer),
+            self._metadata(request_id=job.id),
+            mm_token_counts=job.media_tokens,
+        )
+
+    async def whole(self, job: Job, result: Any) -> Any:
+        return await self.service.chat_completion_full_generator(
+            *(job.request, replay(result), job.id, job.model_name, []),
+            *(self.service.renderer.tokenizer, self._metadata(request_id=job.id)),
+            parser=job.parser or (self.parser_type and self._new_parser(job)),
+            mm_token_counts=job.media_tokens,
+        )
+
+
+Endpoint = Chat | Completions
+
+
+def is_vllms(kind: Any, name: str) -> bool:
+    """False for a plugin's subclass, which may do more than we know."""
+    return kind is not None and kind.__name__ == name and kind.__module__.startswith("vllm.")
+
+
+async def replay(*results: Any) -> AsyncIterator[Any]:
+    """Results or an error that we already hold, in the form that vLLM's services take them in."""
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+        yield result
