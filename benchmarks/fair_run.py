@@ -1,9 +1,9 @@
-"""Fair share between two keys, on tsvllm and on `vllm serve` in one run. Not part of CI.
+"""Fair share between two keys, on tsvllm and on `vllm serve` in one run.
 
 The heavy key keeps ten times max_num_seqs requests open. The light key sends one now and then.
 Both servers run side by side, take turns, and get the same requests at the same times.
 
-python benchmarks/fair_run.py CONFIG [--seconds 20] [--rounds 3] [--json FILE]
+usage: scripts/benchmark fair CONFIG [--seconds 20] [--rounds 3] [--json FILE]
 """
 
 import argparse

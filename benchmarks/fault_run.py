@@ -25,7 +25,7 @@ CUT = "begun stream cut, with an error event"
 
 
 def ask(server, index):
-    """The reply's text, and what went wrong if anything did. Every fourth client does not stream."""
+    """The reply's text, and what went wrong if anything did. One client in four asks whole."""
     body = endless(max_tokens=TOKENS, prompt=f"Story number {index}", stream=index % 4 > 0)
     try:
         reply = server.post("/v1/completions", body)

@@ -1,6 +1,6 @@
-"""Ten times max_in_flight, until 50,000 requests are served. Not part of CI.
+"""Ten times max_in_flight, until 50,000 requests are served.
 
-python tests/overload_run.py [REQUESTS]
+usage: scripts/benchmark overload [REQUESTS]
 """
 
 import asyncio

@@ -1,6 +1,6 @@
-"""The longest pause in a stream while one huge request is served. Not part of CI.
+"""The longest pause in a stream while one huge request is served.
 
-python tests/stall_run.py
+usage: scripts/benchmark stall
 """
 
 import json
@@ -22,7 +22,10 @@ HUGE = {
     "19,000 messages": ("/v1/chat/completions", {"messages": [TURN] * 19_000}),
     "19,000 wrong messages": ("/v1/chat/completions", {"messages": [{"role": 1}] * 19_000}),
     "1,000 prompts": ("/v1/completions", {"prompt": ["a"] * 1000}),
-    "5 MB to tokenize": ("/tokenize", {"prompt": "word " * 1_000_000}),
+    "1 MB to tokenize": ("/tokenize", {"prompt": "word " * 209_000}),
+    "3 MB to tokenize": ("/tokenize", {"prompt": "word " * 600_000}),
+    "131,072 ids to detokenize": ("/detokenize", {"tokens": [500] * 131_072}),
+    "a million ids to detokenize": ("/detokenize", {"tokens": [500] * 1_000_000}),
 }
 
 

@@ -1,6 +1,6 @@
-"""Three models with room for one, under clients that ask for them at random. Not part of CI.
+"""Three models with room for one, under clients that ask for them at random.
 
-PYTHONPATH=tests/support python benchmarks/swap_run.py [SWAPS]
+usage: scripts/benchmark swap [SWAPS]
 
 It fails if a request fails or has another model's text, or if memory grows by over 5%.
 """

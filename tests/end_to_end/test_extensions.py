@@ -36,6 +36,7 @@ def server(tmp_path_factory):
     handler["extra_files"] = [str(ROOT / "examples" / "redact" / "redact.py")]
     options = {"middleware": "users_guard.witness", "max_num_seqs": PLACES}
     options |= {"scheduling_policy": "priority", "enable_server_load_tracking": True}
+    options |= {"enable_scale_out": True}
     model = make_one_word_model(folder / "model", token=THE)
     config = write_config(folder / "tiny.yaml", model, handler=handler, **options)
     file = folder / "keys.yaml"
@@ -123,6 +124,7 @@ def test_a_plugins_own_route_and_vllms_other_routes(server):
     assert {"/v1/completions", "/plugins/echo"} <= set(paths)
     assert "/scale_elastic_ep" not in paths
     assert server.post("/scale_elastic_ep", {}).status_code == 404
+    assert server.post("/v1/chat/completions/render", CHAT).json()["token_ids"]
     assert server.openai.models.retrieve("tiny").id == "tiny"
     assert server.get("/v1/models/other").status_code == 404
 
@@ -179,6 +181,8 @@ def test_a_vendors_handler_is_refused_before_the_weights_load(tmp_path, tiny_mod
     (tmp_path / "mine.py").write_text(
         "from tsvllm import OpenAIHandler\n"
         "class Mine(OpenAIHandler):\n"
+        "    def preprocess(self, requests, context): ...\n"
+        "    def inference(self, batch, context): ...\n"
         "    async def postprocess(self, outputs): ...\n"
     )
     config = write_config(tmp_path / "c.yaml", tiny_model, handler={"entry": "mine.py"})
@@ -186,3 +190,6 @@ def test_a_vendors_handler_is_refused_before_the_weights_load(tmp_path, tiny_mod
         assert server.process.wait(PATIENCE_S) != 0
         assert "async def postprocess(self, reply, request)" in server.output
         assert "importing vLLM" not in server.log
+    checked = tsvllm("check", config)
+    assert checked.returncode == 2
+    assert "async def inference(self, request)" in checked.stdout

@@ -1,5 +1,6 @@
 """Kills real processes, idle and mid-stream, and sees the server come back or end cleanly.
 
+Here `hold_s` is 0, so nothing waits or resumes; `test_resume.py` has the default.
 For a killed `serve` or JVM, see the users of `servers.assert_sigkill_leaves_no_orphan`.
 """
 
@@ -27,15 +28,16 @@ STALL_S = 20  # a healthy engine's first step must not come near it
 
 
 def start(folder, model, env=None, **limits):
-    config = write_config(folder / "tiny.yaml", model, handler={"limits": limits}, max_num_seqs=3)
+    handler = {"limits": limits | {"hold_s": 0}}
+    config = write_config(folder / "tiny.yaml", model, handler=handler, max_num_seqs=3)
     return Server(folder, config, env=env)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_model):
-    limits = {"engine_stall_s": STALL_S, "drain_timeout_s": START_TIMEOUT_S}
+    limits = {"engine_stall_s": STALL_S}
     with start(tmp_path_factory.mktemp("recovery"), long_model, SPAWN, **limits) as server:
-        yield server
+        yield server.wait_ready()
 
 
 def interrupt(server, act, cause=""):
@@ -73,12 +75,6 @@ def assert_refuses_then_serves(server):
     assert server.health() == 200
 
 
-def test_health_is_503_while_loading(server):
-    assert wait_for(server.health) == 503
-    assert server.get("/live").status_code == 200
-    assert server.complete().status_code == 503
-
-
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "mid-stream"])
 def test_a_dead_engine_is_rebuilt(server, busy):
     worker = server.wait_ready().worker
@@ -104,10 +100,10 @@ def test_a_hung_engine_counts_as_dead(server):
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "mid-stream"])
 def test_a_dead_worker_takes_its_engine_along_and_is_replaced(server, busy):
     worker = server.wait_ready().worker
-    [keeper] = server.named("monitor.py")
+    [monitor] = server.named("monitor.py")
     if not busy:
-        keeper.kill()
-        wait_for(lambda: server.named("monitor.py") not in ([], [keeper]))
+        monitor.kill()
+        wait_for(lambda: server.named("monitor.py") not in ([], [monitor]))
     family = worker.children(recursive=True)
     interrupt(server, worker.kill, "worker stopped") if busy else worker.kill()
     assert_all_end(family)
@@ -126,7 +122,15 @@ def test_a_model_can_be_unregistered_and_registered_again(server):
     assert server.wait_ready().complete().status_code == 200
 
 
-def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(server):
+def test_from_loading_to_a_sigterm_that_lets_open_requests_finish(tmp_path, long_model):
+    with start(tmp_path, long_model, drain_timeout_s=START_TIMEOUT_S) as server:
+        assert wait_for(server.health) == 503
+        assert server.get("/live").status_code == 200
+        assert server.complete().status_code == 503
+        assert_drains(server)
+
+
+def assert_drains(server):
     family = server.wait_ready().family()
     with ThreadPoolExecutor(2) as pool:
         # It fills the batch, so the short ones stay open until it leaves, whatever the speed.

@@ -10,7 +10,7 @@ from tsvllm.measure.report.results import ReportFiles
 from tsvllm.measure.tune.page import tune_page
 from tsvllm.measure.tune.verdict import fingerprint
 
-FOLDER = Path(__file__).parents[1] / "support/released_results"
+FOLDER = Path(__file__).parents[1] / "support/released"
 
 
 def test_an_old_bench_result_still_gives_a_report():

@@ -8,7 +8,6 @@ from typing import Annotated, Any, TypedDict, get_type_hints
 
 from tsvllm.config import paths
 from tsvllm.config.rbln import read_compiled
-from tsvllm.config.treatments import http_replacement as http_replacement
 from tsvllm.config.values import Rule
 from tsvllm.errors import ConfigError, KeyPath
 

@@ -19,7 +19,7 @@ def read_text(path: Path) -> str:
     """The file's text, read by JSON's and YAML's rule: it is in UTF-8, UTF-16 or UTF-32."""
     try:
         data = path.read_bytes()
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip("\x1a")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:

@@ -52,10 +52,4 @@ NEEDS_ROUTES = {
     "enable_fault_tolerance": "/v1/fault_tolerance",
     "weight_transfer_config": "/update_weights",
     "checkpoint_prepare_on_startup": "/checkpoint/restore",
-    **dict.fromkeys(("enable_scale_out", "tokens_only", "mm_tensor_refs_config"), "/inference/v1"),
 }
-
-
-def http_replacement(option: str) -> str | None:
-    """What to use in place of an option of vLLM's HTTP server; None for any other option."""
-    return SERVER.get(option)

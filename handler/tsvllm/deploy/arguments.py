@@ -14,7 +14,6 @@ from tsvllm.engine import probe
 from tsvllm.errors import ConfigError
 
 TARGET = "a YAML file, a model folder or a hub id"
-NO_EFFECT = ()
 
 
 def add_targets(add: Any) -> None:
@@ -52,10 +51,6 @@ def load_one(args: argparse.Namespace) -> Config:
         named = ", ".join(config.served_names[0] for config in configs)
         raise ConfigError(f"`tsvllm {args.command}` takes one model, not {len(configs)}: {named}")
     return configs[0]
-
-
-def load(args: argparse.Namespace, target: str, server: dict[str, Any]) -> Config:
-    return load_one(argparse.Namespace(**vars(args) | {"targets": [target], "flagged": []}))
 
 
 def _holds_vllm_options(target: str) -> bool:

@@ -1,18 +1,21 @@
 """`tsvllm check`: everything that can be known about a config without loading weights."""
 
 import os
-from collections import Counter
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 from tsvllm.config import ENGINE, Config
 from tsvllm.config.rbln import read_compiled
 from tsvllm.deploy.check import memory, model_folder, npu, placement
 from tsvllm.deploy.check.report import Report
 from tsvllm.deploy.package import packaging
-from tsvllm.deploy.serve import java
+from tsvllm.deploy.serve import conflicts, java
 from tsvllm.engine import vllm_args
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.engine.releases import installed_vllm
-from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.errors import TsvllmError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device
 
@@ -22,7 +25,7 @@ def check(configs: list[Config], report: Report) -> None:
     with report.step():
         java.find_java()
     with report.step():
-        check_names(configs)
+        conflicts.check(configs, max_loaded=0)
     gpus, placed = machine.gpus(), configs
     with report.step():
         placed = placement.place(configs, gpus, report.warnings.append)
@@ -32,13 +35,6 @@ def check(configs: list[Config], report: Report) -> None:
         ram.append(config.workers * _check_model(config, _device(on_devices, gpus), own))
         report.add(own, config.served_names[0], is_one_of_many=len(configs) > 1)
     _check_ram(configs, ram, report)
-
-
-def check_names(configs: list[Config]) -> None:
-    names = Counter(name for c in configs for name in {*c.served_names, *c.adapters})
-    for name, count in (names | Counter(c.name for c in configs)).items():
-        if count > 1:
-            raise ConfigError(f"two models are named '{name}'; give each a served_model_name")
 
 
 def _device(config: Config, gpus: list[Device]) -> Device | None:
@@ -58,9 +54,13 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
     with report.step():
         packaging.with_torchserve_keys(config)
         _check_torchserve_keys(config, report)
-    for path in (config.entry, *config.extra_files):
-        if path and not config.find(path):
-            report.errors.append(f"there is no file '{path}' (looked in {config.folder})")
+    files = filter(None, (config.entry, *config.extra_files))
+    missing = [path for path in files if not config.find(path)]
+    report.errors += [f"there is no file '{path}' (looked in {config.folder})" for path in missing]
+    if config.entry and not missing:
+        with report.step():
+            _check_handler(config)
+            report.notes.append("the handler's hooks can be called")
     with report.step():
         model_folder.check_files(config)
         folder = config.find(config.engine["model"])
@@ -78,6 +78,17 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
                 return memory.assess(config, sizes, device, report)
             report.notes.append("no memory estimate: only whole NVIDIA GPUs and RAM can be read")
     return 0
+
+
+def _check_handler(config: Config) -> None:
+    """Imports it as a worker would: in a process of its own, beside the extra files."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "package")
+        packaging.package(config, folder, "check")
+        command = [sys.executable, "-m", "tsvllm.entry", packaging.USER_MODULE]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise config.error(result.stderr.strip().rpartition("\n")[2], "handler", "entry")
 
 
 def _check_ram(configs: list[Config], needs: list[int], report: Report) -> None:

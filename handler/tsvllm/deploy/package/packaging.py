@@ -20,7 +20,15 @@ FORMAT_VERSION = 1
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9](?!.*\.\.)[\w.-]{0,199}", re.ASCII)
 _STOCK_ENTRY = Path(tsvllm.__file__).parent.parent / "openai_handler.py"
 # Names such as handler.py and vllm_handler.py trip TorchServe up, so a user's file gets this one.
-_USER_ENTRY = "tsvllm_entry.py"
+USER_MODULE = "tsvllm_hooks"
+_LOADER = f'''"""Written by tsvllm. Your own handler is {USER_MODULE}.py."""
+
+from tsvllm.entry import load_handler
+
+
+class Handler(load_handler("{USER_MODULE}")):
+    pass
+'''
 
 
 def check_name(what: str, name: str) -> str:
@@ -108,7 +116,9 @@ def _entry(config: Config, scratch: Path) -> Path:
     source = config.find(config.entry)
     if source is None or not source.is_file():
         raise config.error(f"there is no handler file '{config.entry}'", "handler", "entry")
-    return shutil.copyfile(source, scratch / _USER_ENTRY)
+    shutil.copyfile(source, scratch / f"{USER_MODULE}.py")
+    (scratch / "tsvllm_entry.py").write_text(_LOADER)
+    return scratch / "tsvllm_entry.py"
 
 
 def _archive(config: Config, entry: Path, name: str, version: str, scratch: Path) -> Path:
@@ -121,8 +131,11 @@ def _archive(config: Config, entry: Path, name: str, version: str, scratch: Path
     command = [sys.executable, "-m", "model_archiver.model_packaging", f"--model-name={name}"]
     command += [f"--version={version}", f"--handler={entry}", f"--config-file={yaml_file}"]
     command += ["--archive-format=no-archive", f"--export-path={output}"]
+    command += [f"--extra-files={USER_MODULE}.py"] if entry != _STOCK_ENTRY else []
     environment = os.environ | {"TMPDIR": str(staging)}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, cwd=scratch, env=environment, capture_output=True, text=True, check=False
+    )
     if result.returncode:
         raise TsvllmError(f"torch-model-archiver failed: {result.stderr.strip().splitlines()[-1]}")
     return output / name

@@ -103,7 +103,7 @@ class TorchServe:
         return "\n".join([f"TorchServe exited with code {self.process.returncode}. {said}", *tail])
 
     def end_workers(self) -> None:
-        """Their keepers then end the engines."""
+        """Their monitors then end the engines."""
         self.note_descendants()
         with suppress(psutil.Error):
             kill_all(self._jvm.children())

@@ -18,13 +18,14 @@ from tsvllm.measure import progress
 from tsvllm.measure.load.workload import Workload
 from tsvllm.measure.report.html import render_html
 from tsvllm.measure.report.page import Page, render_text
+from tsvllm.redaction import without_secrets
 
 FORMAT_VERSION = 1
 Results = dict[str, Any]
 
 
 def new_results(kind: str, config: Config | None, workload: Workload) -> Results:
-    engine = {k: v for k, v in config.engine.items() if k != "hf_token"} if config else None
+    engine = without_secrets(config.engine) if config else None
     return {
         "format_version": FORMAT_VERSION,
         "kind": kind,
@@ -33,7 +34,7 @@ def new_results(kind: str, config: Config | None, workload: Workload) -> Results
         "machine": _machine(),
         "engine_options": engine,
         "seed": workload.seed,
-        "extra_body": workload.extra_body,
+        "extra_body": without_secrets(workload.extra_body),
     }
 
 

@@ -13,8 +13,8 @@ from ruamel.yaml.error import YAMLError
 
 from tsvllm.config import ENGINE, Config, dump_config, load_config
 from tsvllm.config.document import plain_key
-from tsvllm.config.schema import http_replacement
 from tsvllm.config.text import read_text
+from tsvllm.config.treatments import SERVER
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
 from tsvllm.measure.report.results import write_whole
@@ -57,7 +57,7 @@ def _edited(text: str, wanted: Config) -> str:
         step = 2 if root[ENGINE[0]].fa.flow_style() else root[ENGINE[0]].lc.col
         yaml.indent(mapping=step, sequence=step + 2, offset=step)
     else:  # a `vllm serve --config` file has no place for `limits`, so its options move down
-        for key in [key for key in root if http_replacement(plain_key(key))]:
+        for key in [key for key in root if plain_key(key) in SERVER]:
             progress.say(f"'{key}' is left out; give it to `tsvllm serve` as an option")
             del root[key]
         root = CommentedMap({ENGINE[0]: CommentedMap({ENGINE[1]: root})})

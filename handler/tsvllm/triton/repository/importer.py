@@ -10,8 +10,8 @@ from tsvllm.config import Config, dump_config, load_config
 from tsvllm.config.document import plain_key
 from tsvllm.config.loader import option_value
 from tsvllm.config.paths import PATH_OPTIONS
-from tsvllm.config.schema import http_replacement
 from tsvllm.config.text import read_text
+from tsvllm.config.treatments import SERVER
 from tsvllm.engine import vllm_args
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import ConfigError
@@ -152,7 +152,7 @@ class _Importer:
             key = plain_key(spelling)
             if value is None:
                 self.note(path, f"'{spelling}' is null, so it is left to vLLM's default")
-            elif http_replacement(key) or key == "config" or (known and key not in known):
+            elif key in SERVER or key == "config" or (known and key not in known):
                 setting = f"'{spelling}': {json.dumps(value)}"
                 self.note(path, f"{setting} is left out; this vLLM's engine has no such option")
             elif key in engine:

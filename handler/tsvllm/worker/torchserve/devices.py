@@ -1,11 +1,9 @@
 """Gives the engine the accelerators that are its worker's, within those it was allowed."""
 
-import fcntl
 import hashlib
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 
@@ -36,20 +34,6 @@ def choose(config: Config, gpu_id: int | None, given: str | None, outer: str | N
     if max(indexes) >= len(allowed):
         raise ConfigError(f"device {max(indexes)} is needed, but only '{outer}' are visible")
     return ",".join(allowed[index] for index in indexes)
-
-
-@contextmanager
-def turn_to_start(config: Config) -> Iterator[None]:
-    """An engine sizes its cache by the free memory, so replicas on one card must start in turn."""
-    cards = config.torchserve.get("deviceIds", [])
-    folder = os.open(config.folder, os.O_RDONLY)
-    try:
-        if len(set(cards)) < len(cards):
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(folder, fcntl.LOCK_UN)
-        os.close(folder)
 
 
 def assign(config: Config, gpu_id: int | None) -> None:

@@ -19,21 +19,21 @@ public class ArbiterTest {
 
     private final List<Arbiter.Claim> claims = new ArrayList<>();
 
-    private Arbiter.Claim add(String model, Arbiter.Tenure tenure, String device, double share) {
-        Arbiter.Claim claim = new Arbiter.Claim(model, Map.of(device, share), tenure);
+    private Arbiter.Claim add(String model, Arbiter.Use use, String device, double share) {
+        Arbiter.Claim claim = new Arbiter.Claim(model, Map.of(device, share), use);
         claim.turnS = TURN_S;
         claims.add(claim);
         return claim;
     }
 
     private Arbiter.Claim serving(String model, double share, double idleS) {
-        Arbiter.Claim claim = add(model, Arbiter.Tenure.SERVING, "gpu0", share);
+        Arbiter.Claim claim = add(model, Arbiter.Use.SERVING, "gpu0", share);
         claim.idleS = idleS;
         return claim;
     }
 
     private Arbiter.Claim wanting(String model, double share, double ageS) {
-        Arbiter.Claim claim = add(model, Arbiter.Tenure.WANTING, "gpu0", share);
+        Arbiter.Claim claim = add(model, Arbiter.Use.WANTING, "gpu0", share);
         claim.ageS = ageS;
         return claim;
     }
@@ -60,14 +60,14 @@ public class ArbiterTest {
         serving("a", 0.3, 5);
         serving("b", 0.3, 50);
         serving("c", 0.3, 0);
-        add("elsewhere", Arbiter.Tenure.SERVING, "gpu1", 0.9).idleS = 500;
+        add("elsewhere", Arbiter.Use.SERVING, "gpu1", 0.9).idleS = 500;
         wanting("d", 0.3, 1);
         assertEquals("load [] aside [b]", plan(0));
     }
 
     @Test
     public void noSecondModelGoesWhileTheFirstIsLeaving() {
-        add("a", Arbiter.Tenure.LEAVING, "gpu0", 0.5);
+        add("a", Arbiter.Use.LEAVING, "gpu0", 0.5);
         serving("b", 0.5, 50);
         wanting("c", 0.5, 1);
         assertEquals("load [] aside []", plan(0));
@@ -88,7 +88,7 @@ public class ArbiterTest {
         serving("a", 0.5, 0);
         wanting("large", 0.9, 2);
         wanting("small", 0.2, 1);
-        add("elsewhere", Arbiter.Tenure.WANTING, "gpu1", 0.9);
+        add("elsewhere", Arbiter.Use.WANTING, "gpu1", 0.9);
         assertEquals("load [elsewhere] aside []", plan(0));
     }
 
@@ -104,15 +104,15 @@ public class ArbiterTest {
     @Test
     public void replicasLoadTogetherAsFarAsThereIsRoom() {
         wanting("a", 0.4, 1);
-        add("a", Arbiter.Tenure.RESTING, "gpu0", 0.4);
-        add("a", Arbiter.Tenure.RESTING, "gpu0", 0.4);
-        add("b", Arbiter.Tenure.RESTING, "gpu0", 0.1);
+        add("a", Arbiter.Use.RESTING, "gpu0", 0.4);
+        add("a", Arbiter.Use.RESTING, "gpu0", 0.4);
+        add("b", Arbiter.Use.RESTING, "gpu0", 0.1);
         assertEquals("load [a, a] aside []", plan(0));
     }
 
     @Test
     public void aModelThatCanNeverFitIsToldWhyAndBlocksNobody() {
-        add("pinned", Arbiter.Tenure.PINNED, "gpu0", 0.6);
+        add("pinned", Arbiter.Use.PINNED, "gpu0", 0.6);
         Arbiter.Claim large = wanting("large", 0.6, 2);
         Arbiter.Claim small = wanting("small", 0.3, 1);
         assertEquals("load [small] aside []", plan(0));
@@ -128,11 +128,11 @@ public class ArbiterTest {
             Random random = new Random(seed);
             int maxLoaded = 1 + random.nextInt(4);
             List<Status> workers = new ArrayList<>();
-            List<Seat> seats = new ArrayList<>();
+            List<ClaimTracker> seats = new ArrayList<>();
             for (int i = 0; i < 5; i++) {
-                workers.add(SeatTest.status(State.UNLOADED, true));
+                workers.add(ClaimTrackerTest.status(State.UNLOADED, true));
                 workers.get(i).shares = Map.of("gpu0", 0.1 + 0.8 * random.nextDouble());
-                seats.add(new Seat());
+                seats.add(new ClaimTracker());
             }
             int[] servedAt = new int[5];
             boolean[] told = new boolean[5];

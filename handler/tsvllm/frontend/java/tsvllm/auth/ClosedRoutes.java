@@ -22,7 +22,7 @@ public final class ClosedRoutes {
         String[] segments = uri.path().split("/");
         String first = segments.length > 1 ? segments[1] : "";
         if (first.equals("workflows")) {
-            throw closed("Workflows are refused off.");
+            throw closed("Workflows are turned off.");
         }
         if (!first.equals("models") && !first.equals("tsvllm")) {
             return;

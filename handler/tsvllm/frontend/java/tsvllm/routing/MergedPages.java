@@ -15,7 +15,7 @@ import tsvllm.http.Pipeline;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Message;
 import tsvllm.workers.Deployment;
-import tsvllm.workers.Question;
+import tsvllm.workers.OwnRequest;
 import tsvllm.workers.Registry;
 import tsvllm.workers.WorkerChannel;
 import tsvllm.workers.WorkerMetrics;
@@ -35,7 +35,7 @@ final class MergedPages {
         ask(exchange, new ArrayList<>(asked.values()), headers, answers -> {
             JsonArray data = new JsonArray();
             for (Deployment each : serving) {
-                Question answer = answers.get(asked.get(each));
+                OwnRequest answer = answers.get(asked.get(each));
                 if (answer == null || answer.status == 0 || answer.status >= 500) {
                     each.status.names.forEach(name -> data.add(bareEntry(name)));
                 } else if (answer.status == 200) {
@@ -44,7 +44,7 @@ final class MergedPages {
                 }
             }
             if (data.size() == 0 && !answers.isEmpty()) { // each model's middleware has refused
-                Question first = answers.values().iterator().next();
+                OwnRequest first = answers.values().iterator().next();
                 return () -> exchange.reply(first.status, first.contentType, first.text());
             }
             String body = "{\"object\":\"list\",\"data\":" + data + "}";
@@ -77,7 +77,7 @@ final class MergedPages {
         });
     }
 
-    /** Questions to a worker that is stuck would only pile up on its socket. */
+    /** Requests to a worker that is stuck would only pile up on its socket. */
     private static List<WorkerChannel> responsive(Deployment deployment) {
         List<WorkerChannel> workers = deployment.answering();
         workers.removeIf(worker -> !worker.isResponsive());
@@ -111,12 +111,12 @@ final class MergedPages {
 
     /** `merge` runs off the network's thread, and returns what is to run on it. */
     private static void ask(Exchange exchange, List<WorkerChannel> workers,
-            Map<String, String> headers, Function<Map<WorkerChannel, Question>, Runnable> merge) {
-        Question.askAll(workers, headers, new byte[0], PATIENCE_S)
+            Map<String, String> headers, Function<Map<WorkerChannel, OwnRequest>, Runnable> merge) {
+        OwnRequest.askAll(workers, headers, new byte[0], PATIENCE_S)
                 .thenApplyAsync(
                         answers
                         -> {
-                            Map<WorkerChannel, Question> byWorker = new LinkedHashMap<>();
+                            Map<WorkerChannel, OwnRequest> byWorker = new LinkedHashMap<>();
                             workers.forEach(
                                     worker -> byWorker.put(worker, answers.get(byWorker.size())));
                             return merge.apply(byWorker);

@@ -39,18 +39,18 @@ public final class Adapters {
     }
 
     /** `headers` name one of the two paths. The answer is null if no worker gave one. */
-    public CompletableFuture<Question> change(
+    public CompletableFuture<OwnRequest> change(
             String name, Map<String, String> headers, byte[] body) {
         boolean loads = LOAD.equals(headers.get(Header.PATH));
         return inTurn(() -> {
             List<WorkerChannel> workers = deployment.answering();
             boolean isNew = !deployment.status.names.contains(name);
-            return Question.askAll(workers, headers, body, PATIENCE_S).thenCompose(answers -> {
-                Question verdict = verdict(answers);
+            return OwnRequest.askAll(workers, headers, body, PATIENCE_S).thenCompose(answers -> {
+                OwnRequest verdict = verdict(answers);
                 if (verdict != null && verdict.status == 200) {
                     changes.put(name, loads ? body : null);
                 } else if (loads && isNew) { // all replicas have it, or none
-                    return Question.askAll(workers, own(UNLOAD), naming(name), PATIENCE_S)
+                    return OwnRequest.askAll(workers, own(UNLOAD), naming(name), PATIENCE_S)
                             .thenApply(any -> verdict);
                 }
                 return CompletableFuture.completedFuture(verdict);
@@ -59,7 +59,7 @@ public final class Adapters {
     }
 
     /** A refusal if there is one. A worker that died has the change made when it is back. */
-    private static Question verdict(List<Question> answers) {
+    private static OwnRequest verdict(List<OwnRequest> answers) {
         return answers.stream()
                 .max(Comparator.comparing(each -> each.status))
                 .filter(worst -> worst.status != 0)
@@ -79,12 +79,12 @@ public final class Adapters {
 
     private CompletableFuture<?> replay(WorkerChannel worker, String name, byte[] load) {
         // The model's config may have an adapter of this name.
-        CompletableFuture<Question> gone =
-                Question.ask(worker, own(UNLOAD), naming(name), PATIENCE_S);
+        CompletableFuture<OwnRequest> gone =
+                OwnRequest.ask(worker, own(UNLOAD), naming(name), PATIENCE_S);
         if (load == null) {
             return gone;
         }
-        return gone.thenCompose(any -> Question.ask(worker, own(LOAD), load, PATIENCE_S))
+        return gone.thenCompose(any -> OwnRequest.ask(worker, own(LOAD), load, PATIENCE_S))
                 .thenAccept(answer -> {
                     if (answer.status >= 400) {
                         Jvm.LOG.warn("{}: a new worker could not load the adapter {}: {}",

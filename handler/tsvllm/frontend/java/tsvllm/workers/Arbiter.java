@@ -22,7 +22,7 @@ final class Arbiter {
     private static final double ROUNDING = 1e-6;
 
     /** How one replica stands towards the memory that it takes when it is loaded. */
-    enum Tenure {
+    enum Use {
         /** It is not on demand, so it never gives its memory up. */
         PINNED,
         /** It holds none and wants none. */
@@ -38,22 +38,22 @@ final class Arbiter {
     static final class Claim {
         final String model;
         final Map<String, Double> shares;
-        final Tenure tenure;
-        /** How long it has had this tenure. */
+        final Use use;
+        /** How long it has had this use. */
         double ageS;
         /** 0 while it has open requests. */
         double idleS;
         /** How long it may go on serving while others wait. */
         double turnS;
 
-        Claim(String model, Map<String, Double> shares, Tenure tenure) {
+        Claim(String model, Map<String, Double> shares, Use use) {
             this.model = model;
             this.shares = shares;
-            this.tenure = tenure;
+            this.use = use;
         }
 
         private boolean mayStepAsideNow() {
-            return tenure == Tenure.SERVING && (idleS >= IDLE_S || ageS >= turnS);
+            return use == Use.SERVING && (idleS >= IDLE_S || ageS >= turnS);
         }
     }
 
@@ -64,8 +64,8 @@ final class Arbiter {
 
     /** The idle go first, the longest idle before the others; then the longest in place. */
     private static final Comparator<Claim> FIRST_TO_GO =
-            Comparator.<Claim, Boolean>comparing(claim -> claim.tenure != Tenure.LEAVING)
-                    .thenComparing(claim -> claim.tenure != Tenure.SERVING)
+            Comparator.<Claim, Boolean>comparing(claim -> claim.use != Use.LEAVING)
+                    .thenComparing(claim -> claim.use != Use.SERVING)
                     .thenComparing(claim -> - claim.idleS)
                     .thenComparing(claim -> - claim.ageS);
 
@@ -79,10 +79,10 @@ final class Arbiter {
     Plan plan(List<Claim> claims) {
         Plan plan = new Plan();
         // Room that an earlier claim waits for is not there for a later one to take.
-        List<Claim> fixed = having(claims, Tenure.PINNED);
-        List<Claim> movable = having(claims, Tenure.ARRIVING, Tenure.SERVING, Tenure.LEAVING);
+        List<Claim> fixed = having(claims, Use.PINNED);
+        List<Claim> movable = having(claims, Use.ARRIVING, Use.SERVING, Use.LEAVING);
         movable.sort(FIRST_TO_GO);
-        List<Claim> wanting = having(claims, Tenure.WANTING);
+        List<Claim> wanting = having(claims, Use.WANTING);
         wanting.sort(Comparator.comparing(claim -> - claim.ageS));
         for (Claim wanted : wanting) {
             if (whyNever(wanted, claims) != null) {
@@ -96,7 +96,7 @@ final class Arbiter {
             fixed.add(wanted);
         }
         // A model's other replicas load with it, if that costs no other model its place.
-        for (Claim resting : having(claims, Tenure.RESTING)) {
+        for (Claim resting : having(claims, Use.RESTING)) {
             boolean siblingLoads = plan.load.stream().anyMatch(c -> c.model.equals(resting.model));
             if (siblingLoads && fits(resting, fixed, movable)) {
                 plan.load.add(resting);
@@ -108,7 +108,7 @@ final class Arbiter {
 
     /** Null if the claim fits once every replica that is on demand has stepped aside. */
     String whyNever(Claim wanted, List<Claim> claims) {
-        List<Claim> pinned = having(claims, Tenure.PINNED);
+        List<Claim> pinned = having(claims, Use.PINNED);
         if (fits(wanted, pinned, List.of())) {
             return null;
         }
@@ -128,8 +128,8 @@ final class Arbiter {
             }
         }
         // None goes before all can: it would stand idle for nothing, or ask for its place again.
-        if (going.stream().allMatch(c -> c.tenure == Tenure.LEAVING || c.mayStepAsideNow())) {
-            plan.stepAside.addAll(having(going, Tenure.SERVING));
+        if (going.stream().allMatch(c -> c.use == Use.LEAVING || c.mayStepAsideNow())) {
+            plan.stepAside.addAll(having(going, Use.SERVING));
         }
     }
 
@@ -150,9 +150,9 @@ final class Arbiter {
                 device -> taken.get(device) + wanted.shares.get(device) <= 1 + ROUNDING);
     }
 
-    private static List<Claim> having(List<Claim> claims, Tenure... tenures) {
+    private static List<Claim> having(List<Claim> claims, Use... uses) {
         List<Claim> found = new ArrayList<>(claims);
-        found.removeIf(claim -> !List.of(tenures).contains(claim.tenure));
+        found.removeIf(claim -> !List.of(uses).contains(claim.use));
         return found;
     }
 }

@@ -21,7 +21,7 @@ public final class Replica {
     /** Its `cause` says why the last process ended. */
     public volatile Status lastDeath = new Status();
 
-    final Seat seat = new Seat();
+    final ClaimTracker tracker = new ClaimTracker();
     volatile WorkerChannel connection;
     /** Null unless it is on demand, and can never be loaded beside the models that are not. */
     volatile String whyNoRoom;

@@ -35,7 +35,7 @@ public final class Room {
     /** Returns false while models that are on demand have yet to step aside for this one. */
     public static synchronized boolean reserve(
             String model, String version, Map<String, Double> shares) {
-        Arbiter.Claim claim = new Arbiter.Claim(model, shares, Arbiter.Tenure.WANTING);
+        Arbiter.Claim claim = new Arbiter.Claim(model, shares, Arbiter.Use.WANTING);
         claim.ageS = Double.POSITIVE_INFINITY;
         RESERVED.put(List.of(model, version), new Reservation(claim));
         List<Arbiter.Claim> claims = withReservations(claims().values());
@@ -50,8 +50,7 @@ public final class Room {
         List<Arbiter.Claim> claims = withReservations(byReplica.values());
         Arbiter.Plan plan = ARBITER.plan(claims);
         byReplica.forEach((replica, claim) -> {
-            boolean isOut = claim.tenure == Arbiter.Tenure.RESTING
-                    || claim.tenure == Arbiter.Tenure.WANTING;
+            boolean isOut = claim.use == Arbiter.Use.RESTING || claim.use == Arbiter.Use.WANTING;
             replica.whyNoRoom = isOut ? ARBITER.whyNever(claim, claims) : null;
             if (plan.load.contains(claim)) {
                 tell(replica, Control.LOAD);
@@ -70,12 +69,13 @@ public final class Room {
                 if (worker != null) {
                     double heardAt = worker.heardAt; // first, so that the status is no older
                     Arbiter.Claim claim =
-                            replica.seat.claim(deployment.name(), worker.status, heardAt, now);
+                            replica.tracker.claim(deployment.name(), worker.status, heardAt, now);
                     claim.idleS = worker.idleS();
                     claims.put(replica, claim);
                 } else if (replica.started) {
                     Status last = replica.lastStatus;
-                    claims.put(replica, replica.seat.claimOfAbsent(deployment.name(), last, now));
+                    claims.put(
+                            replica, replica.tracker.claimOfAbsent(deployment.name(), last, now));
                 }
             }
             if (deployment.started) {
@@ -96,7 +96,7 @@ public final class Room {
     private static void tell(Replica replica, String control) {
         WorkerChannel worker = replica.answering();
         if (worker != null) {
-            replica.seat.told(worker.status, Clock.now());
+            replica.tracker.told(worker.status, Clock.now());
             worker.tell(WorkerChannel.newJobId(), control);
         }
     }

@@ -8,8 +8,8 @@ import org.junit.Test;
 import tsvllm.protocol.State;
 import tsvllm.protocol.Status;
 
-public class SeatTest {
-    private final Seat seat = new Seat();
+public class ClaimTrackerTest {
+    private final ClaimTracker tracker = new ClaimTracker();
 
     static Status status(State state, boolean wantsRoom) {
         Status status = new Status();
@@ -20,16 +20,16 @@ public class SeatTest {
     }
 
     private Arbiter.Claim hear(State state, double now) {
-        return seat.claim("m", status(state, false), now, now);
+        return tracker.claim("m", status(state, false), now, now);
     }
 
     @Test
     public void roomThatWasGrantedStaysTakenUntilTheWorkerHasHadItsSay() {
         Status wanting = status(State.UNLOADED, true);
-        seat.told(wanting, 10);
-        assertEquals(Arbiter.Tenure.ARRIVING, seat.claim("m", wanting, 10.1, 10.2).tenure);
-        assertEquals(Arbiter.Tenure.ARRIVING, seat.claim("m", wanting, 10.1, 50).tenure);
-        assertEquals(Arbiter.Tenure.RESTING, hear(State.UNLOADED, 51).tenure);
+        tracker.told(wanting, 10);
+        assertEquals(Arbiter.Use.ARRIVING, tracker.claim("m", wanting, 10.1, 10.2).use);
+        assertEquals(Arbiter.Use.ARRIVING, tracker.claim("m", wanting, 10.1, 50).use);
+        assertEquals(Arbiter.Use.RESTING, hear(State.UNLOADED, 51).use);
     }
 
     @Test
@@ -45,10 +45,10 @@ public class SeatTest {
     public void aDeadWorkersRoomIsFreeOnceItsEngineHasHadTimeToEnd() {
         hear(State.READY, 1);
         Status last = status(State.READY, false);
-        assertEquals(Arbiter.Tenure.LEAVING, seat.claimOfAbsent("m", last, 100).tenure);
-        assertNotNull(seat.claimOfAbsent("m", last, 101));
-        assertNull(seat.claimOfAbsent("m", last, 103));
+        assertEquals(Arbiter.Use.LEAVING, tracker.claimOfAbsent("m", last, 100).use);
+        assertNotNull(tracker.claimOfAbsent("m", last, 101));
+        assertNull(tracker.claimOfAbsent("m", last, 103));
         last.onDemand = false;
-        assertEquals(Arbiter.Tenure.PINNED, seat.claimOfAbsent("m", last, 999).tenure);
+        assertEquals(Arbiter.Use.PINNED, tracker.claimOfAbsent("m", last, 999).use);
     }
 }

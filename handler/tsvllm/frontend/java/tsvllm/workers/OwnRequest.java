@@ -17,32 +17,32 @@ import tsvllm.http.Refusal;
 import tsvllm.protocol.Control;
 
 /** A request that the plugin itself puts to one worker, and the whole reply to it. */
-public final class Question implements Receiver {
+public final class OwnRequest implements Receiver {
     /** 0 if the worker died or took too long. */
     public int status;
     public String contentType = "";
 
     private final ByteArrayOutputStream body = new ByteArrayOutputStream();
-    private final CompletableFuture<Question> answered = new CompletableFuture<>();
+    private final CompletableFuture<OwnRequest> answered = new CompletableFuture<>();
 
-    private Question() {}
+    private OwnRequest() {}
 
-    public static CompletableFuture<Question> ask(
+    public static CompletableFuture<OwnRequest> ask(
             WorkerChannel worker, Map<String, String> headers, byte[] body, int patienceS) {
         RequestInput input = new RequestInput(WorkerChannel.newJobId());
         input.getHeaders().putAll(headers);
         input.addParameter(new InputParameter("body", body));
-        Question question = new Question();
-        worker.send(input, question, null);
-        return question.answered.completeOnTimeout(new Question(), patienceS, TimeUnit.SECONDS)
+        OwnRequest request = new OwnRequest();
+        worker.send(input, request, null);
+        return request.answered.completeOnTimeout(new OwnRequest(), patienceS, TimeUnit.SECONDS)
                 .whenComplete(
                         (any, error) -> worker.takeBack(input.getRequestId(), Control.CANCEL));
     }
 
     /** The answers are in the order of the workers. */
-    public static CompletableFuture<List<Question>> askAll(
+    public static CompletableFuture<List<OwnRequest>> askAll(
             List<WorkerChannel> workers, Map<String, String> headers, byte[] body, int patienceS) {
-        List<CompletableFuture<Question>> asked = new ArrayList<>();
+        List<CompletableFuture<OwnRequest>> asked = new ArrayList<>();
         workers.forEach(worker -> asked.add(ask(worker, headers, body, patienceS)));
         return CompletableFuture.allOf(asked.toArray(new CompletableFuture<?>[0]))
                 .thenApply(all
@@ -72,6 +72,6 @@ public final class Question implements Receiver {
 
     @Override
     public void fail(Refusal refusal) {
-        answered.complete(new Question());
+        answered.complete(new OwnRequest());
     }
 }

@@ -6,7 +6,7 @@ import tsvllm.protocol.Status;
 /**
  * One replica's dealings with the arbiter: what it was told, and how long it has stood as it does.
  */
-final class Seat {
+final class ClaimTracker {
     /** A worker that has not obeyed by a status this much later will not: its wish had passed. */
     private static final double OBEYS_WITHIN_S = 2;
     /** A dead worker's engine holds its memory for about this long. */
@@ -14,7 +14,7 @@ final class Seat {
     private static final double SHORTEST_TURN_S = 5;
     private static final double LONGEST_TURN_S = 30;
 
-    private Arbiter.Tenure tenure = Arbiter.Tenure.RESTING;
+    private Arbiter.Use use = Arbiter.Use.RESTING;
     private double since;
     private double loadS;
     /** The state in which it was told to load or step aside, or null. */
@@ -31,8 +31,8 @@ final class Seat {
         if (status.state != toldIn || heardAt > toldAt + OBEYS_WITHIN_S) {
             toldIn = null;
         }
-        become(tenureOf(status), now);
-        Arbiter.Claim claim = new Arbiter.Claim(model, status.shares, tenure);
+        become(useOf(status), now);
+        Arbiter.Claim claim = new Arbiter.Claim(model, status.shares, use);
         claim.ageS = now - since;
         // A turn as long as the load keeps a device at work for at least half of the time.
         claim.turnS = Math.max(SHORTEST_TURN_S, Math.min(loadS, LONGEST_TURN_S));
@@ -42,42 +42,42 @@ final class Seat {
     /** For a replica whose worker does not answer. Null once it holds no memory. */
     Arbiter.Claim claimOfAbsent(String model, Status last, double now) {
         if (!last.onDemand) {
-            return new Arbiter.Claim(model, last.shares, Arbiter.Tenure.PINNED);
+            return new Arbiter.Claim(model, last.shares, Arbiter.Use.PINNED);
         }
         toldIn = null;
-        if (tenure == Arbiter.Tenure.ARRIVING || tenure == Arbiter.Tenure.SERVING) {
-            become(Arbiter.Tenure.LEAVING, now);
-        } else if (tenure != Arbiter.Tenure.LEAVING || now - since > DYING_S) {
-            become(Arbiter.Tenure.RESTING, now);
+        if (use == Arbiter.Use.ARRIVING || use == Arbiter.Use.SERVING) {
+            become(Arbiter.Use.LEAVING, now);
+        } else if (use != Arbiter.Use.LEAVING || now - since > DYING_S) {
+            become(Arbiter.Use.RESTING, now);
             return null;
         }
-        return new Arbiter.Claim(model, last.shares, tenure);
+        return new Arbiter.Claim(model, last.shares, use);
     }
 
-    private Arbiter.Tenure tenureOf(Status status) {
+    private Arbiter.Use useOf(Status status) {
         if (!status.onDemand) {
-            return Arbiter.Tenure.PINNED;
+            return Arbiter.Use.PINNED;
         }
         switch (status.state) {
             case LOADING:
             case REBUILDING:
-                return Arbiter.Tenure.ARRIVING;
+                return Arbiter.Use.ARRIVING;
             case READY:
-                return toldIn == null ? Arbiter.Tenure.SERVING : Arbiter.Tenure.LEAVING;
+                return toldIn == null ? Arbiter.Use.SERVING : Arbiter.Use.LEAVING;
             case DRAINING:
-                return Arbiter.Tenure.LEAVING;
+                return Arbiter.Use.LEAVING;
             default:
                 if (toldIn != null) {
-                    return Arbiter.Tenure.ARRIVING;
+                    return Arbiter.Use.ARRIVING;
                 }
-                return status.wantsRoom ? Arbiter.Tenure.WANTING : Arbiter.Tenure.RESTING;
+                return status.wantsRoom ? Arbiter.Use.WANTING : Arbiter.Use.RESTING;
         }
     }
 
-    private void become(Arbiter.Tenure next, double now) {
-        if (next != tenure) {
-            loadS = tenure == Arbiter.Tenure.ARRIVING ? now - since : loadS;
-            tenure = next;
+    private void become(Arbiter.Use next, double now) {
+        if (next != use) {
+            loadS = use == Arbiter.Use.ARRIVING ? now - since : loadS;
+            use = next;
             since = now;
         }
     }

@@ -1,0 +1,49 @@
+"""Loads a user's handler file. As a command, it says whether a worker could use that file.
+
+Packages call `load_handler` by this module's name, so neither may change.
+"""
+
+import importlib
+import sys
+from typing import Any
+
+from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.handler import OpenAIHandler
+from tsvllm.worker import signatures
+
+
+def load_handler(module_name: str) -> type:
+    """The module's handler, or one that reports why there is none: TorchServe would bury that."""
+    try:
+        return _handler_in(module_name)
+    except TsvllmError as error:
+        failure = error
+
+    class Unusable(OpenAIHandler):
+        def initialize(self, context: Any) -> None:
+            raise failure
+
+    return Unusable
+
+
+def _handler_in(module_name: str) -> type:
+    try:
+        module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise TsvllmError(f"the handler file did not import: {cause}") from error
+    own = {x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module_name}
+    found = [each for each in own if issubclass(each, OpenAIHandler)]
+    if len(found) != 1:
+        problem = "the handler file must define one subclass of tsvllm.OpenAIHandler"
+        raise ConfigError(f"{problem}, and has {len(found)}")
+    signatures.check(found[0])
+    return found[0]
+
+
+if __name__ == "__main__":
+    try:
+        _handler_in(sys.argv[1])
+    except TsvllmError as error:
+        print(error, file=sys.stderr)
+        sys.exit(ConfigError.exit_code)
