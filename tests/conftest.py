@@ -1,5 +1,6 @@
 import http.server
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from servers import Server, write_config
 
 
 def pytest_configure():
+    # Under nohup or in the background these are ignored, and each server would inherit that.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     folders = [str(Path(__file__).parent / "support" / "quick_start"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # fewer faults in each import

@@ -17,7 +17,7 @@ class Faulty(OpenAIHandler):
         super().initialize(context)
 
     async def preprocess(self, request):
-        user = request.body.get("user")
+        user = request.get("user")
         while user == "held" and (SWITCHES / "hold requests").exists():
             await asyncio.sleep(0.05)
         if user == "fatal":  # it ends two workers, and hangs the next

@@ -124,7 +124,7 @@ def test_models_come_and_go_beside_one_that_is_in_use(server, tmp_path, tiny_mod
         [new] = [model for model in server.status()["models"] if model["name"] == "o-new"]
         [worker] = [each for each in server.family() if each.pid == new["workers"][0]["pid"]]
         family = [worker, *worker.children(recursive=True)]
-        [engine] = set(server.named("VLLM::EngineCore")) & set(family)
+        [engine] = set(server.engines) & set(family)
         engine.suspend()  # so that the request is open for as long as we like
         with ThreadPoolExecutor(2) as pool:
             last = pool.submit(server.complete, model="o/new")

@@ -171,7 +171,7 @@ def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [1, 1])
         posts = [pool.submit(replicas.complete, user="held", prompt_cache_key=key) for key in "ab"]
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [2, 2])
-        [engine] = set(replicas.named("VLLM::EngineCore")) & set(worker.children())
+        [engine] = set(replicas.engines) & set(worker.children())
         (engine if victim == "engine" else worker).kill()
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [0, 4])
         (folder / "hold requests").unlink()
@@ -228,7 +228,7 @@ def test_a_request_that_kills_and_hangs_workers_is_found_and_no_other_fails(repl
     wait_for_metric(replicas, "tsvllm_worker_deaths_total", deaths + 3)
     assert replicas.metric("tsvllm_frontend_given_up_total") == 1
     assert f"silent for {STALL_S} s (limits.worker_stall_s)" in replicas.log
-    assert re.search(r"tsvllm_entry.py.* in preprocess", replicas.log)
+    assert re.search(r"tsvllm_hooks.py.* in preprocess", replicas.log)
     assert "request the-fatal-one is refused" in replicas.log
     assert "A secret" not in replicas.log
     wait_for(lambda: replicas.metric("tsvllm_ready_replicas") == 2, START_TIMEOUT_S)

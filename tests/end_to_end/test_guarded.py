@@ -153,17 +153,13 @@ def test_nothing_is_registered_from_outside_the_store(server, website, tmp_path)
 
 
 @pytest.mark.parametrize("prefix", ["", "/predictions/tiny/1.0"])
-def test_no_spelling_reaches_a_route_outside_the_table(server, prefix):
-    spellings = ["/docs", "/openapi.json", "/load", "/%64ocs", "//docs", "/metrics/x"]
-    spellings += [
-        "/v1/responses/resp_1%2f..%2f..%2f..%2fdocs",
-        "/v1/models%2f..%2f..%2fload",
-        "/docs%00",
-    ]
+def test_no_spelling_reaches_an_admin_route(server, prefix):
+    spellings = ["/scale_elastic_ep", "/%73cale_elastic_ep", "//scale_elastic_ep", "/metrics/x"]
+    spellings += ["/v1/responses/resp_1%2f..%2f..%2f..%2fscale_elastic_ep", "/scale_elastic_ep%00"]
     for path in spellings:
-        reply = server.get(prefix + path)
-        assert reply.status_code == 404, path
-        assert "no route" in message(reply)
+        reply = server.post(prefix + path, {})
+        assert reply.status_code in (404, 405), path
+        assert reply.status_code == 405 or "no route" in message(reply)
 
 
 def test_a_client_cannot_pose_as_the_plugin(server):

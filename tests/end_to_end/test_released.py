@@ -14,8 +14,8 @@ def stored(tmp_path, tiny_model):
     """The package links to its model, and git cannot keep that link."""
     folder = shutil.copytree(ROOT / "tests" / "support" / "released", tmp_path / "stored")
     (folder / "tiny").symlink_to(tiny_model)
-    (folder / "package" / "files" / "0").mkdir(parents=True)
-    (folder / "package" / "files" / "0" / "tiny").symlink_to(tiny_model)
+    (folder / "package" / "files" / "model").mkdir(parents=True)
+    (folder / "package" / "files" / "model" / "tiny").symlink_to(tiny_model)
     return folder
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from prometheus_client import Counter
 
-from tsvllm.engine.fast_path.cache import Cache
+from tsvllm.engine.cache import Cache
 from tsvllm.engine.fast_path.chat_template import ChatTemplate, Messages
 from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Job
 from tsvllm.engine.fast_path.renderer import CHAT_PARAMS, PromptTokenizer

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
+from tsvllm.engine.cache import Cache
 from tsvllm.engine.fast_path import shapes
-from tsvllm.engine.fast_path.cache import Cache
 from tsvllm.engine.fast_path.sandbox import compile_template
 from tsvllm.engine.fast_path.token_cache import overrides
 

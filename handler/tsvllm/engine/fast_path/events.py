@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from tsvllm.engine.fast_path.cache import Cache
+from tsvllm.engine.cache import Cache
 from tsvllm.engine.fast_path.endpoints import Endpoint, Job, replay
 
 _VALUE = re.compile(

@@ -12,7 +12,7 @@ from concurrent.futures import Executor
 from itertools import groupby
 from typing import Any
 
-from tsvllm.engine.fast_path.cache import Cache
+from tsvllm.engine.cache import Cache
 
 MAX_BYTES = 64 * 1024**2
 # About two milliseconds of tokenizing. More goes to a thread, so that no stream waits.

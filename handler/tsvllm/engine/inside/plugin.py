@@ -6,6 +6,7 @@ from importlib import import_module, metadata
 from typing import Any
 
 from tsvllm.engine.inside import faults
+from tsvllm.engine.inside.block_hashes import RememberingHasher
 from tsvllm.engine.inside.scheduler import RESUMED_TOKENS, Additions
 from tsvllm.engine.releases import patch, release
 
@@ -32,6 +33,7 @@ def _change_engine() -> None:
     resume_in_v1_runner()
     send_media_with_each_request()
     tell_size_of_weights()
+    remember_block_hashes()
 
 
 def extend_scheduler() -> None:
@@ -105,3 +107,16 @@ def tell_size_of_weights() -> None:
     WorkerWrapperBase.tsvllm_weight_bytes = lambda worker: int(
         getattr(worker.model_runner, "model_memory_usage", 0)
     )
+
+
+def remember_block_hashes() -> None:
+    from vllm.v1.engine import core
+
+    usual_hasher = core.get_request_block_hasher
+
+    def hasher(block_size: int, hash_function: Any, *lookahead: int) -> Any:
+        usual = usual_hasher(block_size, hash_function, *lookahead)
+        # For some drafting models, a hash also covers tokens after its block.
+        return usual if any(lookahead) else RememberingHasher(usual, block_size)
+
+    core.get_request_block_hasher = hasher
