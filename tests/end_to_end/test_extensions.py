@@ -40,7 +40,10 @@ def server(tmp_path_factory):
     model = make_one_word_model(folder / "model", token=THE)
     config = write_config(folder / "tiny.yaml", model, handler=handler, **options)
     file = folder / "keys.yaml"
-    keys = {name: tsvllm("keys", "add", name, "--keys", file).stdout.strip() for name in "ab"}
+    keys = {
+        name: tsvllm("keys", "add", name, "--keys", file, "--role", role).stdout.strip()
+        for name, role in (("a", "admin"), ("b", "user"))
+    }
     env = {"PYTHONPATH": f"{SUPPORT / 'extension'}:{os.environ['PYTHONPATH']}"}
     env |= {"VLLM_PLUGINS": "guard,fork_engines", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     with Server(folder, config, "--keys", file, env=env, key=keys["a"]) as server:

@@ -41,7 +41,7 @@ def server(tmp_path_factory):
         server.first_replies = {path: server.get(path) for path in paths}
         server.first_replies["unknown"] = server.complete(model=str(folder / "a"))
         server.first_status = run(server, "status", "--json").stdout
-        server.first_engines = server.named("VLLM::EngineCore")
+        server.first_engines = server.engines
         yield server
 
 
@@ -75,7 +75,7 @@ def state(server, name):
 
 def engines(server, name):
     children = psutil.Process(replica(server, name)["pid"]).children()
-    return list(set(children) & set(server.named("VLLM::EngineCore")))
+    return list(set(children) & set(server.engines))
 
 
 def ask(server, name):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from tsvllm.config import Config, load_target
 from tsvllm.config.document import plain_key
 from tsvllm.config.options import parse_options
+from tsvllm.config.treatments import SERVER, TRANSLATED, UNUSED
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
 from tsvllm.measure.load.api import Access
@@ -170,6 +171,10 @@ def settings_of(args: argparse.Namespace) -> list[dict[str, Any]]:
         values = _split_values(text)
         if not key or not all(values):
             raise ConfigError(f"--sweep takes OPTION=VALUE,VALUE,..., not '{sweep}'")
+        if key in SERVER or key in TRANSLATED or key in UNUSED:
+            raise ConfigError(
+                f"--sweep takes an engine's options; '{key}' is the HTTP server's"
+            )
         if key in axes:
             raise ConfigError(f"--sweep names '{key}' twice")
         axes[key] = list(dict.fromkeys(values))
