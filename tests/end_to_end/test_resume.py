@@ -159,8 +159,8 @@ def test_a_kill_during_the_rebuild_while_new_requests_wait_and_one_leaves(server
         with connect(server, TEXT | STREAM) as waiting, connect(server, endless()):
             new = pool.submit(server.complete, **TEXT)
             wait_for_metric(server, "tsvllm_held_total", held + 3)
-            said = waiting.makefile("rb")
-            assert next(line for line in said if line.startswith(b":"))
+            with waiting.makefile("rb") as said:
+                assert next(line for line in said if line.startswith(b":"))
         wait_for_metric(server, "tsvllm_in_flight", 2)
         second.kill()
         (server.folder / "hold").unlink()

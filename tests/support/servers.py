@@ -207,17 +207,9 @@ class Process(Endpoint):
                 found += [process] if fragment in " ".join(process.cmdline()) else []
         return found
 
-    def _copies_of_workers(self, are_children_of_java):
-        found = []
-        for process in self.named("model_service_worker.py"):
-            with suppress(psutil.Error):
-                found += [process] * ((process.parent().name() == "java") == are_children_of_java)
-        return found
-
     @property
     def engines(self):
-        """A forked engine may keep its worker's command line."""
-        return self.named("VLLM::EngineCore") + self._copies_of_workers(False)
+        return self.named("VLLM::EngineCore")
 
     @property
     def engine(self):
@@ -226,7 +218,7 @@ class Process(Endpoint):
 
     @property
     def worker(self):
-        [worker] = self._copies_of_workers(True)
+        [worker] = (p for p in self.named("model_service_worker.py") if p.parent().name() == "java")
         return worker
 
     def __enter__(self):

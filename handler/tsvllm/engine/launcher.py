@@ -21,6 +21,7 @@ log = logging.getLogger("tsvllm")
 # Frequent young collections cost more than they free: a request's objects die by their counts.
 _GC_THRESHOLDS = (50_000, 20, 20)
 _VLLM_SHARE = 0.92
+_ENDED_WHILE_LOADING = "Engine core initialization failed"
 # A sleeping engine keeps 1 to 3 GiB of its card, so whoever may sit beside one leaves that free.
 _SHARE_BESIDE_SLEEPERS = 0.9
 _CPU_OVERHEAD_BYTES = machine.GIB
@@ -69,7 +70,7 @@ class Launcher:
             except Exception as error:
                 log.debug("the engine did not start", exc_info=True)
                 await engine.stop()
-                raise self._explain(error, had_processes=bool(engine.processes)) from error
+                raise self._explain(error) from error
         self._resident_bytes = engine.resident_bytes()
         if self._is_cpu:
             cores.avoid_those_of(engine.processes)
@@ -78,14 +79,14 @@ class Launcher:
             self._device_bytes = sum(card.total_bytes for card in cards[: len(self._devices)])
         return engine
 
-    def _explain(self, error: Exception, had_processes: bool) -> TsvllmError:
+    def _explain(self, error: Exception) -> TsvllmError:
         if cause := self.last_exception():
             return TsvllmError(cause)
         if isinstance(error, asyncio.TimeoutError):
             return TsvllmError(
                 f"the engine did not start within {self._timeout_s} s (startupTimeout)"
             )
-        if isinstance(error, EngineLost) or (had_processes and type(error) is RuntimeError):
+        if isinstance(error, EngineLost) or _ENDED_WHILE_LOADING in str(error):
             return EngineLost("the engine's process ended while it loaded, as when memory runs out")
         return TsvllmError(_summary(error))
 
