@@ -5,6 +5,7 @@ usage: scripts/benchmark pause CONFIG [standby] [swap] [vllm]
 
 import itertools
 import re
+import shutil
 import statistics
 import sys
 import tempfile
@@ -92,5 +93,6 @@ if __name__ == "__main__":
     model = load_config(Path(sys.argv[1])).with_full_paths()
     for part in (standby, swap, vllm):
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
-            with tempfile.TemporaryDirectory() as scratch:
-                part(Path(scratch), model)
+            scratch = Path(tempfile.mkdtemp(prefix="tsvllm-pause-"))
+            part(scratch, model)
+            shutil.rmtree(scratch)  # after a failure, the logs stay

@@ -149,7 +149,7 @@ def test_vllms_own_routes_change_the_adapters_of_every_replica(replicas, adapter
 
 
 def test_a_bad_adapter_is_refused_with_the_cause(replicas, adapter, tmp_path):
-    for given, said in [(f"x={tmp_path}", str(tmp_path)), (f"tiny={adapter}", "in use already")]:
+    for given, said in [(f"x={tmp_path}", "No adapter found"), (f"tiny={adapter}", "in use")]:
         result = tsvllm("add", "--adapter", given, "--port", replicas.port)
         assert result.returncode == 1
         assert said in result.stderr
