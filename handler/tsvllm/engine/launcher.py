@@ -77,6 +77,10 @@ class Launcher:
         elif not self._device_bytes:
             cards = await off_the_loop(machine.gpus)
             self._device_bytes = sum(card.total_bytes for card in cards[: len(self._devices)])
+        # A first sleep must pin host memory, which would hold up the model that comes next.
+        if self._config.on_demand and await self.sleep(engine) and not await self.wake(engine):
+            await engine.stop()
+            raise EngineLost("the engine did not wake from a trial sleep")
         return engine
 
     def _explain(self, error: Exception) -> TsvllmError:
@@ -101,10 +105,11 @@ class Launcher:
             return False
         try:
             async with self._turn():
-                if not engine.weight_bytes and not await self._fits_in_host_memory(engine):
+                if not engine.has_slept and not await self._fits_in_host_memory(engine):
                     log.info("the weights do not fit in host memory, so the engine cannot sleep")
                     return False
                 await engine.unless_lost(engine.client.sleep_async(1), self._timeout_s)
+                engine.has_slept = True
         except Exception as error:
             log.warning("the engine did not go to sleep: %s", _summary(error))
             return False
@@ -113,8 +118,8 @@ class Launcher:
     async def _fits_in_host_memory(self, engine: EngineProcess) -> bool:
         """Asked before the first sleep only: an engine keeps that memory for the later ones."""
         asking = engine.client.collective_rpc_async("tsvllm_weight_bytes")
-        engine.weight_bytes = sum(await engine.unless_lost(asking, self._timeout_s))
-        return engine.weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < machine.cpu().free_bytes
+        weight_bytes = sum(await engine.unless_lost(asking, self._timeout_s))
+        return weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < machine.cpu().free_bytes
 
     async def wake(self, engine: EngineProcess) -> bool:
         self.step = "waking the engine"

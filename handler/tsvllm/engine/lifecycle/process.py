@@ -27,7 +27,7 @@ class EngineProcess:
     def __init__(self) -> None:
         self.client: Any = None
         self.processes: set[psutil.Process] = set()
-        self.weight_bytes = 0
+        self.has_slept = False
         self.adapter_ids: set[int] = set()
         self._probe: asyncio.Future[Any] | None = None
         self._silent_s = 0.0
