@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tsvllm import keys
 from tsvllm.config import Config
 from tsvllm.engine.launcher import Launcher
 from tsvllm.engine.lifecycle.supervisor import Supervisor
@@ -16,6 +17,7 @@ class Replica:
         self.name = name
         self.version = version
         self.config = config
+        self.key_digests = keys.digests_from_environment()  # before the launcher hides the keys
         self.metrics = Metrics(config.served_names[0])
         self.launcher = Launcher(config, lock_folder)
         self.service = self.launcher.service

@@ -12,6 +12,7 @@ VARIABLE = "TSVLLM_ENGINE_FAULTS"
 _MAX_BYTES = 1024
 # vLLM raises these in one process after the true cause in another.
 _ONLY_A_CONSEQUENCE = re.compile(r"[Ss]ee (the )?(root cause|stack trace)|: cancelled$")
+_SURVIVED = "Invocation of "  # a call such as the load of an adapter failed, and no more
 
 
 class Mailbox:
@@ -39,6 +40,8 @@ def report_logged_exceptions() -> None:
         if record.levelno >= logging.ERROR and record.exc_info and not is_worker:
             error = record.exc_info[1]
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            if str(record.msg).startswith(_SURVIVED):
+                cause = ""
             if error and not _ONLY_A_CONSEQUENCE.search(cause):
                 with suppress(OSError):  # on another machine there is no such file
                     mailbox.write_bytes(cause.encode(errors="replace")[:_MAX_BYTES])

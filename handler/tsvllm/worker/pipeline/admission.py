@@ -32,7 +32,7 @@ class Admission:
         # Requests that hold a slot, oldest first.
         self.in_flight: dict[str, Call] = {}
         # The plugin checks keys by itself, and empties this.
-        self.key_digests = keys.digests_from_environment()
+        self.key_digests = replica.key_digests
         self._replica = replica
         self._limits = replica.config.limits
         self._metrics = replica.metrics

@@ -39,6 +39,8 @@ def set_up_process() -> None:
     os.dup2(to_monitor, 1)
     os.dup2(to_monitor, 2)
     os.close(to_monitor)
+    # A forked child that outlived us with this open would fail the next worker; see the monitor.
+    os.register_at_fork(after_in_child=lambda: os.dup2(1, log_fd, inheritable=False))
     handler = logging.StreamHandler(os.fdopen(log_fd, "w", encoding="utf-8", errors="replace"))
     handler.setFormatter(_Lines())
     for logger in (log, logging.getLogger("ts.metrics")):
