@@ -93,7 +93,7 @@ def test_reasoning(same):
     assert same("chat", "/v1/chat/completions", body)["choice 0"]["choices"]["delta"]["reasoning"]
 
 
-def test_the_fast_path_leaves_each_token_to_the_parsers(same):
+def test_chats_with_parsers_stay_on_the_fast_path(same):
     def counts():
         return [same.ours.metric(f"tsvllm_fast_path_{x}_total") for x in ("requests", "streams")]
 
@@ -104,6 +104,7 @@ def test_the_fast_path_leaves_each_token_to_the_parsers(same):
     for _ in range(10):
         body = ASK | {"max_tokens": rng.randint(1, 6)}
         if rng.random() < 0.8:
+            streams += 1
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         for fields in optional:
             body |= fields if rng.random() < 0.4 else {}
@@ -150,7 +151,6 @@ def test_the_document_example_answers_from_its_folder(ours):
 
 def test_one_models_crash_leaves_the_others_serving(ours):
     psutil.Process(ours.admin.get("/models/reranker").json()[0]["workers"][0]["pid"]).kill()
-    rerank = {"model": "reranker", "query": "a", "documents": ["b"]}
-    wait_for(lambda: ours.post("/v1/rerank", rerank).status_code == 503)
+    wait_for(lambda: ours.get("/predictions/reranker/1.0/health").status_code == 503)
     assert ours.health() == 200
     assert ours.post("/v1/embeddings", {"model": "embedder", "input": "a"}).status_code == 200

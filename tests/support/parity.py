@@ -34,7 +34,7 @@ def beside_peers(folder, configs, *others, env=None):
     def same(model, path, body=None, **options):
         replies = [s.post(path, body, **options) for s in (same.ours, peer_of(model).wait_ready())]
         assert replies[0].status_code == 200, replies[0].text
-        assert comparable(replies[0]) == comparable(replies[1])
+        assert comparable(replies[0]) == comparable(replies[1]), [each.text for each in replies]
         return comparable(replies[0]).body
 
     with Server(folder, *configs.values(), *others, env=env) as ours, ExitStack() as running:

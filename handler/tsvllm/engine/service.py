@@ -47,7 +47,7 @@ class Service:
         self.adapters = Adapters(args, self.records)
         self.on_death: Callable[[], None] = lambda: None
         self.on_app: Callable[[App], None] = lambda app: None
-        self._args = args
+        self._args = self._app_args = args
         self._has_plugin = has_plugin
         self._name = config.served_names[0]
         self._client = StableClient(self.records, lambda: self.on_death())  # noqa: PLW0108
@@ -69,6 +69,7 @@ class Service:
         """Blocks until an engine has loaded, and returns vLLM's client for it."""
         args = copy.deepcopy(self._args)
         if self.app is None:
+            self._app_args = args  # an engine's config fills in some that the app then reads
             self.llm = self._build_on_stable_client(args) or build.start_engine(args)
             return self._client.latest or self.llm.engine_core
         if self._make_client is None:
@@ -101,7 +102,7 @@ class Service:
     async def build_app(self, engine: EngineProcess) -> None:
         await self.llm.reset_mm_cache()
         tasks = tuple(await self.llm.get_supported_tasks())
-        app = App(copy.deepcopy(self._args), self.llm, tasks)
+        app = App(self._app_args, self.llm, tasks)
         await app.start()
         engine.adapter_ids = {each.lora_int_id for each in app.models.lora_requests.values()}
         self.on_app(app)

@@ -172,9 +172,7 @@ def settings_of(args: argparse.Namespace) -> list[dict[str, Any]]:
         if not key or not all(values):
             raise ConfigError(f"--sweep takes OPTION=VALUE,VALUE,..., not '{sweep}'")
         if key in SERVER or key in TRANSLATED or key in UNUSED:
-            raise ConfigError(
-                f"--sweep takes an engine's options; '{key}' is the HTTP server's"
-            )
+            raise ConfigError(f"--sweep takes an engine's options; '{key}' is the HTTP server's")
         if key in axes:
             raise ConfigError(f"--sweep names '{key}' twice")
         axes[key] = list(dict.fromkeys(values))
