@@ -19,11 +19,11 @@ def stored(tmp_path, tiny_model):
     return folder
 
 
-def test_the_package_serves_with_its_hooks(stored):
-    start = ["--ncs", "--model-store", ".", "--models", "package", "--disable-token-auth"]
+def test_the_package_serves_with_its_hooks(stored, tmp_path):
+    start = ["--ncs", "--model-store", stored, "--models", "package", "--disable-token-auth"]
     flags = shlex.split(tsvllm("flags").stdout)
     properties, flags[1] = (stored / flags[1]).read_text(), "config.properties"
-    with Stock(stored, *start, *flags, properties=properties) as server:
+    with Stock(tmp_path / "run", *start, *flags, properties=properties) as server:
         body = {"model": "old", "prompt": "Hi", "ignore_eos": True}
         reply = server.wait_ready().post("/v1/completions", body).json()
         assert reply["usage"]["completion_tokens"] == 3
