@@ -4,18 +4,18 @@ usage: scripts/benchmark overload [REQUESTS]
 """
 
 import asyncio
-import json
 import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
-import aiohttp
 import psutil
 
 from models import make_tiny_model
-from servers import Server, write_config
+from servers import PATIENCE_S, Server, write_config
+from tsvllm.measure.load.api import Api
+from tsvllm.measure.load.client import Client
 
 MAX_IN_FLIGHT, TOKENS = 32, 4
 
@@ -29,25 +29,23 @@ def memory(server):
     return {name: round(size / 1e6) for name, size in sizes.items()}
 
 
-async def ask(session, url, index):
+async def ask(sender, index):
     body = {"max_tokens": TOKENS, "ignore_eos": True, "temperature": 0, "stream": True}
     body |= {"prompt": f"Request {index}", "stream_options": {"include_usage": True}}
-    async with session.post(f"{url}/v1/completions", json=body) as reply:
-        text = await reply.text()
-    if reply.status == 429 and "retry-after" in reply.headers:
-        return "429"
-    *_, usage, done, _ = ["", "", "", *text.split("\n\n")]
-    counted = done == "data: [DONE]" and json.loads(usage[6:])["usage"]["completion_tokens"]
-    return "whole" if counted == TOKENS else "BROKEN"
+    sample = await sender.send(sender.encode(body))
+    if sample.error:
+        return "429" if sample.error.startswith("HTTP 429") else "BROKEN"
+    return "whole" if sample.output_tokens == TOKENS else "BROKEN"
 
 
 async def overload(server, target):
     outcomes, marks, refusal_s, probes = Counter(), {}, [], Counter()
+    sender = Client(Api(server.url, None), PATIENCE_S)
 
-    async def client(session):
+    async def client():
         while outcomes["whole"] < target:
             began = time.monotonic()
-            outcome = await ask(session, server.url, outcomes.total())
+            outcome = await ask(sender, outcomes.total())
             outcomes[outcome] += 1
             if outcome == "429":
                 refusal_s.append(time.monotonic() - began)
@@ -57,8 +55,8 @@ async def overload(server, target):
                 for path in ("/health", "/metrics"):
                     probes[path, (await asyncio.to_thread(server.get, path)).status_code] += 1
 
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        await asyncio.gather(*(client(session) for _ in range(10 * MAX_IN_FLIGHT)))
+    await asyncio.gather(*(client() for _ in range(10 * MAX_IN_FLIGHT)))
+    sender.close()
     refusal_s.sort()
     print(*(f"after {count}: {sizes}" for count, sizes in marks.items()), sep="\n")
     first, last = marks[target // 10]["all"], marks[target]["all"]
