@@ -154,7 +154,7 @@ def test_nothing_is_registered_from_outside_the_store(server, website, tmp_path)
 
 @pytest.mark.parametrize("prefix", ["", "/predictions/tiny/1.0"])
 def test_no_spelling_reaches_an_admin_route(server, prefix):
-    spellings = ["/scale_elastic_ep", "/%73cale_elastic_ep", "//scale_elastic_ep", "/metrics/x"]
+    spellings = ["/scale_elastic_ep", "/%73cale_elastic_ep", "//scale_elastic_ep"]
     spellings += ["/v1/responses/resp_1%2f..%2f..%2f..%2fscale_elastic_ep", "/scale_elastic_ep%00"]
     for path in spellings:
         reply = server.post(prefix + path, {})

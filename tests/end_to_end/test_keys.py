@@ -122,6 +122,11 @@ def test_roles(server, member, role, expected):
     assert [*(reply.status_code for reply in replies), grpc_status(server, client)] == expected
 
 
+@pytest.mark.parametrize("path", ["/metrics/", "/metrics/x", "/predictions/a/1.0/metrics2"])
+def test_a_user_gets_the_metrics_under_no_other_path(member, path):
+    assert member().get(path).status_code == 403
+
+
 def test_changes_to_the_models_are_logged_with_the_keys_name(server, member):
     check_logged(server, "change", "key=serve", "POST")
     server.admin.http.put("/models/a/1.0/set-default").raise_for_status()

@@ -5,6 +5,7 @@ import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpUtil;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.Set;
+import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.TokenAuthorization;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
@@ -15,6 +16,9 @@ import tsvllm.http.Refusal;
 public final class Access {
     private static final Set<String> PROBES =
             Set.of("/health", "/live", "/ping", "/v2/health/live", "/v2/health/ready");
+    /** vLLM answers with its metrics on every path that starts with /metrics. */
+    private static final Pattern ANY_METRICS =
+            Pattern.compile("(/(predictions|explanations)/[^/]+/[^/]+)?/+metrics");
 
     private Access() {}
 
@@ -47,10 +51,8 @@ public final class Access {
 
     /** The metrics name every key and model, so a user gets them neither whole nor of one model. */
     private static Role roleFor(String path, Caller caller) {
-        boolean scrape = path.equals("/metrics")
-                || caller.role == Role.USER
-                        && path.matches(
-                                "(/predictions/[^/]+/[^/]+|/explanations/[^/]+/[^/]+)?/+metrics/*");
+        boolean scrape = path.equals("/metrics") || path.equals("/metrics/")
+                || caller.role == Role.USER && ANY_METRICS.matcher(path).lookingAt();
         return scrape ? Role.METRICS : Role.USER;
     }
 

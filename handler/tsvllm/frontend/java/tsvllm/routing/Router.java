@@ -78,6 +78,7 @@ public final class Router {
                 exchange.reply(503, "application/json", "{\n  \"status\": \"Unhealthy\"\n}\n");
                 return true;
             case "/metrics":
+            case "/metrics/":
                 MergedPages.metrics(exchange);
                 return true;
             default:
