@@ -81,14 +81,13 @@ def aborts(triton):
     return triton.output.count("Aborted request")
 
 
-def replies(triton, model, outcome):
-    """How many replies of the model had this outcome, as Triton counts them."""
+def timeouts(triton):
+    return triton.output.count("limits.request_timeout_s")
+
+
+def runs_of(triton, model):
     (stats,) = httpx.get(f"{triton.url}/v2/models/{model}/stats").json()["model_stats"]
-    return sum(each[outcome]["count"] for each in stats["response_stats"].values())
-
-
-def failures(triton, model):
-    return replies(triton, model, "fail")
+    return stats["inference_count"]
 
 
 @contextmanager
@@ -244,7 +243,7 @@ def test_generation_stops_when_a_grpc_call_is_cancelled(triton, form, stream):
     def added():
         return triton.output.count("Added request")
 
-    failed = failures(triton, "ensemble_engine")
+    timed_out = timeouts(triton)
     before, started, results = aborts(triton), added(), queue.Queue()
     with grpc.InferenceServerClient(triton.grpc) as client:
         client.start_stream(lambda result, error: results.put(result or error))
@@ -256,26 +255,26 @@ def test_generation_stops_when_a_grpc_call_is_cancelled(triton, form, stream):
         client.stop_stream(cancel_requests=True)
     wait_for(lambda: aborts(triton) > before)
     assert generate(triton.url, form, PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
-    assert failures(triton, "ensemble_engine") == failed, "the time limit ended it"
+    assert timeouts(triton) == timed_out, "the time limit ended it"
 
 
 def test_a_client_sees_nothing_of_an_ensembles_probes_for_cancellation(triton):
     for tokens in (250, 500, 1000, 2000, 4000):  # until a request lasts long enough for a probe
-        before = replies(triton, "ensemble_engine", "success")
+        before = runs_of(triton, "ensemble_postprocess")
         body = PROMPT | ASK_EXTRAS | sampling(max_tokens=tokens, ignore_eos=True)
         assert generate(triton.url, "ensemble", body)["num_output_tokens"] == tokens
-        if replies(triton, "ensemble_engine", "success") > before + 1:
+        if runs_of(triton, "ensemble_postprocess") > before + 1:
             return
     pytest.fail("no probe was sent")
 
 
 def test_an_ensemble_stops_generating_when_the_client_hangs_up(triton):
-    before, failed = aborts(triton), failures(triton, "ensemble_engine")
+    before, timed_out = aborts(triton), timeouts(triton)
     with open_stream(triton.url, "ensemble", ENDLESS):
         pass
     wait_for(lambda: aborts(triton) > before)
     assert generate(triton.url, "ensemble", PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
-    assert failures(triton, "ensemble_engine") == failed, "the time limit ended it"
+    assert timeouts(triton) == timed_out, "the time limit ended it"
 
 
 def test_the_python_form_limits_requests_and_frees_those_that_hang_up(triton):
@@ -290,9 +289,9 @@ def test_the_python_form_limits_requests_and_frees_those_that_hang_up(triton):
 
 
 def test_the_time_limit_ends_an_ensembles_stream_with_an_error_event(triton):
-    failed = failures(triton, "ensemble_engine")
+    timed_out = timeouts(triton)
     first, *_, last = events(triton.url, "ensemble", ENDLESS | {"stream": True})
-    wait_for(lambda: failures(triton, "ensemble_engine") > failed)
+    wait_for(lambda: timeouts(triton) > timed_out)
     assert "text_output" in first
     assert "request_timeout_s" in last["error"]
     assert generate(triton.url, "ensemble", PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0

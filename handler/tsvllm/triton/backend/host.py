@@ -63,6 +63,8 @@ def error_response(error: Exception) -> Any:
         pb.Logger.log_error("".join(traceback.format_exception(error)))
         message, code = "internal error; Triton's log has the cause", codes.INTERNAL
     else:
+        if error.status == 504:  # its client may have left, and then nobody would learn of it
+            pb.Logger.log_warn(f"A request was ended: {error}")
         special = {429: codes.UNAVAILABLE, 503: codes.UNAVAILABLE, CANCELLED: codes.CANCELLED}
         usual = codes.INVALID_ARG if error.status < 500 else codes.INTERNAL
         message, code = str(error), special.get(error.status, usual)

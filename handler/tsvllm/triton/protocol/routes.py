@@ -34,22 +34,14 @@ class Routes:
         self._prompts = Prompts(self._engine.renderer, state.args)
         self._limits = limits
         self._name = name
-        # Triton's versions are whole numbers, so TorchServe's 1.0 is its 1.
-        self._version = re.sub(r"^(\d+)(\.0+)+$", r"\1", version)
-        self._spellings = (None, version, self._version)
+        self._version = version
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         if scope["path"] == "/v2":
             extensions = ["generate", "model_configuration"]
             server = {"name": "tsvllm", "version": __version__, "extensions": extensions}
             return await _send_json(send, server)
-        route = _PATH.fullmatch(scope["path"])
-        if not route:
-            raise RequestError(f"no such route: {scope['path']}", 404)
-        name, version, action = route.group("name", "version", "action")
-        if version not in self._spellings:
-            problem = f"Request for unknown model: '{name}' version {version} is not found"
-            raise RequestError(problem, 404)
+        name, action = read_path(scope["path"], self._version)
         if action in ("generate", "generate_stream"):
             with client_errors():
                 body = await _read(receive)
@@ -64,7 +56,7 @@ class Routes:
     def _metadata(self, name: str) -> dict[str, Any]:
         return {
             "name": name,
-            "versions": [self._version],
+            "versions": [_as_triton_writes(self._version)],
             "platform": "vllm",
             "inputs": [tensor.metadata() for tensor in INPUTS],
             "outputs": [tensor.metadata() for tensor in OUTPUTS],
@@ -82,7 +74,7 @@ class Routes:
             request = replace(request, parameters={"lora_name": name} | request.parameters)
         generation = Generation(self._engine, request, adapters, self._limits)
         head = {"id": parameters["id"]} if parameters.get("id") else {}
-        head |= {"model_name": name, "model_version": self._version}
+        head |= {"model_name": name, "model_version": _as_triton_writes(self._version)}
         started = False
         async with aclosing(generation.steps(await self._prompts.token_ids(request))) as steps:
             async for _ in steps:
@@ -104,6 +96,23 @@ class Routes:
             await send(_body(""))
         else:
             await _send_json(send, reply)
+
+
+def read_path(path: str, served_version: str) -> tuple[str, str | None]:
+    """The model's name and the action. Raises if the path asks for another version."""
+    route = _PATH.fullmatch(path)
+    if not route:
+        raise RequestError(f"no such route: {path}", 404)
+    name, version, action = route.group("name", "version", "action")
+    if version not in (None, served_version, _as_triton_writes(served_version)):
+        problem = f"Request for unknown model: '{name}' version {version} is not found"
+        raise RequestError(problem, 404)
+    return name, action
+
+
+def _as_triton_writes(version: str) -> str:
+    """Triton's versions are whole numbers, so TorchServe's 1.0 is its 1."""
+    return re.sub(r"^(\d+)(\.0+)+$", r"\1", version)
 
 
 async def _read(receive: Receive) -> bytes:

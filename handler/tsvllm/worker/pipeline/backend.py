@@ -9,7 +9,7 @@ from tsvllm.engine.exchange import Outgoing
 from tsvllm.engine.fast_path.service import FastPath, make_fast_path
 from tsvllm.errors import RequestError
 from tsvllm.protocol import Header, State
-from tsvllm.triton.protocol.routes import Routes as TritonRoutes
+from tsvllm.triton.protocol import routes as triton_routes
 from tsvllm.worker.pipeline import asgi, routes, validation
 from tsvllm.worker.pipeline.call import Call
 from tsvllm.worker.pipeline.model_list import ModelList
@@ -36,7 +36,8 @@ class Backend:
             for path, route in routes.FIXED.items()
             if route.served_by == "vllm" and (found := app.find_route(route.method, path))
         }
-        triton = TritonRoutes(app.fastapi.state, replica.name, replica.version, self._limits)
+        state = app.fastapi.state
+        triton = triton_routes.Routes(state, replica.name, replica.version, self._limits)
         app.add_routes(["/v2", "/v2/models/{rest:path}"], asgi.InsideVllm(triton))
         app.add_routes([f"{routes.MODELS}/{{name:path}}"], asgi.InsideVllm(self._models.serve))
         app.answer_unknown_paths(asgi.InsideVllm(_not_found))
@@ -75,6 +76,7 @@ class Backend:
         if self._models.answers(call):
             return await asgi.run(self._models.serve, call.scope(), b"", reply)
         if route.served_by == "triton" and call.path.endswith("/ready"):
+            triton_routes.read_path(call.path, replica.version)
             replica.require_health()
             return reply.whole(200, "application/json", b"")
         if route is routes.OTHER and not (app and app.find_route(call.method, call.path)):
