@@ -9,7 +9,7 @@ import msgspec
 from tsvllm.config import Limits
 from tsvllm.errors import RequestError
 
-_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b'[]{}",'))
 _STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 # Fields that hold one prompt or a list of them.
 _PROMPT_FIELDS = ["prompt", "prompt_embeds", "input", "texts", "inputs", "documents", "queries"]
@@ -55,16 +55,15 @@ def _parse(body: bytes) -> Any:
 
 def _check_shape(body: bytes, limits: Limits) -> None:
     """Counts without parsing: a parse cannot be interrupted, and would stall every stream."""
-    if body.count(b",") < limits.max_json_values and (
-        body.count(b"[") + body.count(b"{") <= min(limits.max_json_depth, limits.max_json_objects)
-    ):
+    if b'\\"' in body:
+        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = body.translate(None, _ALL_BUT_MARKS)
+    if len(marks) < min(limits.max_json_depth, limits.max_json_objects, limits.max_json_values):
         return
-    bare = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    pieces = bare.split(b'"', 4 * limits.max_json_values)
-    skeleton = b"".join(pieces[::2])
+    skeleton = b"".join(marks.split(b'"', 4 * limits.max_json_values)[::2])
     if skeleton.count(b",") >= limits.max_json_values:
         raise _over("The JSON has too many values", "max_json_values", limits)
-    brackets = skeleton.translate(None, _ALL_BUT_BRACKETS)
+    brackets = skeleton.translate(None, b'",')
     enough = brackets[: 2 * limits.max_json_objects + limits.max_json_depth]
     if max(accumulate(map(_STEP.__getitem__, enough)), default=0) > limits.max_json_depth:
         raise _over("The JSON is nested too deeply", "max_json_depth", limits)
