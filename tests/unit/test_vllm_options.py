@@ -10,7 +10,7 @@ import yaml
 
 from tsvllm import cli
 from tsvllm.config import Config, dump_config, load_config, treatments
-from tsvllm.config.options import known_options
+from tsvllm.config.options import known_options, parse_options
 from tsvllm.deploy import arguments, commands
 from tsvllm.engine import vllm_args
 from tsvllm.system import machine
@@ -48,10 +48,10 @@ def test_an_option_that_goes_to_vllm_is_read_by_a_part_of_it_that_runs_here():
 
     not_run = ("cli_args.py", "launcher.py", "entry.py", "grpc_server.py", "serve.py")
     files = Path(vllm.__file__).with_name("entrypoints").rglob("*.py")
-    source = "".join(file.read_text() for file in files if file.name not in not_run)
-    passed_on = (
-        options_of_vllm().keys() - NOT_FOR_VLLM - {"config", "cohere_format"}
-    )  # read in cli_args
+    files = [*(file for file in files if file.name not in not_run), Path(vllm_args.__file__)]
+    source = "".join(file.read_text() for file in files)
+    read_by_the_parser = {"config", "cohere_format"}
+    passed_on = options_of_vllm().keys() - NOT_FOR_VLLM - read_by_the_parser
     for name in passed_on - vllm.AsyncEngineArgs.__dataclass_fields__.keys():
         assert name in source, name
 
@@ -97,7 +97,7 @@ def test_the_default_cache_on_a_cpu_holds_a_request_of_full_length(model, monkey
 WORDS = ["7", "0.50", "1.10", "007", "4k", "2M", "1e3", "-1", "on", "a b", "x=y", "모델", "0,1"]
 JSON_FLAGS = [
     ["-cc.mode", "0", "-cc.cudagraph_capture_sizes", "[1, 2]"],
-    ["--compilation-config.custom_ops+", "+a,-b", "--compilation-config.custom_ops+=+c"],
+    ["-cc.custom_ops+", "+a,-b", "-cc.custom_ops+=+c"],
     ["--hf-overrides.rope.type=on", "--hf-overrides.rope.size", "4k", "--hf-overrides.x=null"],
     ["--override-generation-config", '{"top_p": 0.5, "stop": ["7"]}'],
     ["--limit-mm-per-prompt.image", "2", "--limit_mm_per_prompt", '{"video": 1}'],
@@ -121,8 +121,9 @@ def some_option(rng):
     """An option in one of the ways that it can be spelt, with a value."""
     left_out = {*treatments.NEEDS_ROUTES, *NOT_FOR_VLLM, "config", "model", "download_dir"}
     left_out |= {"allowed_local_media_path", "mm_encoder_fp8_scale_save_path"}  # made absolute
-    # These take any word, and the engine then refuses it. JSON_FLAGS has their real forms.
+    # These take any word, and a number then fails later. JSON_FLAGS has their real forms.
     left_out |= {"additional_config", "model_loader_extra_config", "optimization_level"}
+    left_out |= {"hf_overrides", "hf_token", "pt_load_map_location"}
     flags = vllm_args._parser()._option_string_actions
     flag = rng.choice([f for f, a in flags.items() if a.dest not in {*left_out, "help"}])
     action = flags[flag]
@@ -176,6 +177,12 @@ def test_a_command_line_means_what_it_means_to_vllm(seed, tmp_path, monkeypatch)
             theirs.enable_prompt_tokens_details = True
         assert vars(ours) == vars(theirs), words
         compared += 1
+
+
+def test_dotted_keys_are_all_kept_where_vllm_keeps_those_of_one_spelling():
+    words = ["-cc.mode", "0", "--compilation-config.backend", "eager"]
+    assert vllm_reads(words).compilation_config.mode is None
+    assert parse_options(words) == {"compilation_config": {"mode": 0, "backend": "eager"}}
 
 
 @pytest.mark.parametrize(

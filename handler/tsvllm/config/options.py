@@ -151,15 +151,22 @@ def _set_inside(section: dict[str, Any], keys: list[str], values: list[str]) -> 
     *parents, last = keys
     if not values:
         raise ConfigError(f"--{'.'.join(keys)} needs a value")
-    for parent in parents:
-        if not isinstance(section.get(parent), dict):
-            section[parent] = {}
-        section = section[parent]
-    if last.endswith("+"):
-        earlier = section.get(last[:-1])
-        section[last[:-1]] = (earlier if isinstance(earlier, list) else []) + values[0].split(",")
-        return
+    value: Any
     try:
-        section[last] = json.loads(values[0])
+        value = values[0].split(",") if last.endswith("+") else json.loads(values[0])
     except ValueError:
-        section[last] = size(values[0]) or values[0]
+        value = size(values[0]) or values[0]
+    for key in reversed([*parents, last.removesuffix("+")]):
+        value = {key: value}
+    _add_to(section, value)
+
+
+def _add_to(section: dict[str, Any], more: dict[str, Any]) -> None:
+    """As in vLLM, a key that is given twice keeps the items of both lists, or of both objects."""
+    for key, value in more.items():
+        if isinstance(value, dict) and isinstance(section.get(key), dict):
+            _add_to(section[key], value)
+        elif isinstance(value, list) and isinstance(section.get(key), list):
+            section[key] += value
+        else:
+            section[key] = value
