@@ -32,7 +32,7 @@ PLACES = 2
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("extensions")
-    handler = {"entry": str(SUPPORT / "inference_under_test.py"), "custom": {"word": WORD}}
+    handler = {"entry": str(SUPPORT / "inference_hooks.py"), "custom": {"word": WORD}}
     handler["extra_files"] = [str(ROOT / "examples" / "redact" / "redact.py")]
     options = {"middleware": "users_guard.witness", "max_num_seqs": PLACES}
     options |= {"scheduling_policy": "priority", "enable_server_load_tracking": True}

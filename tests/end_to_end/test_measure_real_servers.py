@@ -90,12 +90,12 @@ def test_a_tuned_config_serves_its_clients_and_refuses_more(measure, tiny_model,
     assert sum(run["cached_tokens"] for run in results["runs"]) == 0
 
     # The first value is below what vLLM takes, and must not cost the second its turn.
-    sweep = f"--sweep max_num_batched_tokens=-5,64 --clients {held},{held * 8} --requests 64"
+    sweep = f"--sweep max_num_batched_tokens=-5,64 --clients {held},{held * 8} --requests 96"
     results, _ = measure(f"bench c.tuned.yaml {sweep} {workload}", code=1)
     refused, started = results["servers"]
     assert "greater than or equal to 1" in refused["error"]
     assert started["setting"] == "max_num_batched_tokens=64"
     within, beyond = results["runs"]
-    assert (within["completed"], within["failed"]) == (64, 0)
-    assert beyond["completed"] + beyond["failed"] == 64
+    assert (within["completed"], within["failed"]) == (96, 0)
+    assert beyond["completed"] + beyond["failed"] == 96
     assert [error[:8] for error in beyond["errors"]] == ["HTTP 429"]

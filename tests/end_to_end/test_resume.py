@@ -44,7 +44,7 @@ CALL = {"name": "count", "arguments": {"words": "one two three four five six sev
 def server(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("resume")
     handler = {"limits": {"engine_stall_s": STALL_S}, "access_log": True}
-    handler["entry"] = str(ROOT / "tests" / "support" / "hooks_under_test.py")
+    handler["entry"] = str(ROOT / "tests" / "support" / "resume_hooks.py")
     handler["adapters"] = {"odd": str(make_adapter(folder / "adapter", width=64, layers=1))}
     options = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes", "dtype": "bfloat16"}
     options["structured_outputs_config"] = {"backend": "xgrammar", "disable_any_whitespace": True}

@@ -107,7 +107,7 @@ GPT_OSS_120B = {
     "torch_dtype": "bfloat16",
     "quantization_config": {"quant_method": "mxfp4"},
 }
-QWEN_HYBRID = {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"}
+QWEN_HYBRID = {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
 NEMOTRON_H = {
     "architectures": ["NemotronHForCausalLM"],
     "model_type": "nemotron_h",
@@ -130,10 +130,10 @@ NEMOTRON_H = {
             2 * 18 * 8 * 64 * 2,
         ),
         # One layer in four, and one in eight, has attention.
-        (QWEN_HYBRID, {"BF16": 18}, {}, 18, 2 * 8 * 4 * 256 * 2),
+        (QWEN_HYBRID, {"BF16": 18}, {}, 18, 2 * 12 * 2 * 256 * 2),
         (NEMOTRON_H, {"BF16": 16}, {}, 16, 2 * 1 * 8 * 128 * 2),
     ],
-    ids=["w4a16", "gpt-oss", "expert-parallel", "qwen3.5", "nemotron-h"],
+    ids=["w4a16", "gpt-oss", "expert-parallel", "qwen3-next", "nemotron-h"],
 )
 def test_models_unlike_llama_fit(check, cards, llama, model, stored, engine, weights_gib, kv_bytes):
     cards(H100, H100)
