@@ -1,17 +1,21 @@
 """The codec and the reply rules, against a reading of the format that shares no code with them."""
 
+import asyncio
 import io
 import json
 import random
+import socket
 import struct
 from email import message_from_bytes
 
 import pytest
+import uvloop
 
 from tsvllm.errors import RequestError
 from tsvllm.worker.pipeline.call import Call
 from tsvllm.worker.pipeline.reply import MAX_BLOB_BYTES, Reply, SingleReply, StockReply
 from tsvllm.worker.torchserve import wire
+from tsvllm.worker.torchserve.connection import JOBS_AT_ONCE, Connection
 
 END = struct.pack(">i", -1)
 TEXTS = ["", "a", "한국어", "\r\n", "\x00", "🙂" * 50, "I"]
@@ -81,6 +85,28 @@ def test_jobs_survive_any_cutting_and_come_as_soon_as_they_are_whole(seed):
         at += step
         assert len(jobs) == sum(end <= at for end in ends)
     assert jobs == [job for batch in batches for job in batch]
+
+
+def test_a_burst_is_handed_on_in_order_and_other_work_runs_between_its_groups():
+    jobs = [wire.Job(str(number), {}, []) for number in range(3 * JOBS_AT_ONCE + 1)]
+    seen = []
+
+    async def receive():
+        loop = asyncio.get_running_loop()
+        ours, front_end = socket.socketpair()
+
+        def on_job(job):
+            seen.append(job)
+            loop.call_soon(seen.append, "work")
+
+        with front_end:
+            front_end.sendall(encode(jobs))
+            _, connection = await loop.connect_accepted_socket(lambda: Connection(on_job), ours)
+        await connection.closed  # seen only if it goes back to reading
+
+    uvloop.run(asyncio.wait_for(receive(), 60))
+    assert [each for each in seen if each != "work"] == jobs
+    assert seen.index("work") == JOBS_AT_ONCE
 
 
 @pytest.mark.parametrize(

@@ -52,13 +52,12 @@ class _ToolCall(Struct, forbid_unknown_fields=True):
 class _Message(Struct, tag_field="role", forbid_unknown_fields=True, kw_only=True):
     name: str = ""
 
-    def size(self) -> int:
-        lists = (getattr(self, field, None) for field in ("content", "tool_calls"))
-        return 1 + sum(len(items) for items in lists if isinstance(items, list))
-
 
 class _User(_Message, tag="user"):
     content: str | list[_Text]
+
+    def size(self) -> int:
+        return 1 if type(self.content) is str else 1 + len(self.content)
 
 
 class _System(_User, tag="system"):
@@ -87,6 +86,10 @@ class _Assistant(_Message, tag="assistant"):
     def __post_init__(self) -> None:
         if self.content is None and self.tool_calls is None:
             raise ValueError("vLLM takes a null in only one of the two")
+
+    def size(self) -> int:
+        parts = len(self.content) if type(self.content) is list else 0
+        return 1 + parts + len(self.tool_calls or ())
 
 
 class _Function(Struct):

@@ -1,5 +1,6 @@
 """Hands a job to the engine, as `AsyncLLM.generate` does, and takes it back if nobody waits."""
 
+import asyncio
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ _PRIORITY, _RANK = b"x-vllm-priority", b"x-data-parallel-rank"
 _TRACING = {b"traceparent", b"tracestate"}
 # The detokenizer needs the end of the prompt, to know how the first new token joins it.
 _CONTEXT_TOKENS = 16
+_LONG_PROMPT_TOKENS = 128  # below this, shortening costs more than it saves
 
 
 class Submitter:
@@ -66,7 +68,7 @@ class Submitter:
         queue = self._new_queue(request.request_id)
         self._register(request, queue)
         try:
-            await self._engine.engine_core.add_request_async(request)
+            await self._send(request)
             return await queue.get()
         finally:
             await self._abort_if_running(request)
@@ -76,11 +78,16 @@ class Submitter:
         request = job.engine_request
         stream.take_over(self._register(request, stream))
         try:
-            await self._engine.engine_core.add_request_async(request)
+            await self._send(request)
             return await stream.rest
         finally:
             stream.close()
             await self._abort_if_running(request)
+
+    async def _send(self, request: Any) -> None:
+        # Requests that came together then leave together, and wake the engine's threads once.
+        await asyncio.sleep(0)
+        await self._engine.engine_core.add_request_async(request)
 
     def _register(self, request: Any, queue: Any) -> Any:
         engine = self._engine
@@ -88,7 +95,7 @@ class Submitter:
         engine._run_output_handler()
         engine.output_processor.add_request(request, None, None, 0, queue)
         state = engine.output_processor.request_states[request.request_id]
-        if release() < (0, 35) and len(request.prompt_token_ids or ()) > _CONTEXT_TOKENS:
+        if release() < (0, 35) and len(request.prompt_token_ids or ()) > _LONG_PROMPT_TOKENS:
             _shorten_context(state.detokenizer, request.prompt_token_ids[-_CONTEXT_TOKENS:])
         return state
 

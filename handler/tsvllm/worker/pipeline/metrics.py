@@ -1,5 +1,7 @@
 """Our Prometheus series. They share vLLM's registry, so one scrape has both."""
 
+from functools import cache, partial
+
 from prometheus_client import Counter, Gauge
 
 _MODEL = "model_name"
@@ -18,10 +20,11 @@ class Metrics:
         self.rebuilds = _REBUILDS.labels(model)
         self.held = _HELD.labels(model)
         self.in_flight = _IN_FLIGHT.labels(model)
+        self._requests = cache(partial(_REQUESTS.labels, model))
         _REFUSALS.labels(model, "max_in_flight")
 
     def finished(self, route: str, status: int) -> None:
-        _REQUESTS.labels(self._model, route, status).inc()
+        self._requests(route, status).inc()
 
     def refused(self, reason: str) -> None:
         _REFUSALS.labels(self._model, reason).inc()

@@ -1,11 +1,15 @@
 """The worker's socket: one reader, and one writer that merges what is ready into one write."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import cast
 
 from tsvllm.protocol import Message
 from tsvllm.worker.torchserve import wire
+
+# A burst is admitted in groups, so that the engine starts on the first while we admit the next.
+JOBS_AT_ONCE = 8
 
 
 class Connection(asyncio.Protocol):
@@ -13,6 +17,7 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._on_job = on_job
         self._decoder = wire.Decoder()
+        self._jobs: deque[wire.Job] = deque()
         self._ready: list[bytes] = []
         # Asked before each write, for a message that must arrive ahead of those replies.
         self.news: Callable[[], Message | None] = lambda: None
@@ -22,8 +27,17 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        for job in self._decoder.feed(data):
-            self._on_job(job)
+        self._jobs += self._decoder.feed(data)
+        self._hand_on()
+
+    def _hand_on(self) -> None:
+        for _ in range(min(len(self._jobs), JOBS_AT_ONCE)):
+            self._on_job(self._jobs.popleft())
+        if self._jobs:
+            self._transport.pause_reading()  # the plugin bounds what we have not read
+            self._loop.call_soon(self._hand_on)
+        else:
+            self._transport.resume_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set_result(exc)

@@ -63,34 +63,36 @@ class Decoder:
             raise WireError(f"unknown command {self._data[self._at : self._at + 1]!r}")
         self._at += 1
         jobs = []
-        while (job_id := self._blob_or_end()) is not None:
-            job = Job(_text(job_id), {}, [])
-            while (name := self._blob_or_end()) is not None:
-                job.headers[_text(name)] = _text(self._blob())
-            while (name := self._blob_or_end()) is not None:
-                job.parameters.append(Parameter(_text(name), _text(self._blob()), self._blob()))
-            jobs.append(job)
+        while blobs := self._list():
+            # The job's id, and then its headers with no mark in between.
+            texts = [each.decode(errors="replace") for each in blobs]
+            if len(texts) % 2 != 1 or len(fields := self._list()) % 3:
+                raise WireError("a list ends inside an item")
+            parameters = [
+                Parameter(name.decode(errors="replace"), kind.decode(errors="replace"), value)
+                for name, kind, value in zip(fields[::3], fields[1::3], fields[2::3], strict=True)
+            ]
+            headers = dict(zip(texts[1::2], texts[2::2], strict=True))
+            jobs.append(Job(texts[0], headers, parameters))
         return jobs
 
-    def _blob_or_end(self) -> bytes | None:
-        data, start = self._data, self._at + 4
-        size = INT.unpack_from(data, self._at)[0] if start <= len(data) else 0
-        if size < -1:
-            raise WireError(f"a length of {size}")
-        self._at = start + max(size, 0)
-        if self._at > len(data):
-            self._missing = self._at - len(data)
-            raise _Short
-        return None if size < 0 else data[start : self._at]
-
-    def _blob(self) -> bytes:
-        if (value := self._blob_or_end()) is None:
-            raise WireError("a list ends inside an item")
-        return value
-
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="replace")
+    def _list(self) -> list[bytes]:
+        """The blobs up to the next end mark."""
+        data, at, end = self._data, self._at, len(self._data)
+        blobs: list[bytes] = []
+        while at + 4 <= end:
+            (size,) = INT.unpack_from(data, at)
+            at += 4
+            if size == -1:
+                self._at = at
+                return blobs
+            if size < 0:
+                raise WireError(f"a length of {size}")
+            at += size
+            if at <= end:
+                blobs.append(data[at - size : at])
+        self._missing = at + 4 - end
+        raise _Short
 
 
 def blob(data: bytes) -> bytes:
