@@ -1,6 +1,7 @@
 """The `tsvllm` command. Importing it must not import torch or vLLM."""
 
 import argparse
+import io
 import sys
 from collections.abc import Collection, Sequence
 
@@ -17,6 +18,8 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may be beyond the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="tsvllm", description="Serve any vLLM model through TorchServe, with the OpenAI API."
     )

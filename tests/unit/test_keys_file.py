@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from servers import tsvllm
 from tsvllm.cli import main
 from tsvllm.deploy.keys import follow
 from tsvllm.deploy.keys.edit import add_key, revoke_key
@@ -133,3 +134,9 @@ def test_keys_that_are_added_at_once_are_all_kept(path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: add_key(path, f"k{n}", Key(f"{n:064}")), range(16)))
     assert len(read_keys(path)) == 16
+
+
+def test_a_name_that_the_terminal_cannot_show_is_listed_escaped(path):
+    path.write_text(CLEAN.replace("[x,", "[café,"), encoding="utf-8")
+    listed = tsvllm("keys", "list", "--keys", path, env={"PYTHONIOENCODING": "ascii"})
+    assert "caf\\xe9" in listed.stdout
