@@ -9,6 +9,7 @@ from servers import (
     BIN,
     PATIENCE_S,
     START_TIMEOUT_S,
+    Process,
     Server,
     assert_all_end,
     free_ports,
@@ -16,6 +17,7 @@ from servers import (
     wait_for,
     write_config,
 )
+from tsvllm.deploy.serve.ports import find_management_port
 
 
 def failure(folder, config, *options, **settings):
@@ -76,14 +78,27 @@ def test_no_java(tmp_path, tiny_model):
     assert "install -y openjdk-17" in said
 
 
-@pytest.mark.parametrize("offset", [0, 1, 2])
-def test_a_port_in_use(tiny_model, offset):
+@pytest.mark.parametrize("offset", [0, 3, 4])
+def test_a_named_port_in_use(tiny_model, offset):
     port = free_ports()
     with socket.create_server(("127.0.0.1", port + offset)):
-        result = tsvllm("serve", tiny_model, "--port", port)
+        result = tsvllm("serve", tiny_model, "--port", port, "--grpc-port", port + 3)
     assert result.returncode == 1
     assert f"127.0.0.1:{port + offset}" in result.stderr
     assert "Address already in use" in result.stderr
+
+
+def test_the_next_two_ports_need_not_be_free(tiny_model, tmp_path):
+    port = free_ports()
+    command = [BIN / "tsvllm", "serve", tiny_model, "--on-demand", "--port", port]
+    with (
+        socket.create_server(("127.0.0.1", port + 1)),
+        socket.create_server(("127.0.0.1", port + 2)),
+        Process([*command, "--state-dir", tmp_path / "state"], tmp_path, port) as server,
+    ):
+        server.wait_ready()
+        assert "unloaded" in tsvllm("status", "--port", port).stdout
+    assert find_management_port(port) == port + 1
 
 
 def test_another_host_needs_a_key(tiny_model):

@@ -97,9 +97,8 @@ def test_serve_outlasts_failed_polls_and_ends_only_when_every_model_has_given_up
     monkeypatch.setattr(run._Run, "_pause", lambda *_, **__: None)
     with http.server.HTTPServer(("127.0.0.1", 0), Plugin) as plugin:
         threading.Thread(target=plugin.serve_forever, daemon=True).start()
-        serve = run._Run(
-            [], run.Options(Listen(port=plugin.server_port - 1), tmp_path, False, 0, False)
-        )
+        options = run.Options(Listen(), tmp_path, False, 0, False)
+        serve = run._Run([], options, run.Admin(plugin.server_port, None))
         serve.server = type("Server", (), {"note_descendants": lambda self: None})()
         with pytest.raises(TsvllmError, match="gave up: no memory"):
             serve._watch()

@@ -21,8 +21,8 @@ class Unreachable(TsvllmError):
 
 
 class Admin:
-    def __init__(self, inference_port: int, key: str | None) -> None:
-        self._port = inference_port + 1
+    def __init__(self, port: int, key: str | None) -> None:
+        self._port = port
         self._headers = {"authorization": f"Bearer {key}".encode()} if key else {}
 
     def call(self, method: str, path: str, /, **query: str) -> bytes:

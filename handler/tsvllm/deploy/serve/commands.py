@@ -13,7 +13,7 @@ from tsvllm.deploy import arguments
 from tsvllm.deploy.serve import java, listen, report, torchserve
 from tsvllm.deploy.serve.admin import Admin
 from tsvllm.deploy.serve.changes import Change
-from tsvllm.deploy.serve.listen import DEFAULT_PORT
+from tsvllm.deploy.serve.ports import DEFAULT_PORT, find_management_port
 from tsvllm.deploy.serve.progress import say
 from tsvllm.deploy.serve.run import Options, serve
 from tsvllm.deploy.serve.status import ModelStatus, ServerStatus
@@ -80,7 +80,7 @@ def _add_server_flags(add: Any) -> None:
 
 
 def _admin(args: argparse.Namespace) -> Admin:
-    return Admin(args.port, next(iter(listen.api_keys(args)), None))
+    return Admin(find_management_port(args.port), next(iter(listen.api_keys(args)), None))
 
 
 def _with_flags(config: Config, args: argparse.Namespace, on_demand: bool = False) -> Config:

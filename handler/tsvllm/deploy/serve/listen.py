@@ -86,8 +86,8 @@ class Listen:
         return secrets.token_urlsafe(32) if self._has_keys else None
 
     def check(self) -> None:
-        if not 1 <= self.port <= 65533:
-            raise ConfigError(f"the port must be from 1 to 65533, not {self.port}")
+        if not 1 <= self.port <= 65535:
+            raise ConfigError(f"the port must be from 1 to 65535, not {self.port}")
         for option in _COUNTS:
             if (count := getattr(self, option)) is not None and not 0 < count < 2**31:
                 raise ConfigError(f"--{option.replace('_', '-')} cannot be {count}")
@@ -114,16 +114,16 @@ class Listen:
             raise ConfigError(f"--host takes an address or a name, not {self.host!r}") from None
 
     def properties(self) -> dict[str, object]:
-        """The settings of TorchServe and the plugin for all this. Raises if a port is taken."""
-        grpc = ports.try_ports(None if self.uds else self.host, self.port, self.grpc_port)
+        """The settings of TorchServe and the plugin for all this. Raises if --port is taken."""
+        others = ports.try_ports(None if self.uds else self.host, self.port, self.grpc_port)
         settings: dict[str, object] = {
             **self._inference_address(),
-            "management_address": f"http://{LOOPBACK}:{self.port + 1}",
-            "metrics_address": f"http://{LOOPBACK}:{self.port + 2}",
+            "management_address": f"http://{LOOPBACK}:{others.management}",
+            "metrics_address": f"http://{LOOPBACK}:{others.metrics}",
             "grpc_inference_address": LOOPBACK,
             "grpc_management_address": LOOPBACK,
-            "grpc_inference_port": grpc[0],
-            "grpc_management_port": grpc[1],
+            "grpc_inference_port": others.grpc,
+            "grpc_management_port": others.grpc_management,
             "tsvllm_root_path": self._prefix,
             "tsvllm_keys_file": self.keys,
             "tsvllm_serve_key_sha256": self.admin_key and keys.digest(self.admin_key),
@@ -150,7 +150,7 @@ class Listen:
 def add_flags(add: Any) -> None:
     switch = {"action": argparse.BooleanOptionalAction, "default": None}
     add("--host", help="default 127.0.0.1; any other needs a key; :: is all of IPv6 and IPv4")
-    add("--port", help="default 8080; management and metrics take the next two")
+    add("--port", help="default 8080; management and metrics take the next two if free")
     add("--uds", metavar="FILE", help="listen on a Unix socket, in place of --host and --port")
     add("--root-path", metavar="PATH", help="a prefix under which the routes answer too")
     add("--grpc-port", help="and the next one; default 7070, or free ports if --port is set")

@@ -1,39 +1,65 @@
 """Tries the ports and the socket file before TorchServe does, so that an error can name them."""
 
 import errno
+import re
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from tsvllm.errors import TsvllmError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8080
 _DEFAULT_GRPC_PORT = 7070
+_MARKER = "tsvllm-{}-is-managed-on-"
 
 
-def try_ports(host: str | None, port: int, grpc_port: int | None) -> list[int]:
-    """Returns the two ports for gRPC. With no host, `port` itself is not needed."""
+class OtherPorts(NamedTuple):
+    management: int
+    metrics: int
+    grpc: int
+    grpc_management: int
+
+
+def try_ports(host: str | None, port: int, grpc_port: int | None) -> OtherPorts:
+    """Only a port that the user named must be free. With no host, `port` itself is not needed."""
     with ExitStack() as held:
 
-        def claim(port: int, use: str, host: str = LOOPBACK) -> int:
+        def claim(port: int, use: str = "any free port", host: str = LOOPBACK) -> int:
             try:
                 return held.enter_context(_listen(host, port)).getsockname()[1]
             except (OSError, OverflowError) as error:
                 raise _cannot_listen(f"{in_url(host)}:{port} ({use})", error) from None
 
+        def claim_if_free(port: int) -> int:
+            with suppress(TsvllmError):
+                return claim(port)
+            return claim(0)
+
         if host:
             claim(port, "--port", host)
-        claim(port + 1, "management, --port plus 1")
-        claim(port + 2, "metrics, --port plus 2")
-        usual = _DEFAULT_GRPC_PORT if port == DEFAULT_PORT else None
-        try:
-            if first := grpc_port or usual:
-                return [claim(first + offset, "--grpc-port") for offset in (0, 1)]
-        except TsvllmError:
-            if grpc_port:
-                raise
-        return [claim(0, "gRPC"), claim(0, "gRPC")]
+        grpc = [claim(grpc_port + offset, "--grpc-port") for offset in (0, 1)] if grpc_port else []
+        http = claim_if_free(port + 1), claim_if_free(port + 2)
+        usual = (_DEFAULT_GRPC_PORT, _DEFAULT_GRPC_PORT + 1) if port == DEFAULT_PORT else (0, 0)
+        return OtherPorts(*http, *(grpc or map(claim_if_free, usual)))
+
+
+def publish_management_port(port: int, management: int) -> socket.socket:
+    """Tells `find_management_port`, until the result is closed or this process ends.
+
+    The name of an abstract socket says it. Unlike a file, that cannot outlast a killed server.
+    """
+    marker = socket.socket(socket.AF_UNIX)
+    if management != port + 1:
+        marker.bind(f"\0{_MARKER.format(port)}{management}")
+    return marker
+
+
+def find_management_port(port: int) -> int:
+    names = Path("/proc/net/unix").read_text(errors="replace")
+    found = re.search(rf"@{_MARKER.format(port)}(\d+)$", names, re.MULTILINE)
+    return int(found[1]) if found else port + 1
 
 
 def try_socket_file(path: Path) -> None:
@@ -53,8 +79,7 @@ def try_socket_file(path: Path) -> None:
 def first_free_port() -> int:
     """For servers on socket files, several of which can run with no --port."""
     for port in range(DEFAULT_PORT, DEFAULT_PORT + 1000, 10):
-        with suppress(TsvllmError):
-            try_ports(None, port, None)
+        if try_ports(None, port, None)[:2] == (port + 1, port + 2):
             return port
     return DEFAULT_PORT
 

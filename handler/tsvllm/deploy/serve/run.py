@@ -18,7 +18,7 @@ from tsvllm import keys
 from tsvllm.config import Config
 from tsvllm.deploy.check import model_folder, placement
 from tsvllm.deploy.package import packaging
-from tsvllm.deploy.serve import conflicts
+from tsvllm.deploy.serve import conflicts, ports
 from tsvllm.deploy.serve.admin import FIRST_VERSION, Admin, Unreachable, has_started
 from tsvllm.deploy.serve.listen import Listen
 from tsvllm.deploy.serve.progress import Progress, say
@@ -70,7 +70,13 @@ def serve(configs: list[Config], options: Options) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise TsvllmError(f"another server uses {state}; pass --state-dir") from None
-        _Run(configs, options).run(settings)
+        management = _port(settings, "management")
+        with ports.publish_management_port(listen.port, management):
+            _Run(configs, options, Admin(management, listen.admin_key)).run(settings)
+
+
+def _port(settings: dict[str, object], use: str) -> int:
+    return int(str(settings[f"{use}_address"]).rpartition(":")[2])
 
 
 def _parse(config: Config) -> None:
@@ -85,12 +91,12 @@ def _check_options(configs: list[Config]) -> None:
 
 
 class _Run:
-    def __init__(self, configs: list[Config], options: Options) -> None:
+    def __init__(self, configs: list[Config], options: Options, admin: Admin) -> None:
         self.configs = {config.name: config for config in configs}
         self.listen = options.listen
         self.state = options.state
         self.progress = Progress(self.state / "logs" / "tsvllm.log", options.verbose)
-        self.admin = Admin(self.listen.port, self.listen.admin_key)
+        self.admin = admin
         self.signals = Signals()
 
     def run(self, settings: dict[str, object]) -> None:
@@ -159,8 +165,8 @@ class _Run:
 
     def _announce(self, settings: dict[str, object]) -> None:
         listen = self.listen
-        ports = f"management {listen.port + 1}, metrics {listen.port + 2}"
-        lines = [f"Ready: {listen.url}/v1 ({ports}, gRPC {settings['grpc_inference_port']})"]
+        others = ", ".join(f"{use} {_port(settings, use)}" for use in ("management", "metrics"))
+        lines = [f"Ready: {listen.url}/v1 ({others}, gRPC {settings['grpc_inference_port']})"]
         while (status := self._poll()) is None:
             self._pause(0.2, loading=False)
         for model in status.models:
