@@ -143,7 +143,8 @@ def test_vllms_own_routes_change_the_adapters_of_every_replica(replicas, adapter
     assert replicas.post("/v1/load_lora_adapter", body).status_code == 200
     [text] = set(map(text_of, on_each_replica(replicas, model="tuned")))
     assert text != base
-    assert replicas.post("/v1/load_lora_adapter", body).status_code == 400
+    again = replicas.post("/v1/load_lora_adapter", body)
+    assert again.status_code == 400 and "already been loaded" in again.text
     assert replicas.post("/v1/unload_lora_adapter", {"lora_name": "tuned"}).status_code == 200
     assert [reply.status_code for reply in on_each_replica(replicas, model="tuned")] == [404, 404]
 

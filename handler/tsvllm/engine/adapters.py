@@ -44,8 +44,14 @@ class Adapters:
         name, path = request.lora_name, request.lora_path
         if not self._are_enabled:
             raise RequestError("This model takes no adapters. Serve it with --enable-lora.")
-        if name in self._base_names or (name in self.names and not request.load_inplace):
-            raise RequestError(f"The name '{name}' is taken already.")
+        if name in self._base_names:
+            raise RequestError(f"The name '{name}' conflicts with a served base model.")
+        if name in self.names and not request.load_inplace:
+            # vLLM's clients know this case by the words "already been loaded".
+            raise RequestError(
+                f"An adapter named '{name}' has already been loaded. "
+                "Remove it first, or replace it with 'load_inplace': true."
+            )
         if engine := self._engine:
             with suppress(EngineLost):
                 return await self._load(engine, request)
