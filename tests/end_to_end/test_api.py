@@ -131,6 +131,18 @@ def test_one_scrape_has_vllms_series_and_ours(tiny):
     }
 
 
+def test_a_scrape_goes_on_without_a_frozen_worker(tiny):
+    worker = tiny.worker
+    worker.suspend()
+    try:
+        names = {sample.name for sample in tiny.samples()}
+    finally:
+        worker.resume()
+    assert "tsvllm_worker_deaths_total" in names
+    assert "vllm:num_requests_waiting" not in names
+    assert tiny.complete().status_code == 200
+
+
 @pytest.mark.parametrize("path", ["/v1/completions", f"{PREFIX}/v1/completions"])
 def test_plain_curl_is_understood(tiny, path):
     body = json.dumps({"prompt": "a=b & 100% c+d", "max_tokens": 1, "echo": True})

@@ -3,8 +3,10 @@
 import gzip
 import json
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +38,7 @@ def server(tmp_path_factory):
     handler["extra_files"] = [str(ROOT / "examples" / "redact" / "redact.py")]
     options = {"middleware": "users_guard.witness", "max_num_seqs": PLACES}
     options |= {"scheduling_policy": "priority", "enable_server_load_tracking": True}
-    options |= {"enable_scale_out": True}
+    options |= {"enable_scale_out": True, "enable_offline_docs": True}
     model = make_one_word_model(folder / "model", token=THE)
     config = write_config(folder / "tiny.yaml", model, handler=handler, **options)
     file = folder / "keys.yaml"
@@ -122,7 +124,8 @@ def test_a_plugins_own_route_and_vllms_other_routes(server):
     echoed = server.http.put("/plugins/echo?a=1", content=b"plain").json()
     assert echoed == {"body": "plain", "query": "a=1"}
     assert server.get("/load").json() == {"server_load": 0}
-    assert "swagger" in server.get("/docs").text
+    script = "/static/swagger-ui-bundle.js"
+    assert script in server.get("/docs").text and "SwaggerUI" in server.get(script).text
     paths = server.get("/openapi.json").json()["paths"]
     assert {"/v1/completions", "/plugins/echo"} <= set(paths)
     assert "/scale_elastic_ep" not in paths
@@ -130,6 +133,10 @@ def test_a_plugins_own_route_and_vllms_other_routes(server):
     assert server.post("/v1/chat/completions/render", CHAT).json()["token_ids"]
     assert server.openai.models.retrieve("tiny").id == "tiny"
     assert server.get("/v1/models/other").status_code == 404
+
+
+def test_an_engine_finds_the_programs_of_its_environment_first(server):
+    assert server.get("/plugins/path").json()[0] == str(Path(sys.executable).parent)
 
 
 def test_the_next_place_goes_to_the_key_served_least_whatever_the_others_priority(server):

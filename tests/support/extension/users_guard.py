@@ -1,5 +1,7 @@
 """A user's additions to vLLM's app: an endpoint plugin, and a function for --middleware."""
 
+import os
+
 from fastapi import Request
 from fastapi.responses import JSONResponse
 
@@ -18,6 +20,10 @@ class Plugin:
         @app.put("/plugins/echo")
         async def echo(request: Request):
             return {"body": (await request.body()).decode(), "query": request.url.query}
+
+        @app.get("/plugins/path")
+        async def path():
+            return os.get_exec_path()
 
     async def init_state(self, engine_client, state, args):
         pass
