@@ -9,8 +9,9 @@ from servers import Peer, Server, events
 _BY_CHANCE = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "signature"}
 # Cached counts depend on which requests came before.
 _BY_HISTORY = {"prompt_tokens_details", "input_tokens_details", "cache_read_input_tokens"}
-# vLLM counts a stream's offsets anew in each event, and where events part is chance.
-_BY_EVENT = {"text_offset"}
+_SKIPPED = _BY_CHANCE | _BY_HISTORY
+# In a stream these depend on where events part, which is chance.
+_BY_EVENT = {"sequence_number", "text_offset"}
 _DELTA_TEXT = ("text", "content", "delta", "reasoning", "arguments")
 _DELTA_LISTS = ("tokens", "token_logprobs", "top_logprobs", "token_ids", "content")
 
@@ -47,18 +48,17 @@ def beside_peers(folder, configs, *others, env=None):
 def comparable(reply):
     content_type = reply.headers.get("content-type")
     if "event-stream" in (content_type or ""):
-        body = _merged([_steady(event, _BY_EVENT) for event in events(reply)])
+        body = _merged([_steady(event, _SKIPPED | _BY_EVENT) for event in events(reply)])
     else:
-        body = _steady(reply.json()) if "json" in (content_type or "") else reply.text
+        body = _steady(reply.json(), _SKIPPED) if "json" in (content_type or "") else reply.text
     return Comparable(reply.status_code, content_type, body)
 
 
-def _steady(value, also=frozenset()):
+def _steady(value, skipped):
     if isinstance(value, dict):
-        skipped = _BY_CHANCE | _BY_HISTORY | {"sequence_number"} | also
-        return {key: _steady(item, also) for key, item in value.items() if key not in skipped}
+        return {key: _steady(item, skipped) for key, item in value.items() if key not in skipped}
     if isinstance(value, list):
-        return [_steady(item, also) for item in value]
+        return [_steady(item, skipped) for item in value]
     if isinstance(value, str):
         return re.sub(r"0x[0-9a-f]{6,}", "0x", value)
     return round(value, 3) if isinstance(value, float) else value
