@@ -116,6 +116,10 @@ def test_management_and_metrics_ports(tiny):
     assert 'ts_inference_requests_total{model_name="tiny"' in httpx.get(page).text
 
 
+def test_the_docs_page_needs_no_option(tiny):
+    assert "swagger" in tiny.get("/docs").text
+
+
 def test_one_scrape_has_vllms_series_and_ours(tiny):
     labels = {"route": "/v1/completions", "status": "200"}
     before = tiny.metric("tsvllm_requests_total", **labels)
