@@ -32,6 +32,15 @@ PROMPT = {"text_input": "Once upon a time"}
 ENDLESS = PROMPT | sampling(n=32, max_tokens=30000, ignore_eos=True)
 MAX_IN_FLIGHT = 8
 TIME_LIMIT_S = 20
+# Added to the exported postprocessing, so that a test can keep its steps waiting.
+PAUSABLE = """
+import os, time
+def execute(self, requests, execute=TritonPythonModel.execute):
+    while os.path.exists("paused"):
+        time.sleep(0.05)
+    return execute(self, requests)
+TritonPythonModel.execute = execute
+"""
 everywhere = pytest.mark.parametrize("target", ["torchserve", "python", "ensemble"], indirect=True)
 
 
@@ -49,6 +58,8 @@ def running_triton(long_model, tmp_path_factory):
         config = write_config(folder / f"{form}.yaml", long_model, handler=handler, **engine)
         export = ["triton", "export", str(config), str(folder / "repository")]
         assert main([*export, "--as", form, "--name", form]) == 0
+    with (folder / "repository/ensemble_postprocess/1/model.py").open("a") as model:
+        model.write(PAUSABLE)
     servers = []
     with ExitStack() as stack:
 
@@ -98,6 +109,15 @@ def open_stream(url, model, body):
         lines = reply.iter_lines()
         assert "text_output" in next(lines)
         yield
+
+
+@contextmanager
+def paused_postprocessing(triton):
+    (triton.folder / "paused").touch()
+    try:
+        yield
+    finally:
+        (triton.folder / "paused").unlink()
 
 
 def test_one_client_script_gets_the_same_replies_from_triton_and_from_us(tiny, triton):
@@ -288,9 +308,13 @@ def test_the_python_form_limits_requests_and_frees_those_that_hang_up(triton):
     wait_for(lambda: post(triton.url, "python", "generate", PROMPT).status_code == 200)
 
 
-def test_the_time_limit_ends_an_ensembles_stream_with_an_error_event(triton):
-    timed_out = timeouts(triton)
-    first, *_, last = events(triton.url, "ensemble", ENDLESS | {"stream": True})
+def test_an_ensembles_error_comes_after_the_steps_that_are_under_way(triton):
+    """If the error overtook them, Triton would never release the request, and could not stop."""
+    before, timed_out = aborts(triton), timeouts(triton)
+    with ThreadPoolExecutor(1) as pool, paused_postprocessing(triton):
+        stream = pool.submit(events, triton.url, "ensemble", ENDLESS | {"stream": True})
+        wait_for(lambda: aborts(triton) > before)
+    first, *_, last = stream.result()
     wait_for(lambda: timeouts(triton) > timed_out)
     assert "text_output" in first
     assert "request_timeout_s" in last["error"]
@@ -300,10 +324,10 @@ def test_the_time_limit_ends_an_ensembles_stream_with_an_error_event(triton):
 def test_a_dead_engine_gives_errors_and_triton_still_stops_cleanly(triton):
     """Last in this file, as it ends the server and the next test would need a new one."""
     family = triton.family()
-    (stub,) = triton.named("/python/1/model.py")
-    (core,) = set(stub.children()) & set(triton.named("VLLM::EngineCore"))
-    core.kill()
-    assert "engine has died" in post(triton.url, "python", "generate", ENDLESS).json()["error"]
+    for engine in triton.engines:
+        engine.kill()
+    for form in ("python", "ensemble"):
+        assert "engine has died" in post(triton.url, form, "generate", ENDLESS).json()["error"]
     triton.process.terminate()
-    assert triton.process.wait(PATIENCE_S) == 0
+    assert triton.process.wait(PATIENCE_S) == 0, triton.output[-3000:]
     assert_all_end(family)

@@ -23,6 +23,7 @@ class Triton(Process):
         command = [server, f"--model-repository={folder / 'repository'}", "--allow-metrics=false"]
         command += ["--http-address=127.0.0.1", f"--http-port={port}"]
         command += ["--grpc-address=127.0.0.1", f"--grpc-port={port + 1}"]
+        command += ["--exit-timeout-secs=150"]  # a busy machine may need more than the default 30
         super().__init__(command, folder, port, SPAWN)
 
     def health(self):

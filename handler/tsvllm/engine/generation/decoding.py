@@ -108,7 +108,7 @@ class Decoder:
         return _Stream(detokenizers, time.monotonic())
 
     def _forget_old_streams(self) -> None:
-        """When a request fails in the engine, Triton does not tell the steps after it."""
+        """A request that fails or is cancelled sends no last report."""
         oldest = time.monotonic() - self._lifetime_s
         while self._streams and next(iter(self._streams.values())).started < oldest:
             del self._streams[next(iter(self._streams))]

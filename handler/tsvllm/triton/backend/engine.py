@@ -6,7 +6,7 @@ import json
 import os
 import secrets
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import uvloop
 
 from tsvllm.engine.build import engine_arguments, start_engine
-from tsvllm.engine.generation.decoding import progress_reports
+from tsvllm.engine.generation.decoding import Progress, progress_reports
 from tsvllm.engine.generation.prompts import Prompts
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import Generation, client_errors, is_engine_death, load_adapters
@@ -61,7 +61,7 @@ class TextEngine:
             try:
                 inputs, parameters = host.read_inputs(request), host.read_parameters(request)
             except RequestError as error:
-                sender.send(host.error_response(error), host.FINAL)
+                self._fail(sender, error)
             else:
                 self._loop.call_soon_threadsafe(self._admit, sender, inputs, parameters)
 
@@ -69,7 +69,7 @@ class TextEngine:
         most = self._limits.max_in_flight
         if len(self._running) >= most:
             busy = RequestError(f"{most} requests are running already (limits.max_in_flight)", 429)
-            self._caller.submit(_fail, sender, busy)
+            self._caller.submit(self._fail, sender, busy)
             return
         task = self._loop.create_task(self._serve(sender, inputs, parameters))
         self._running.add(task)
@@ -80,8 +80,7 @@ class TextEngine:
         try:
             await self._watch(work, sender)
             # Only here does a request end, so it cannot end twice.
-            if work.cancelled():
-                # After an error, Triton would lose count of the steps that are still under way.
+            if work.cancelled():  # its client has left, so there is nobody to tell
                 self._caller.submit(sender.send, None, host.FINAL)
             else:
                 self._caller.submit(self._send, sender, work.result(), host.FINAL)
@@ -94,7 +93,7 @@ class TextEngine:
         work.cancel()
         with suppress(Exception, asyncio.CancelledError):
             await work
-        self._caller.submit(_fail, sender, failure)
+        self._caller.submit(self._fail, sender, failure)
 
     async def _watch(self, work: "asyncio.Task[Values]", sender: Any) -> None:
         timeout = self._limits.request_timeout_s
@@ -130,6 +129,9 @@ class TextEngine:
 
     def _send(self, sender: Any, reply: Values, flags: int) -> None:
         sender.send(host.response(reply, self.outputs), flags)
+
+    def _fail(self, sender: Any, error: Exception) -> None:
+        sender.send(host.error_response(error), host.FINAL)
 
     async def _drain(self) -> None:
         if self._running:
@@ -167,13 +169,22 @@ class TokenEngine(TextEngine):
     ) -> AsyncGenerator[Values, None]:
         async with aclosing(progress_reports(generation, inputs["input_ids"])) as reports:
             async for token_ids, progress in reports:
-                yield {"output_ids": token_ids, "progress": [json.dumps(progress)]}
+                yield _to_postprocessing(progress, token_ids)
+
+    def _fail(self, sender: Any, error: Exception) -> None:
+        """Postprocessing raises the error, once it has answered all that came before.
+
+        Triton never releases a request that fails while another of its steps is under way, and
+        can then neither unload the ensemble nor stop.
+        """
+        error = host.error_for_client(error)
+        self._send(sender, _to_postprocessing({"error": [str(error), error.status]}), host.FINAL)
 
     async def _watch(self, work: "asyncio.Task[Values]", sender: Any) -> None:
         if not self._probes:
             return await super()._watch(work, sender)
         name = secrets.token_hex(16)
-        probe = {"output_ids": [], "progress": [json.dumps({"probe": [self._inbox.name, name]})]}
+        probe = _to_postprocessing({"probe": [self._inbox.name, name]})
 
         async def keep_probing() -> None:
             while True:
@@ -198,8 +209,8 @@ class TokenEngine(TextEngine):
         self._inbox.socket.close()
 
 
-def _fail(sender: Any, error: Exception) -> None:
-    sender.send(host.error_response(error), host.FINAL)
+def _to_postprocessing(progress: Progress, token_ids: Sequence[int] = ()) -> Values:
+    return {"output_ids": list(token_ids), "progress": [json.dumps(progress)]}
 
 
 def _visible_device(number: str) -> str:

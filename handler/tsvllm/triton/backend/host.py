@@ -57,15 +57,19 @@ def response(values: Values, outputs: Iterable[Tensor]) -> Any:
     return pb.InferenceResponse(tensors)
 
 
+def error_for_client(error: Exception) -> RequestError:
+    """The cause of an unexpected error goes to the log alone."""
+    if isinstance(error, RequestError):
+        return error
+    pb.Logger.log_error("".join(traceback.format_exception(error)))
+    return RequestError("internal error; Triton's log has the cause", 500)
+
+
 def error_response(error: Exception) -> Any:
+    error = error_for_client(error)
+    if error.status == 504:  # its client may have left, and then nobody would learn of it
+        pb.Logger.log_warn(f"A request was ended: {error}")
     codes = pb.TritonError
-    if not isinstance(error, RequestError):
-        pb.Logger.log_error("".join(traceback.format_exception(error)))
-        message, code = "internal error; Triton's log has the cause", codes.INTERNAL
-    else:
-        if error.status == 504:  # its client may have left, and then nobody would learn of it
-            pb.Logger.log_warn(f"A request was ended: {error}")
-        special = {429: codes.UNAVAILABLE, 503: codes.UNAVAILABLE, CANCELLED: codes.CANCELLED}
-        usual = codes.INVALID_ARG if error.status < 500 else codes.INTERNAL
-        message, code = str(error), special.get(error.status, usual)
-    return pb.InferenceResponse(error=pb.TritonError(message, code))
+    special = {429: codes.UNAVAILABLE, 503: codes.UNAVAILABLE, CANCELLED: codes.CANCELLED}
+    usual = codes.INVALID_ARG if error.status < 500 else codes.INTERNAL
+    return pb.InferenceResponse(error=pb.TritonError(str(error), special.get(error.status, usual)))

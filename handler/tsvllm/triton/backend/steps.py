@@ -10,6 +10,7 @@ from tsvllm.engine.generation.decoding import Decoder
 from tsvllm.engine.generation.prompts import Prompts, load_renderer
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import client_errors
+from tsvllm.errors import RequestError
 from tsvllm.triton.backend import cancellation, host
 from tsvllm.triton.protocol import tensors
 from tsvllm.triton.protocol.request import read_request
@@ -79,6 +80,8 @@ class Postprocess(Step):
 
     def _reply(self, inputs: Values, call: Any) -> Values | None:
         progress = json.loads(inputs["progress"][0])
+        if "error" in progress:
+            raise RequestError(*progress["error"])
         if "probe" not in progress:
             return self._decoder.reply(inputs["output_ids"], progress)
         if call.is_cancelled():
