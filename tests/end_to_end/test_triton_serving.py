@@ -5,7 +5,7 @@ import queue
 import runpy
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -319,6 +319,21 @@ def test_an_ensembles_error_comes_after_the_steps_that_are_under_way(triton):
     assert "text_output" in first
     assert "request_timeout_s" in last["error"]
     assert generate(triton.url, "ensemble", PROMPT | ASK_EXTRAS)["num_output_tokens"] > 0
+
+
+def test_an_engines_first_request_ends_when_the_engine_dies_under_it(triton):
+    """That request asks the engine what it can do, and vLLM would wait for ever for the answer."""
+    earlier = set(triton.engines)
+    triton.load_again("python")
+    wait_for(lambda: len(triton.engines) == len(earlier))  # the old one ends in the background
+    (engine,) = set(triton.engines) - earlier
+    engine.suspend()
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(post, triton.url, "python", "generate", PROMPT)
+        wait_for(lambda: runs_of(triton, "python"))
+        assert not wait([reply], timeout=1).done
+        engine.kill()
+    assert "engine has died" in reply.result().json()["error"]
 
 
 def test_a_dead_engine_gives_errors_and_triton_still_stops_cleanly(triton):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from servers import ROOT, SPAWN, Process, free_ports
+from servers import ROOT, SPAWN, START_TIMEOUT_S, Process, free_ports
 
 TRITON_VENV = Path(os.environ.get("TSVLLM_TRITON_VENV", ROOT / ".venv-triton"))
 
@@ -23,6 +23,7 @@ class Triton(Process):
         command = [server, f"--model-repository={folder / 'repository'}", "--allow-metrics=false"]
         command += ["--http-address=127.0.0.1", f"--http-port={port}"]
         command += ["--grpc-address=127.0.0.1", f"--grpc-port={port + 1}"]
+        command += ["--model-control-mode=explicit", "--load-model=*"]
         command += ["--exit-timeout-secs=150"]  # a busy machine may need more than the default 30
         super().__init__(command, folder, port, SPAWN)
 
@@ -32,6 +33,10 @@ class Triton(Process):
             return httpx.get(f"{self.url}/v2/health/ready", timeout=10).status_code
         except httpx.TransportError:
             return None
+
+    def load_again(self, model):
+        url = f"{self.url}/v2/repository/models/{model}"
+        httpx.post(f"{url}/load", timeout=START_TIMEOUT_S).raise_for_status()
 
     def __exit__(self, *details):
         # Killed in mid-exit, Triton would leave its shared memory behind.

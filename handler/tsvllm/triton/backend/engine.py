@@ -25,6 +25,7 @@ from tsvllm.triton.protocol.request import read_request
 
 # Triton does not announce a cancellation; it has to be asked.
 _POLL_S = 0.2
+_ENGINE_DIED = "vLLM's engine has died; load the model again"
 
 
 class TextEngine:
@@ -47,13 +48,19 @@ class TextEngine:
         self._thread.start()
         try:
             self._prompts = Prompts(self._engine.renderer, arguments)
-            self._adapters = self._wait(load_adapters(self._engine, arguments.lora_modules or []))
+            self._adapters = self._wait(self._load_adapters(arguments.lora_modules or []))
         except BaseException:
             self.close()
             raise
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _load_adapters(self, modules: list[Any]) -> dict[str, Any]:
+        loading = asyncio.create_task(load_adapters(self._engine, modules))
+        while await self._is_pending(loading):
+            pass
+        return loading.result()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -88,8 +95,7 @@ class TextEngine:
         except asyncio.CancelledError:
             failure: Exception = RequestError("the model is being unloaded", 503)
         except Exception as error:
-            dead = RequestError("vLLM's engine has died; load the model again", 503)
-            failure = dead if is_engine_death(error) else error
+            failure = RequestError(_ENGINE_DIED, 503) if is_engine_death(error) else error
         work.cancel()
         with suppress(Exception, asyncio.CancelledError):
             await work
@@ -98,11 +104,18 @@ class TextEngine:
     async def _watch(self, work: "asyncio.Task[Values]", sender: Any) -> None:
         timeout = self._limits.request_timeout_s
         deadline = self._loop.time() + timeout
-        while not (await asyncio.wait([work], timeout=_POLL_S))[0]:
+        while await self._is_pending(work):
             if self._loop.time() > deadline:
                 raise RequestError(f"no end after {timeout:g} s (limits.request_timeout_s)", 504)
             if await self._call(sender.is_cancelled):
                 raise RequestError("Request was cancelled", host.CANCELLED)
+
+    async def _is_pending(self, work: "asyncio.Task[Any]") -> bool:
+        """Waits a moment. vLLM itself would wait for ever for a dead engine to answer a call."""
+        await asyncio.wait([work], timeout=_POLL_S)
+        if self._engine.errored and not work.done():
+            raise RequestError(_ENGINE_DIED, 503)
+        return not work.done()
 
     async def _answer(self, sender: Any, inputs: Values, parameters: dict[str, Any]) -> Values:
         """Sends every reply but the last, which it returns."""
