@@ -6,10 +6,8 @@ import sys
 from collections.abc import Collection, Sequence
 
 from tsvllm import __version__
+from tsvllm.commands import deploy, keys, serve
 from tsvllm.config.options import FLAG
-from tsvllm.deploy import commands as deploy
-from tsvllm.deploy.keys import commands as keys
-from tsvllm.deploy.serve import commands as serve
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import commands as measure
 from tsvllm.triton import commands as triton

@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from typing import ClassVar
 
 MARK = "tsvllm "
+# A file in a package that the controller made. Its worker loads the model only when ordered to.
+WAITS_FOR_ORDER = "tsvllm-waits-for-order"
 
 
 class State(str, enum.Enum):
@@ -38,6 +40,8 @@ class Header:
     ROOT_PATH = ":root-path"
     KEY = ":key"  # the key's name
     KEY_WEIGHT = ":key-weight"
+    TOKENS_LEFT = ":tokens-left"  # what the key's limits allow now; absent if it has none
+    BATCH = ":batch"  # a line of a batch: "spare" takes only spare time, "due" is running late
     ADMIN = ":admin"  # the plugin has checked that the sender may change adapters
     DEATHS = ":deaths"  # how many engines died under this request on other replicas
     WAITED_S = ":waited-s"  # how much of hold_s it has used already
@@ -45,6 +49,8 @@ class Header:
     # Plugin to worker, with no reply.
     CONTROL = ":control"
     METRICS_MODE = ":metrics-mode"
+    ORDER = ":order"  # the number of an order from the controller
+    DIGEST = ":digest"  # what Control.REFUSE refuses
     # Worker to plugin, on a part of a reply.
     CUT_SHORT = ":cut-short"  # close the connection: the body is not whole
     KEEP_ALIVE = ":keep-alive"  # a comment for a waiting stream, which may still move elsewhere
@@ -57,8 +63,11 @@ class Control:
     HELLO = "hello"  # the plugin is there
     CANCEL = "cancel"  # the client left
     WITHDRAW = "withdraw"  # the request has moved to another replica
+    REVOKED = "revoked"  # the request's key is gone: refuse it, unless it runs already
+    # These come from the controller.
     LOAD = "load"  # there is room: load or wake
     STEP_ASIDE = "step-aside"  # finish what is running, then sleep or unload
+    REFUSE = "refuse"  # another replica has found that this request kills engines
 
 
 @dataclass
@@ -78,6 +87,7 @@ class Status(Message):
     type = "status"
 
     state: State
+    order: int = 0  # the number of the last order that `state` reflects
     cause: str = ""
     key: list[str] = field(default_factory=list)  # the YAML key at fault, if one is
     step: str = ""  # what a load is doing now
@@ -85,9 +95,16 @@ class Status(Message):
     names: list[str] = field(default_factory=list)  # served names, then adapters
     adapters: list[str] = field(default_factory=list)
     routes: list[str] = field(default_factory=list)  # empty until the first load
+    admin_routes: list[str] = field(default_factory=list)  # patterns of those that we do not know
+    features: dict[str, bool | str] = field(default_factory=dict)  # true, or why one is off
+    host: str = ""  # the machine that the engine is on
     ranks: int = 1
     running: int = 0  # requests that an engine has been given
     waiting: int = 0  # requests that wait for `ready`
+    queued: int = 0  # of the running requests, those that wait in the engine's own queue
+    cache_hit_rate: float | None = None  # the part of recent prompts' tokens that was cached
+    conversations_resident: int = 0
+    conversations_waiting: int = 0
     idle_s: float = 0
     engine_deaths: int = 0
     wants_room: bool = False  # it waits for Control.LOAD
@@ -106,8 +123,46 @@ class Status(Message):
 
 @dataclass
 class Usage(Message):
-    """Tokens since the last such message: for each key's name, prompt, cached and output."""
+    """What each key has used since the last such message. A request with no key is under ""."""
 
     type = "usage"
 
-    tokens: dict[str, list[int]]
+    tokens: dict[str, list[int]]  # prompt, cached and output tokens, and then finished requests
+
+
+@dataclass
+class FinishedRequest:
+    """Who sent a request, and where its time went. It holds none of the request's text."""
+
+    id: str
+    at: float  # when it came, in seconds since 1970
+    key: str
+    model: str
+    route: str
+    status: int
+    prompt: int
+    cached: int
+    output: int
+    total_ms: float
+    model_wait_ms: float
+    queue_ms: float
+    prompt_ms: float
+    output_ms: float
+
+
+@dataclass
+class Finished(Message):
+    """The latest requests that have ended. The plugin passes it on to the controller."""
+
+    type = "finished"
+
+    requests: list[FinishedRequest]
+
+
+@dataclass
+class Killer(Message):
+    """A request that kills engines, for the controller to tell the model's other replicas of."""
+
+    type = "killer"
+
+    digest: str

@@ -13,8 +13,8 @@ import pytest
 from certificates import KEY_KINDS, make_certificate
 from raw_http import Connection, request
 from servers import PATIENCE_S, free_ports, wait_for
-from tsvllm.deploy.serve import listen
-from tsvllm.deploy.serve.torchserve import TorchServe
+from tsvllm.controller import listen
+from tsvllm.controller.torchserve import TorchServe
 from tsvllm.errors import TsvllmError
 
 

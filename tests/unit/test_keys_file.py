@@ -9,9 +9,9 @@ import pytest
 
 from servers import tsvllm
 from tsvllm.cli import main
-from tsvllm.deploy.keys import follow
-from tsvllm.deploy.keys.edit import add_key, revoke_key
-from tsvllm.deploy.keys.file import Key, read_keys
+from tsvllm.controller.keys import follow
+from tsvllm.controller.keys.edit import add_key, revoke_key
+from tsvllm.controller.keys.file import Key, read_keys
 from tsvllm.errors import ConfigError
 
 A, B = "a" * 64, "b" * 64

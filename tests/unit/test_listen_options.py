@@ -5,7 +5,7 @@ import argparse
 import pytest
 
 from certificates import make_certificate
-from tsvllm.deploy.serve import listen
+from tsvllm.controller import listen
 from tsvllm.errors import ConfigError
 
 

@@ -8,10 +8,12 @@ import threading
 import msgspec
 import pytest
 
+from tsvllm.commands import status as report
 from tsvllm.config import Config
-from tsvllm.deploy.serve import conflicts, report, room, run
-from tsvllm.deploy.serve.listen import Listen
-from tsvllm.deploy.serve.status import ServerStatus
+from tsvllm.controller import room, run
+from tsvllm.controller.listen import Listen
+from tsvllm.controller.status import ServerStatus
+from tsvllm.deploy import conflicts
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system import machine
 

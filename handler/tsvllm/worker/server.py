@@ -51,10 +51,9 @@ class Server:
             self._on_call(Call(job, self._connection.send))
         elif control in (Control.CANCEL, Control.WITHDRAW):
             self._admission.cancel(job.id, client_left=control == Control.CANCEL)
-        elif control == Control.LOAD:
-            self._replica.supervisor.grant_room()
-        elif control == Control.STEP_ASIDE:
-            self._replica.supervisor.step_aside()
+        elif control in (Control.LOAD, Control.STEP_ASIDE):
+            self._replica.supervisor.obey(int(job.headers.get(Header.ORDER, 0)), control)
+            self._announce()
         elif control == Control.HELLO:
             self._meet_plugin(job.headers[Header.METRICS_MODE])
 

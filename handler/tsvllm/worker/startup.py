@@ -9,7 +9,7 @@ import uvloop
 
 from tsvllm.config import Config
 from tsvllm.errors import ConfigError, TsvllmError
-from tsvllm.protocol import State, Status
+from tsvllm.protocol import WAITS_FOR_ORDER, State, Status
 from tsvllm.worker.pipeline.admission import Handle
 from tsvllm.worker.pipeline.backend import Backend
 from tsvllm.worker.process.setup import log, set_up_process
@@ -20,14 +20,16 @@ from tsvllm.worker.torchserve import devices, host
 
 
 def start(config: Config, context: Any, handle: Handle) -> Backend:
-    """Loads the model, unless it is on demand. Serving begins when `initialize` has returned."""
+    """Loads the model, unless that waits for a request or an order. Serving begins on return."""
     devices.assign(config, context.system_properties["gpu_id"])
     version = context.manifest["model"].get("modelVersion", "1.0")
     log.info("importing vLLM")
     replica = Replica(context.model_name, version, config, host.lock_folder())
     server = Server(replica, handle, host.HandlerTimer(context))
     loop = uvloop.new_event_loop()
-    if not config.on_demand:
+    waits_for_order = (config.folder / WAITS_FOR_ORDER).exists()
+    replica.supervisor.asks_for_room = waits_for_order
+    if not (config.on_demand or waits_for_order):
         loop.run_until_complete(replica.supervisor.load())
 
     def serve(front_end: socket.socket) -> None:
@@ -38,7 +40,6 @@ def start(config: Config, context: Any, handle: Handle) -> Backend:
 
     host.put_in_load_reply(status(replica, server.backend))
     host.replace_main_loop(serve)
-    log.info("%s %s", replica.name, "will load on demand" if config.on_demand else "is ready")
     return server.backend
 
 
@@ -53,5 +54,5 @@ def explaining_failure(context: Any) -> Iterator[None]:
         log.error("%s did not load: %s", context.model_name, cause, exc_info=trace)
         key = error.key if isinstance(error, ConfigError) else ()
         problem = error.problem if isinstance(error, ConfigError) and key else cause
-        host.put_in_load_reply(Status(State.FAILED, problem[:2000], list(key)))
+        host.put_in_load_reply(Status(State.FAILED, cause=problem[:2000], key=list(key)))
         raise RuntimeError(cause) from None

@@ -17,6 +17,7 @@ def status(replica: Replica, backend: Backend) -> Status:
     adapters = service.adapters.names
     return Status(
         state=state,
+        order=supervisor.last_obeyed,
         cause=supervisor.lifecycle.cause[:2000],
         step=replica.launcher.step if state in (State.LOADING, State.REBUILDING) else "",
         last_fault=supervisor.last_fault[:2000],

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tsvllm.config import ENGINE, Config
 from tsvllm.config.rbln import read_compiled
+from tsvllm.deploy import conflicts, java
 from tsvllm.deploy.check import memory, model_folder, npu, placement
 from tsvllm.deploy.check.report import Report
 from tsvllm.deploy.package import packaging
-from tsvllm.deploy.serve import conflicts, java
 from tsvllm.engine import vllm_args
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.engine.releases import installed_vllm

@@ -12,7 +12,7 @@ from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 from tsvllm.engine.lifecycle.standby import Engines, Standby
 from tsvllm.engine.lifecycle.states import Lifecycle
 from tsvllm.errors import RequestError, TsvllmError
-from tsvllm.protocol import State
+from tsvllm.protocol import Control, State
 
 log = logging.getLogger("tsvllm")
 
@@ -45,11 +45,12 @@ class Supervisor:
         self.engine: EngineProcess | None = None
         self.deaths = 0
         self.last_fault = ""
-        # True when the plugin decides who has room. We then wait for `grant_room`.
+        # True when the controller decides who has room. We then wait for `grant_room`.
         self.asks_for_room = False
         self._config = config
         self._engines = engines
         self._requests = requests
+        self._order = 0
         self._has_room = False
         self._must_step_aside = False
         self._rest_s = REST_S
@@ -70,12 +71,25 @@ class Supervisor:
         is_busy = self.gate.running or self.gate.waiting or self._requests.open
         return 0 if is_busy else time.monotonic() - self.gate.last_left
 
+    @property
+    def last_obeyed(self) -> int:
+        """The number of the latest order, once the state shows what came of it."""
+        is_pending = self._has_room or (self._must_step_aside and self.state is State.READY)
+        return self._order - is_pending
+
+    def obey(self, number: int, order: str) -> None:
+        self._order = number
+        if order == Control.LOAD:
+            self.grant_room()
+        else:
+            self.step_aside()
+
     def grant_room(self) -> None:
         self._has_room = self.state in (State.UNLOADED, State.ASLEEP)
         self.look_now()
 
     def step_aside(self) -> None:
-        if self._config.on_demand and self.state not in (State.UNLOADED, State.ASLEEP):
+        if self.state not in (State.UNLOADED, State.ASLEEP):
             self._must_step_aside = True
             self.look_now()
 

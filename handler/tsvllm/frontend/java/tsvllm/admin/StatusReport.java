@@ -15,7 +15,7 @@ import tsvllm.workers.Replica;
 import tsvllm.workers.Room;
 import tsvllm.workers.WorkerChannel;
 
-/** The reply of `GET /tsvllm/status`. The commands' side is `deploy/serve/status.py`. */
+/** The reply of `GET /tsvllm/status`. The commands' side is `controller/status.py`. */
 final class StatusReport {
     private static final boolean ON_DEMAND =
             Boolean.parseBoolean(Jvm.setting("tsvllm_on_demand", "false"));

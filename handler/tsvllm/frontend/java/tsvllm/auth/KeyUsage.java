@@ -18,6 +18,9 @@ public final class KeyUsage {
     /** For each entry of a worker's usage message. The cached tokens are part of the prompt's. */
     public static synchronized void add(
             String model, String key, long prompt, long cached, long output) {
+        if (key.isEmpty()) {
+            return;
+        }
         Map<String, long[]> byModel = BY_KEY.computeIfAbsent(key, any -> new TreeMap<>());
         long[] tokens = byModel.computeIfAbsent(model, any -> new long[KINDS.size()]);
         tokens[0] += prompt;

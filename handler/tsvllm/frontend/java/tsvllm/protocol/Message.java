@@ -19,7 +19,13 @@ public abstract class Message {
             return null;
         }
         JsonObject json = JSON.fromJson(text.substring(MARK.length()), JsonObject.class);
-        boolean usage = json.get("type").getAsString().equals("usage");
-        return usage ? JSON.fromJson(json, Usage.class) : JSON.fromJson(json, Status.class);
+        switch (json.get("type").getAsString()) {
+            case "usage":
+                return JSON.fromJson(json, Usage.class);
+            case "status":
+                return JSON.fromJson(json, Status.class);
+            default:
+                return null;
+        }
     }
 }

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tsvllm.deploy.keys.edit import add_key, revoke_key
-from tsvllm.deploy.keys.file import ROLES, make_key, read_keys
+from tsvllm.controller.keys.edit import add_key, revoke_key
+from tsvllm.controller.keys.file import ROLES, make_key, read_keys
 from tsvllm.keys import digest
 
 _COLUMNS = ("NAME", "ROLE", "MODELS", "MAX IN FLIGHT", "TOKENS PER MINUTE", "WEIGHT")

@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tsvllm.config import Config
+from tsvllm.controller import room
+from tsvllm.controller.admin import FIRST_VERSION, Admin, has_started
+from tsvllm.controller.progress import Progress
+from tsvllm.controller.signals import Signals
+from tsvllm.controller.status import ModelStatus
+from tsvllm.deploy import conflicts
 from tsvllm.deploy.check import model_folder
 from tsvllm.deploy.package import packaging
-from tsvllm.deploy.serve import conflicts, room
-from tsvllm.deploy.serve.admin import FIRST_VERSION, Admin, has_started
-from tsvllm.deploy.serve.progress import Progress
-from tsvllm.deploy.serve.signals import Signals
-from tsvllm.deploy.serve.status import ModelStatus
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import State
 

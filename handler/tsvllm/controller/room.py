@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 
 from tsvllm.config import Config
+from tsvllm.controller.status import ServerStatus
 from tsvllm.deploy.check import placement
-from tsvllm.deploy.serve.status import ServerStatus
 from tsvllm.protocol import State
 from tsvllm.system import machine
 

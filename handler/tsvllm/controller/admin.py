@@ -7,9 +7,9 @@ from urllib.parse import urlencode
 import msgspec
 
 from tsvllm.config import Config
-from tsvllm.deploy.serve.listen import LOOPBACK
-from tsvllm.deploy.serve.progress import Progress
-from tsvllm.deploy.serve.status import ModelStatus, ServerStatus
+from tsvllm.controller.listen import LOOPBACK
+from tsvllm.controller.progress import Progress
+from tsvllm.controller.status import ModelStatus, ServerStatus
 from tsvllm.errors import TsvllmError
 from tsvllm.protocol import State
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from tsvllm.deploy.serve.status import ModelStatus, ReplicaStatus, ServerStatus
+from tsvllm.controller.status import ModelStatus, ReplicaStatus, ServerStatus
 
 FORMAT_VERSION = 1
 _GIB = 1024**3

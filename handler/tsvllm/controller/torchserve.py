@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from tsvllm import keys
-from tsvllm.deploy.keys import follow
-from tsvllm.deploy.serve import java
+from tsvllm.controller.keys import follow
+from tsvllm.deploy import java
 from tsvllm.frontend import jar
 from tsvllm.system.processes import kill_all, wait_until_gone
 

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.deploy.serve.status import ModelStatus
 from tsvllm.errors import ConfigError
 
 
-def check(configs: list[Config], max_loaded: int, running: Sequence[ModelStatus] = ()) -> None:
+def check(configs: list[Config], max_loaded: int, running: Sequence[Any] = ()) -> None:
     others = [model for model in running if model.default]
     names = Counter(name for c in configs for name in {c.name, *c.served_names, *c.adapters})
     names.update(name for model in others for name in {model.name, *model.names})

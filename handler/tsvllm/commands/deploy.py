@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from tsvllm.controller.progress import say
 from tsvllm.deploy import arguments
 from tsvllm.deploy.check import checks as check
 from tsvllm.deploy.check import model_folder
 from tsvllm.deploy.check.report import Report
 from tsvllm.deploy.package import packaging
-from tsvllm.deploy.serve.progress import say
 from tsvllm.errors import ConfigError
 
 _REASONS = {

@@ -15,11 +15,11 @@ from urllib.parse import quote
 
 from tsvllm import keys
 from tsvllm.config.values import convert
-from tsvllm.deploy.keys.file import read_keys
-from tsvllm.deploy.serve import ports
-from tsvllm.deploy.serve.ports import DEFAULT_PORT as DEFAULT_PORT
-from tsvllm.deploy.serve.ports import LOOPBACK as LOOPBACK
-from tsvllm.deploy.serve.tls import Tls
+from tsvllm.controller import ports
+from tsvllm.controller.keys.file import read_keys
+from tsvllm.controller.ports import DEFAULT_PORT as DEFAULT_PORT
+from tsvllm.controller.ports import LOOPBACK as LOOPBACK
+from tsvllm.controller.tls import Tls
 from tsvllm.errors import ConfigError
 
 _FILES = ("uds", "keys", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")

@@ -14,7 +14,7 @@ import yaml
 
 from tsvllm.config.document import plain_key, read_document
 from tsvllm.config.text import read_text
-from tsvllm.deploy.keys.file import FORMAT_VERSION, Key, parse_keys, read_keys
+from tsvllm.controller.keys.file import FORMAT_VERSION, Key, parse_keys, read_keys
 from tsvllm.errors import ConfigError
 
 _NEW_FILE = f"""\

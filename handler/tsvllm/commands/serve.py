@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tsvllm.commands import status as report
 from tsvllm.config import Config
-from tsvllm.deploy import arguments
-from tsvllm.deploy.serve import java, listen, report, torchserve
-from tsvllm.deploy.serve.admin import Admin
-from tsvllm.deploy.serve.changes import Change
-from tsvllm.deploy.serve.ports import DEFAULT_PORT, find_management_port
-from tsvllm.deploy.serve.progress import say
-from tsvllm.deploy.serve.run import Options, serve
-from tsvllm.deploy.serve.status import ModelStatus, ServerStatus
+from tsvllm.controller import listen, torchserve
+from tsvllm.controller.admin import Admin
+from tsvllm.controller.changes import Change
+from tsvllm.controller.ports import DEFAULT_PORT, find_management_port
+from tsvllm.controller.progress import say
+from tsvllm.controller.run import Options, serve
+from tsvllm.controller.status import ModelStatus, ServerStatus
+from tsvllm.deploy import arguments, java
 from tsvllm.errors import ConfigError
 
 

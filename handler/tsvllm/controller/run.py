@@ -16,15 +16,16 @@ from typing import Any
 
 from tsvllm import keys
 from tsvllm.config import Config
+from tsvllm.controller import ports
+from tsvllm.controller.admin import FIRST_VERSION, Admin, Unreachable, has_started
+from tsvllm.controller.listen import Listen
+from tsvllm.controller.progress import Progress, say
+from tsvllm.controller.signals import Interrupted, Signals
+from tsvllm.controller.status import ServerStatus
+from tsvllm.controller.torchserve import TorchServe
+from tsvllm.deploy import conflicts
 from tsvllm.deploy.check import model_folder, placement
 from tsvllm.deploy.package import packaging
-from tsvllm.deploy.serve import conflicts, ports
-from tsvllm.deploy.serve.admin import FIRST_VERSION, Admin, Unreachable, has_started
-from tsvllm.deploy.serve.listen import Listen
-from tsvllm.deploy.serve.progress import Progress, say
-from tsvllm.deploy.serve.signals import Interrupted, Signals
-from tsvllm.deploy.serve.status import ServerStatus
-from tsvllm.deploy.serve.torchserve import TorchServe
 from tsvllm.engine import vllm_args
 from tsvllm.errors import TsvllmError
 from tsvllm.protocol import State

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from tsvllm.deploy.keys.file import read_keys
+from tsvllm.controller.keys.file import read_keys
 from tsvllm.errors import ConfigError
 
 _LOOK_EVERY_S = 0.25

@@ -1,0 +1,1 @@
+"""The command line: each module parses its arguments, calls the rest, and prints."""

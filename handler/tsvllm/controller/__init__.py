@@ -1,0 +1,1 @@
+"""The one owner of what a server runs. `tsvllm serve` is this process."""

@@ -1,1 +1,0 @@
-"""Starts a server, and changes a running one."""
