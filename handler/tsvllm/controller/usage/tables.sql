@@ -1,0 +1,19 @@
+-- Each request is counted three times: in its hour, its day and its month, all in UTC.
+-- A report on a year can then add up a few long spans in place of millions of hours.
+CREATE TABLE IF NOT EXISTS usage (
+    span TEXT NOT NULL,  -- 'hour', 'day' or 'month'
+    start INTEGER NOT NULL,  -- in seconds since 1970
+    key TEXT NOT NULL,  -- the key's name; empty on a server with no keys
+    model TEXT NOT NULL,
+    prompt INTEGER NOT NULL,
+    cached INTEGER NOT NULL,
+    output INTEGER NOT NULL,
+    requests INTEGER NOT NULL,
+    PRIMARY KEY (span, start, key, model)
+) WITHOUT ROWID;
+
+-- When a key's tokens_per_minute will have paid for all that it has used.
+CREATE TABLE IF NOT EXISTS debts (
+    key TEXT PRIMARY KEY,
+    paid_at REAL NOT NULL
+) WITHOUT ROWID;
