@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict, get_type_hints
 
 from tsvllm.config import paths
 from tsvllm.config.rbln import read_compiled
-from tsvllm.config.values import Rule
+from tsvllm.config.values import Rule, SecondsOrForEver
 from tsvllm.errors import ConfigError, KeyPath
 
 FORMAT_VERSION = 1
@@ -30,6 +30,8 @@ _FROM_0 = Rule(lambda value: value >= 0, "'{key}' must be 0 or more, not {value}
 _OFF = Rule(lambda value: not value, "remove {key}: vLLM schedules requests and processes itself")
 _ASYNC = Rule(bool, "{key} must be true: without it, one request runs at a time")
 _NO_BATCH = Rule(lambda size: size == 1, "{key} must be 1: vLLM does the batching")
+_NO_MODEL = Rule(lambda fields: "model" not in fields, "'{key}' cannot set the field 'model'")
+RequestFields = Annotated[dict[str, Any], _NO_MODEL]
 Count = Annotated[int, _ABOVE_0]
 Seconds = Annotated[float, _ABOVE_0]
 JavaInt = Annotated[int, _java_int(0)]
@@ -71,6 +73,7 @@ class Limits:
     engine_stall_s: Seconds = 300.0
     engine_retries: Annotated[int, _FROM_0] = 5
     hold_s: Annotated[float, _FROM_0] = 300.0
+    conversation_wait_s: Annotated[float, _FROM_0] = 60.0
     worker_stall_s: Seconds = 60.0
     max_body_bytes: Count = 64 * 1024 * 1024
     max_json_depth: Count = 64
@@ -90,12 +93,14 @@ class Config:
     torchserve: dict[str, Any] = field(default_factory=dict)
     # Each of these is the key of the same name under `handler`.
     adapters: dict[str, str] = field(default_factory=dict)
+    presets: dict[str, RequestFields] = field(default_factory=dict)
+    defaults: RequestFields = field(default_factory=dict)
     limits: Limits = Limits()
     access_log: bool = False
     fast_path: bool = True
     standby: bool = False
     on_demand: bool = False
-    keep_alive_s: Annotated[float, _FROM_0] = 300.0
+    keep_alive_s: SecondsOrForEver = 300.0
     entry: str | None = None
     extra_files: tuple[str, ...] = ()
     custom: dict[str, Any] = field(default_factory=dict)
@@ -154,6 +159,11 @@ class Config:
     @property
     def served_names(self) -> list[str]:
         return list(self.engine.get("served_model_name") or [self.engine["model"]])
+
+    @property
+    def names(self) -> list[str]:
+        """All that a request's `model` may be, until adapters are added or removed at run time."""
+        return [*self.served_names, *self.presets, *self.adapters]
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """Converts what a YAML file holds to the types that the schema declares, and checks it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import UnionType
@@ -17,6 +18,8 @@ _KIND_NAMES = {
     list: "a list",
     dict: "a section of keys",
 }
+# Any negative number and YAML's `.inf` both become math.inf.
+SecondsOrForEver = Annotated[float, "or for ever"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ def convert(value: Any, hint: Any, at: KeyPath) -> Any:
     kind, inner = get_origin(hint) or hint, get_args(hint)
     if kind is Any:
         return free_form(value)
+    if hint == SecondsOrForEver:
+        seconds = math.inf if str(value).lower() in (".inf", "inf") else _as(float, value, at)
+        return math.inf if seconds < 0 else seconds
     if kind is UnionType:  # `X | None`; a key with no value is left out before it gets here
         return convert(value, inner[0], at)
     if kind is Annotated:

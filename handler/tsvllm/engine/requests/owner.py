@@ -20,6 +20,8 @@ class Owner:
     fail: Callable[[RequestError], None] = lambda error: None
     key: str = ""
     weight: float = 1.0
+    batch: str = ""  # "spare" or "due" for a line of a batch
+    conversation: str = ""  # the request's prompt_cache_key
     deaths_elsewhere: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

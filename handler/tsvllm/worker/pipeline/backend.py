@@ -16,6 +16,8 @@ from tsvllm.worker.pipeline.model_list import ModelList
 from tsvllm.worker.pipeline.stored_responses import StoredResponses
 from tsvllm.worker.replica import Replica
 
+_CACHE_KEY = "prompt_cache_key"
+
 
 class Backend:
     def __init__(self, replica: Replica) -> None:
@@ -104,6 +106,8 @@ class Backend:
         if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in self.served:
             problem = f"The model {self._replica.name} cannot serve {call.path}."
             raise RequestError(f"{problem} It serves: {', '.join(self.served)}.", 404)
+        if isinstance(call.payload, dict) and type(name := call.payload.get(_CACHE_KEY)) is str:
+            call.owner.conversation = name[:200].encode(errors="replace").decode()
         if call.path.startswith("/v1/responses"):
             self._responses.check(call, app)
         if not (self.fast and self.fast.knows(call)) and validation.has_many_values(

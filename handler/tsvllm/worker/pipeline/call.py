@@ -38,6 +38,7 @@ class Call:
             fail=self.abort,
             key=job.headers.get(Header.KEY, ""),
             weight=float(job.headers.get(Header.KEY_WEIGHT, 1)),
+            batch=job.headers.get(Header.BATCH, ""),
             deaths_elsewhere=int(job.headers.get(Header.DEATHS, 0)),
         )
         self.commented_at = self.began
