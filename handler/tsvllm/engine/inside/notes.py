@@ -16,6 +16,10 @@ class Note(msgspec.Struct, omit_defaults=True):
     weight: float = 1.0
     # What earlier engines have made of the reply.
     tokens: list[int] = []
+    batch: str = ""  # "spare" or "due" for a line of a batch
+    conversation: str = ""  # the client's prompt_cache_key
+    wait_s: float = 0  # how long it may be held for the sake of other conversations
+    is_repeat: bool = False  # an earlier engine has been given it
 
 
 def attach(note: Note, trace_headers: Mapping[str, str] | None) -> dict[str, str]:

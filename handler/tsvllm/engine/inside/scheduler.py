@@ -35,6 +35,11 @@ class Additions(VllmScheduler):
                 request.append_output_token_ids(note.tokens)
                 params.extra_args = (params.extra_args or {}) | {RESUMED_TOKENS: note.tokens}
                 params.prompt_logprobs = None  # the first engine has reported them
+                # vLLM asserts that no more than the prompt is cached, but another request's equal
+                # reply can be in the cache too.
+                request.prefill_stats = None
+        if (note.tokens or note.is_repeat) and request.kv_transfer_params:
+            request.kv_transfer_params["do_remote_prefill"] = False  # those blocks are gone
         super().add_request(request)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
