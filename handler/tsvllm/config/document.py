@@ -13,7 +13,9 @@ _MAX_DEPTH = 32
 _MAX_NODES = 100_000
 _MERGE = "tag:yaml.org,2002:merge"
 # Only here do `a-b` and `a_b` mean one key. Anywhere else, as under `custom`, names are the user's.
+_SECTIONS: tuple[KeyPath, ...]
 _SECTIONS = ((), ("handler",), ("handler", "limits"), ("handler", "vllm_engine_config"))
+_SECTIONS += (("server",),)
 
 
 class Scalar(str):
@@ -34,7 +36,10 @@ def plain_key(key: str) -> str:
 
 
 def read_document(path: Path) -> Document:
-    text = read_text(path)
+    return parse_document(path, read_text(path))
+
+
+def parse_document(path: Path, text: str) -> Document:
     document = Document(path)
     try:
         nodes = [n for n in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(n)]
@@ -94,7 +99,9 @@ class _Builder:
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, at, depth + 1)
         if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, at, depth + 1) for item in node.value]
+            items = {(*at, str(index)): item for index, item in enumerate(node.value)}
+            self.document.lines |= {key: item.start_mark.line + 1 for key, item in items.items()}
+            return [self.build(item, key, depth + 1) for key, item in items.items()]
         if _is_null(node):
             return None
         scalar = Scalar(node.value)
@@ -116,7 +123,8 @@ class _Builder:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self.fail("a key must be a plain name", key_node)
             key = plain_key(key_node.value)
-            name = key if at in _SECTIONS else key_node.value
+            section = at[2:] if at[:1] == ("models",) and at[1:] else at  # of a server's file
+            name = key if section in _SECTIONS else key_node.value
             if name in first_lines:
                 problem = f"'{key_node.value}' is set twice; line {first_lines[name]} sets it too"
                 raise self.fail(problem, key_node)

@@ -32,19 +32,34 @@ def is_vllm_file(document: Document) -> bool:
     return not any(get_close_matches(key, ours, cutoff=0.8) for key in others)
 
 
+def holds_server(document: Document) -> bool:
+    """Whether this file is about a whole server, and not about one model."""
+    keys = set(map(plain_key, document.values))
+    return bool(keys & {"models", "server"}) and not keys & {"handler", "model"}
+
+
 def load_target(
     target: str,
     options: Options | None = None,
     server: dict[str, Any] | None = None,
     ask: AskVllm | None = None,
+    folder: Path | None = None,
 ) -> Config:
-    """Loads a YAML file, a model folder or a hub id, with command-line `options` on top."""
-    if is_config_file(target):
-        config = load_config(Path(target).expanduser(), options, server, ask)
+    """Loads a YAML file, a model folder or a hub id, with command-line `options` on top.
+
+    `folder` stands in for the current folder.
+    """
+    path = (folder or Path()) / Path(target).expanduser()
+    if is_config_file(str(path)):
+        document = read_document(path)
     else:
         values = {"handler": {"vllm_engine_config": {"model": target}}}
-        config = _load(Document(Path.cwd() / "-", values), _without_server(options or {}, server))
-    # Only commands refuse these. A package that has one loads as it always has.
+        document = Document((folder or Path.cwd()) / "-", values)
+    return check_routes(load_document(document, options, server, ask, folder))
+
+
+def check_routes(config: Config) -> Config:
+    """Only commands refuse these options. A package that has one loads as it always has."""
     for key, routes in treatments.NEEDS_ROUTES.items():
         if config.engine.get(key):
             problem = f"'{key}' works through vLLM's {routes}, which tsvllm does not serve"
@@ -62,8 +77,20 @@ def load_config(
 
     Options of the HTTP server, which ours may not hold, are moved into `server` if it is given.
     """
-    document = read_document(path)
-    options = dict(options or {})
+    return load_document(read_document(path), options, server, ask)
+
+
+def load_document(
+    document: Document,
+    options: Options | None = None,
+    server: dict[str, Any] | None = None,
+    ask: AskVllm | None = None,
+    folder: Path | None = None,
+) -> Config:
+    path, options = document.path, dict(options or {})
+    if holds_server(document):
+        problem = f"{path} describes a whole server, so `serve` and `check` take it alone"
+        raise ConfigError(f"{problem}. Name one model's config here.")
     if not is_vllm_file(document):
         return _load(document, _without_server(options, server))
     from_file, lines = _vllm_options(document, ask)
@@ -72,8 +99,22 @@ def load_config(
     # As in vLLM, a flag replaces the file's value whole, and paths count from the current folder.
     lines = {key: line for key, line in lines.items() if key[-1] not in options}
     engine = _without_server(from_file | options, server)
+    if () in document.lines:
+        lines[()] = document.lines[()]
     document = Document(path, {"handler": {"vllm_engine_config": engine}}, lines)
-    return replace(_load(document, {}), folder=Path.cwd(), source=path)
+    return replace(_load(document, {}), folder=folder or Path.cwd(), source=path)
+
+
+def with_options(config: Config, options: Options) -> Config:
+    """A config that is loaded already, with `options` on top as a command line would put them."""
+    if not options:
+        return config
+    loaded = _load(Document(config.folder / "-", config.document()), options)
+    lines = {
+        at: line for at, line in config.lines.items() if at[:2] != ENGINE or at[-1] not in options
+    }
+    notes = tuple(dict.fromkeys(config.notes + loaded.notes))
+    return replace(loaded, source=config.source, lines=lines, notes=notes)
 
 
 def _vllm_options(
@@ -167,7 +208,8 @@ def _load(document: Document, options: Mapping[str, Any]) -> Config:
         raise config.error(error.problem, *error.key) from None
     if not engine.get("model"):
         problem = "no model: set handler.vllm_engine_config.model, or `model` in a file of vLLM's"
-        raise ConfigError(problem, ENGINE, str(document.path))
+        line = f":{document.lines[()]}" if () in document.lines else ""  # of a config in place
+        raise ConfigError(problem, ENGINE, f"{document.path}{line}")
     return config
 
 
