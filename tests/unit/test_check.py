@@ -182,6 +182,27 @@ def test_a_standbys_memory_is_counted(check, cards, llama, monkeypatch):
     assert "a sleeping standby" in warning
 
 
+def test_each_data_parallel_rank_has_its_own_cache(check, llama, monkeypatch):
+    write_header(llama / "model.safetensors", BF16=GIB)
+    monkeypatch.setattr(machine, "cpu", lambda: Device("RAM", 24 * GIB, 22 * GIB))
+    assert check(kv_cache_memory_bytes="10G")["warnings"] == []
+    [warning] = check(kv_cache_memory_bytes="10G", data_parallel_size=4)["warnings"]
+    assert "each of 4 ranks has its own KV cache, 40.0 GiB together" in warning
+
+
+def test_a_servers_file(check, llama, tmp_path):
+    def check_with(flags, *more):
+        models = "models: [model, {model: model, served_model_name: other}]"
+        (tmp_path / "s.yaml").write_text(f"{models}\nserver:\n  load_format: dummy\n  {flags}\n")
+        return check(tmp_path / "s.yaml", *more)
+
+    report = check_with("port: 9000", "--max-model-len", "512")
+    assert (report["errors"], report["memory_by_model"]["other"]["max_model_len"]) == ([], 512)
+    assert "s.yaml:2: anyone who can reach" in check_with("host: 0.0.0.0")["errors"][0]
+    assert "The nearest valid key is 'on_demand'" in check_with("on_demnad: true")["errors"][0]
+    assert "need 2 places" in check_with("max_loaded: 1")["errors"][0]
+
+
 def test_vllms_parser_judges_keys_and_values(check, llama):
     assert "c.yaml:6: unknown vLLM option 'max_num_seq'" in check(max_num_seq=1)["errors"][0]
     assert "c.yaml:6: bad value for 'max_num_seqs'" in check(max_num_seqs="many")["errors"][0]

@@ -1,13 +1,17 @@
 """A folder is refused only if vLLM's loader would fail on it."""
 
+import http.server
 import json
+import threading
 
 import pytest
+from huggingface_hub import constants
 
 from machines import write_header
 from tsvllm.config import Config
 from tsvllm.deploy.check import weights
-from tsvllm.deploy.check.model_folder import check_files
+from tsvllm.deploy.check.model_folder import check_adapter, check_files
+from tsvllm.deploy.check.model_source import check_model
 from tsvllm.errors import ConfigError
 
 
@@ -55,3 +59,61 @@ def test_no_weights_or_a_pointer_in_place_of_them(config, tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ConfigError, match="Git LFS"):
         check_files(config)
+
+
+def test_an_adapter_of_too_high_a_rank(config, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 32}')
+    with pytest.raises(ConfigError, match="has rank 32, and the model's max_lora_rank is 16"):
+        check_adapter(config, "sql", str(tmp_path))
+    check_adapter(config.with_engine(max_lora_rank=32), "sql", str(tmp_path))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub of our own that answers as each model's name says, and a cache with one model."""
+    asked = []
+    answers = {"gated": (403, "GatedRepo"), "busy": (503, ""), "mistral": (404, "EntryNotFound")}
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            status, code = answers.get(self.path.split("/")[2], (401, "RepoNotFound"))
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    (tmp_path / "models--meta-llama--Llama-3.2-3B" / "snapshots" / "abc").mkdir(parents=True)
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{site.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        yield asked
+        site.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("llama3.2:3b", "a name of Ollama's.* is 'meta-llama/Llama-3.2-3B'"),
+        ("meta-lama/Llama-3.2-3B", "no such model.* is 'meta-llama/Llama-3.2-3B'"),
+        ("qwen3:8b", r"search=qwen3-8b$"),
+        ("wieghts", "is 'weights'"),
+        ("org/gated", "accept its terms"),
+        ("org/a--b", "no hub id is spelt that way"),
+    ],
+)
+def test_a_name_that_cannot_load_is_refused_with_the_nearest(hub, tmp_path, name, said):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights" / "config.json").touch()
+    with pytest.raises(ConfigError, match=said):
+        check_model(Config({"model": name}, folder=tmp_path))
+
+
+def test_a_name_that_may_load_is_let_through(hub):
+    for name in ("meta-llama/Llama-3.2-3B", "s3://bucket/x", "org/x-GGUF:Q4_K_M"):
+        check_model(Config({"model": name}))
+    assert hub == []
+    for name in ("org/busy", "org/mistral"):
+        check_model(Config({"model": name}))
+    assert len(hub) == 2

@@ -189,18 +189,19 @@ def home_of(key: str) -> str | None:
 
 
 def _load(document: Document, options: Mapping[str, Any]) -> Config:
+    lines = dict(document.lines)
     config = Config(
         engine={},
         folder=document.path.absolute().parent,
         source=document.path if document.lines else None,
-        lines=dict(document.lines),
+        lines=lines,
     )
     try:
         _check_version(document.values.get("handler"))
         torchserve = _section(document.values, ())
         handler = _section(torchserve.pop("handler", {}), ("handler",))
         own = {key: value for key, value in handler.items() if key in OWN_KEYS}
-        engine = _engine(handler, options, config.lines)
+        engine = _engine(handler, options, lines)
         config = replace(config, engine=engine, torchserve=torchserve, **own)
         _check_together(config)
         config = _translate(config)

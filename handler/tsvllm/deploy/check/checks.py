@@ -1,6 +1,5 @@
 """`tsvllm check`: everything that can be known about a config without loading weights."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -9,7 +8,7 @@ from pathlib import Path
 from tsvllm.config import ENGINE, Config
 from tsvllm.config.rbln import read_compiled
 from tsvllm.deploy import conflicts, java
-from tsvllm.deploy.check import memory, model_folder, npu, placement
+from tsvllm.deploy.check import memory, model_source, npu, placement
 from tsvllm.deploy.check.report import Report
 from tsvllm.deploy.package import packaging
 from tsvllm.engine import vllm_args
@@ -20,12 +19,12 @@ from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device
 
 
-def check(configs: list[Config], report: Report) -> None:
+def check(configs: list[Config], report: Report, max_loaded: int = 0) -> None:
     """Checks each model, and that one server can hold them all."""
     with report.step():
         java.find_java()
     with report.step():
-        conflicts.check(configs, max_loaded=0)
+        conflicts.check(configs, max_loaded)
     gpus, placed = machine.gpus(), configs
     with report.step():
         placed = placement.place(configs, gpus, report.warnings.append)
@@ -62,11 +61,11 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
             _check_handler(config)
             report.notes.append("the handler's hooks can be called")
     with report.step():
-        model_folder.check_files(config)
+        model_source.check_model(config)
         folder = config.find(config.engine["model"])
         if folder and (compiled := read_compiled(folder)):
             npu.assess(config, compiled, report)
-        elif args and (folder or _is_on_hub(config, report)):
+        elif args and (folder or _can_be_described(config, report)):
             try:
                 sizes = model_sizes(args)
             except TsvllmError:
@@ -113,17 +112,17 @@ def _check_torchserve_keys(config: Config, report: Report) -> None:
         report.notes.append(f"`serve` and `package` fill in {keys}; the stock archiver would not")
 
 
-def _is_on_hub(config: Config, report: Report) -> bool:
-    engine = config.engine
-    name = engine["model"]
-    if model_folder.is_remote(name) or os.environ.get("VLLM_USE_MODELSCOPE"):
+def _can_be_described(config: Config, report: Report) -> bool:
+    if not model_source.is_hub_id(config):
+        name = config.engine["model"]
         report.notes.append(f"no memory estimate: '{name}' is fetched when the engine starts")
         return False
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
+    engine = config.engine
+    name, revision, token = engine["model"], engine.get("revision"), engine.get("hf_token")
     try:
-        revision, token = engine.get("revision"), engine.get("hf_token")
         hf_hub_download(name, "config.json", revision=revision, token=token)
     except Exception as error:
         if isinstance(error, EntryNotFoundError) and not isinstance(error, FileNotFoundError):
@@ -132,8 +131,7 @@ def _is_on_hub(config: Config, report: Report) -> bool:
             f"'{name}' is not a folder in {config.folder}, and the hub did not give its config.json"
         )
         message = str(config.error(f"{problem} ({type(error).__name__})", *ENGINE, "model"))
-        # Anything else may be this moment's network.
-        is_certain = isinstance(error, (GatedRepoError, RepositoryNotFoundError, ValueError))
-        (report.errors if is_certain or "/" not in name else report.warnings).append(message)
+        # Nearly every hub id has a slash, so a word without one is a folder that is missing.
+        (report.warnings if "/" in name else report.errors).append(message)
         return False
     return True

@@ -27,7 +27,6 @@ _ESTIMATE = "This is an estimate, good to about 2 GiB; vLLM's own figure at star
 @dataclass(frozen=True)
 class _Weights:
     on_each_device: int
-    in_all: int
     # Why the true size may be far from this, if it may.
     doubt: str = ""
 
@@ -74,7 +73,14 @@ def assess(config: Config, model: ModelSizes, device: Device, report: Report) ->
         report.notes.append(f"{note}. {found.doubt}" if found.doubt else note)
     if device.capability:
         return _standby_on_gpu(config, found, cache, device, report) if config.standby else 0
-    engine_bytes = config.devices_per_worker * (found.on_each_device + cache + OVERHEAD_BYTES)
+    ranks = config.devices_per_worker
+    engine_bytes = ranks * (found.on_each_device + cache + OVERHEAD_BYTES)
+    if ranks > 1 and "kv_cache_memory_bytes" in engine and engine_bytes > device.free_bytes:
+        report.warnings.append(
+            f"each of {ranks} ranks has its own KV cache, {_gib(ranks * cache)} together. With "
+            f"their weights they take about {_gib(engine_bytes)}, and {_gib(device.free_bytes)} of "
+            f"{device.name} is free: lower kv_cache_memory_bytes. This is an estimate."
+        )
     if config.standby:
         report.notes.append(f"the standby is a whole second engine, of about {_gib(engine_bytes)}")
     return engine_bytes * (2 if config.standby else 1)
@@ -97,7 +103,8 @@ def _weights_do_not_fit(found: _Weights, room: int, device: Device, report: Repo
 def _standby_on_gpu(
     config: Config, found: _Weights, cache: int, device: Device, report: Report
 ) -> int:
-    keeps = f"1 to 3 GiB of {device.name} and {_gib(found.in_all)} of RAM"
+    in_ram = config.devices_per_worker * found.on_each_device
+    keeps = f"1 to 3 GiB of {device.name} and {_gib(in_ram)} of RAM"
     report.notes.append(f"the standby sleeps, and keeps {keeps}")
     spare = device.free_bytes - found.on_each_device - cache - OVERHEAD_BYTES
     if spare < ASLEEP_BYTES:
@@ -105,7 +112,7 @@ def _standby_on_gpu(
             f"the engine leaves {_gib(spare)} of {device.name}, and a sleeping standby keeps 1 to "
             "3 GiB: lower gpu_memory_utilization, or there may be no room for it"
         )
-    return found.in_all
+    return in_ram
 
 
 def _check_dtypes(config: Config, device: Device, report: Report) -> None:
@@ -137,7 +144,7 @@ def _weights(config: Config, model: ModelSizes) -> _Weights | None:
     for key in sizes:
         each //= size(engine.get(key)) or 1
     offloaded = int(float(engine.get("cpu_offload_gb", 0)) * GIB)
-    return _Weights(max(0, each - offloaded), total, doubt) if total else None
+    return _Weights(max(0, each - offloaded), doubt) if total else None
 
 
 def _budget(config: Config, device: Device, weights_bytes: int) -> tuple[int, int]:

@@ -9,14 +9,13 @@ from tsvllm.deploy.check import weights
 from tsvllm.errors import ConfigError
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf", "*.tensors")
+_DEFAULT_MAX_LORA_RANK = 16
 
 
 def check_files(config: Config) -> None:
     """Raises ConfigError for the first fault."""
     for name, path in config.adapters.items():
-        folder = _local(config, path, "handler", "adapters", name.replace("-", "_"))
-        if folder and not (folder / "adapter_config.json").is_file():
-            raise ConfigError(f"the adapter folder {folder} has no adapter_config.json")
+        check_adapter(config, name, path)
     folder = _local(config, config.engine["model"], *ENGINE, "model")
     if folder is None or not folder.is_dir():
         return
@@ -33,9 +32,25 @@ def check_files(config: Config) -> None:
             raise ConfigError(f"{folder} holds no weights (no .safetensors or .bin file)")
 
 
+def check_adapter(config: Config, name: str, path: str) -> None:
+    """Raises ConfigError if the model of `config` is certain to refuse this adapter."""
+    key = ("handler", "adapters", name.replace("-", "_"))
+    if (folder := _local(config, path, *key)) is None:
+        return
+    if not (folder / "adapter_config.json").is_file():
+        raise config.error(f"the adapter folder {folder} has no adapter_config.json", *key)
+    values = read_json_object(folder / "adapter_config.json")
+    ranks = [values.get("r"), *(values.get("rank_pattern") or {}).values()]
+    rank = max((each for each in ranks if type(each) is int), default=0)
+    most = config.engine.get("max_lora_rank", _DEFAULT_MAX_LORA_RANK)
+    if type(most) is int and rank > most:
+        problem = f"the adapter '{name}' has rank {rank}, and the model's max_lora_rank is {most}"
+        raise config.error(problem, *key)
+
+
 def is_remote(path: str) -> bool:
     """Whether this is a URL such as s3://..., or a hub id with a quantization, as `repo:Q4_K_M`."""
-    return "://" in path or ":" in path.rpartition("/")[2]
+    return "://" in path or ":" in path.partition("/")[2]
 
 
 def _local(config: Config, path: str, *key: str) -> Path | None:

@@ -1,0 +1,76 @@
+"""Refuses a model that is certain not to load, before any other model steps aside for it."""
+
+import os
+from difflib import get_close_matches
+from pathlib import Path
+from urllib.parse import quote
+
+from tsvllm.config import ENGINE, Config
+from tsvllm.deploy.check import model_folder
+
+_HUB_TIMEOUT_S = 5
+# With either of these, vLLM does not look for the name on the Hugging Face hub.
+_OTHER_SOURCES = ("VLLM_USE_MODELSCOPE", "VLLM_MODEL_REDIRECT_PATH")
+
+
+def check_model(config: Config) -> None:
+    """Raises ConfigError. It asks the hub once about a model that is neither local nor cached."""
+    model_folder.check_files(config)
+    name = config.engine["model"]
+    if is_hub_id(config) and "hf_config_path" not in config.engine:
+        known = _cached_ids()
+        if name not in known and (problem := _problem(config, name)):
+            advice = _advice(name, known + _folders_beside(config, name))
+            raise config.error(f"{problem}. {advice}", *ENGINE, "model")
+
+
+def is_hub_id(config: Config) -> bool:
+    name = config.engine["model"]
+    is_elsewhere = model_folder.is_remote(name) or any(map(os.environ.get, _OTHER_SOURCES))
+    return not (is_elsewhere or config.find(name))
+
+
+def _problem(config: Config, name: str) -> str | None:
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    if ":" in name:
+        return f"'{name}' looks like a name of Ollama's, and vLLM loads a hub id or a folder"
+    revision, token = config.engine.get("revision"), config.engine.get("hf_token")
+    not_here = f"'{name}' is not a folder in {config.folder}"
+    try:
+        url = hf_hub_url(name, "config.json", revision=revision)
+        get_hf_file_metadata(url, token=token, timeout=_HUB_TIMEOUT_S)
+    except errors.HFValidationError:
+        return f"{not_here}, and no hub id is spelt that way"
+    except errors.GatedRepoError:
+        return f"'{name}' is gated: accept its terms on the hub, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        return f"the hub has no revision '{revision}' of '{name}'"
+    except errors.RepositoryNotFoundError:
+        return f"{not_here}, and the hub has no such model (a private one needs HF_TOKEN)"
+    except Exception:
+        pass  # the hub may be back by the load, and some formats have no config.json
+    return None
+
+
+def _cached_ids() -> list[str]:
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*")
+    return sorted(
+        {s.parents[1].name.removeprefix("models--").replace("--", "/") for s in snapshots}
+    )
+
+
+def _folders_beside(config: Config, name: str) -> list[str]:
+    parent = Path(name).parent
+    return [str(parent / f.parent.name) for f in (config.folder / parent).glob("*/config.json")]
+
+
+def _advice(name: str, known: list[str]) -> str:
+    """Names the most similar model on this machine, or else says where to look."""
+    by_ending = {each.rpartition("/")[2].lower(): each for each in known}
+    ending = name.rpartition("/")[2].replace(":", "-")
+    if match := get_close_matches(ending.lower(), by_ending, n=1, cutoff=0.65):
+        return f"The nearest model on this machine is '{by_ending[match[0]]}'."
+    return f"Look for it at https://huggingface.co/models?search={quote(ending)}"
