@@ -13,7 +13,6 @@ import pytest
 
 from servers import (
     PATIENCE_S,
-    SPAWN,
     START_TIMEOUT_S,
     Server,
     assert_all_end,
@@ -36,7 +35,7 @@ def start(folder, model, env=None, **limits):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_model):
     limits = {"engine_stall_s": STALL_S}
-    with start(tmp_path_factory.mktemp("recovery"), long_model, SPAWN, **limits) as server:
+    with start(tmp_path_factory.mktemp("recovery"), long_model, **limits) as server:
         yield server.wait_ready()
 
 

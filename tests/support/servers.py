@@ -31,11 +31,9 @@ LEAN = {
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",  # or the first logprobs would wait for a C++ compiler
     "VLLM_NO_USAGE_STATS": "1",
-    "TSVLLM_TEST_FORK": "1",  # for quick_start/fork_engines.py
     "TSVLLM_TEST_HIDE": "av scipy",  # for quick_start/sitecustomize.py: no audio extra
 }
-# For tests of how an engine starts and dies: it is spawned, as it is for users.
-SPAWN = {"TSVLLM_TEST_FORK": ""}
+SPAWN = {}  # engines now start as they do for users, so this changes nothing
 AUDIO = {"TSVLLM_TEST_HIDE": ""}
 SMALL_CACHE = {"kv_cache_memory_bytes": 256 * 1024**2, "gpu_memory_utilization": 0.05}
 
@@ -218,8 +216,17 @@ class Process(Endpoint):
 
     @property
     def worker(self):
-        [worker] = (p for p in self.named("model_service_worker.py") if p.parent().name() == "java")
+        [worker] = self.workers
         return worker
+
+    @property
+    def workers(self):
+        """A worker leads a process group, which its stand-in and its children do not."""
+        found = []
+        for process in self.named("model_service_worker.py"):
+            with suppress(ProcessLookupError):
+                found += [process] if os.getpgid(process.pid) == process.pid else []
+        return found
 
     def __enter__(self):
         return self

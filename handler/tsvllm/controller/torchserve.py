@@ -1,16 +1,18 @@
 """Starts TorchServe's front end as our child, and ends it with all that it started."""
 
+import asyncio
 import locale
 import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -19,7 +21,9 @@ from tsvllm.controller.keys import follow
 from tsvllm.deploy import java
 from tsvllm.frontend import jar
 from tsvllm.system.processes import kill_all, wait_until_gone
+from tsvllm.worker.process.fork_server import ForkServer
 
+T = TypeVar("T")
 PROPERTIES = jar.SOURCES.parent / "config.properties"
 LOG_CONFIG = jar.SOURCES.parent / "log4j2.xml"
 # A worker's socket lies in the JVM's temporary folder, and such a path ends at 107 bytes.
@@ -56,6 +60,10 @@ class TorchServe:
         self._temp = tempfile.mkdtemp(
             prefix="tmp-" if near else "tsvllm-", dir=state if near else "/tmp"
         )
+        environment = _environment(state) | dict(extra)
+        self.output.write_bytes(b"")
+        # First, so that it imports vLLM while the JVM starts.
+        self._forks = ForkServer(Path(self._temp), environment, self.output)
         # TorchServe must listen somewhere, even where the plugin opens the port for it.
         settings = {"inference_address": f"unix:{self._temp}/unused", **settings}
         self._address = str(settings["inference_address"])
@@ -65,15 +73,16 @@ class TorchServe:
         command = [runtime, *vm_arguments.split(), f"-Dmodel_server_home={jar.torchserve_home()}"]
         command += [f"-Dlog4j.configurationFile={LOG_CONFIG.as_uri()}", "-Dtsvllm.console=off"]
         command += [f"-Djava.io.tmpdir={self._temp}", "-cp", f"{jar.server_jar()}:{plugins}/*"]
-        command += ["org.pytorch.serve.ModelServer", "--python", sys.executable, "-ncs"]
+        command += ["org.pytorch.serve.ModelServer", "-ncs"]
+        command += ["--python", self._forks.write_stand_in()]
         command += ["-f", str(config_file), "-s", str(state / "model_store")]
         command += ["--disable-token-auth", "--enable-model-api"]
-        with self.output.open("wb") as output:
+        with self.output.open("ab") as output:
             # A session of its own, so that Ctrl-C reaches only us. It exits when its input closes.
             self.process = subprocess.Popen(
                 command,
                 cwd=state / "run",
-                env=_environment(state) | dict(extra),
+                env=environment | _numbered_devices(),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -91,11 +100,21 @@ class TorchServe:
                 self.process.stdin.write(f"{update}\n".encode())
                 self.process.stdin.flush()
 
+    async def in_fork(self, function: Callable[..., T], *arguments: object) -> T:
+        """Runs a picklable function in a new process that has imported vLLM.
+
+        Raises the function's exception, or ChildProcessError if the process dies.
+        """
+        return await asyncio.to_thread(self._forks.call, partial(function, *arguments))
+
     def note_descendants(self) -> None:
-        """Once the JVM is dead, its descendants can no longer be found from it."""
+        """Once a process is dead, its descendants can no longer be found from it."""
         with suppress(psutil.Error):
             alive = {process for process in self._started if process.is_running()}
-            self._started = alive | set(self._jvm.children(recursive=True))
+            self._started = alive | {
+                *self._jvm.children(recursive=True),
+                *self._forks.descendants(),
+            }
 
     def last_words(self) -> str:
         tail = self.output.read_text(errors="replace").splitlines()[-_LAST_LINES:]
@@ -103,7 +122,7 @@ class TorchServe:
         return "\n".join([f"TorchServe exited with code {self.process.returncode}. {said}", *tail])
 
     def end_workers(self) -> None:
-        """Their monitors then end the engines."""
+        """Each worker dies with its stand-in, and each engine with its worker."""
         self.note_descendants()
         with suppress(psutil.Error):
             kill_all(self._jvm.children())
@@ -112,6 +131,7 @@ class TorchServe:
         self.note_descendants()
         self.process.kill()
         self.process.wait()
+        self._forks.stop()
         kill_all(wait_until_gone(self._started, _STOP_TIMEOUT_S))
         shutil.rmtree(self._temp, ignore_errors=True)
         if self._address.startswith("unix:"):
@@ -128,8 +148,12 @@ def _environment(state: Path) -> dict[str, str]:
         environment["PYTHONPATH"] = ":".join(str(Path(folder).absolute()) for folder in folders)
     if "utf" not in locale.setlocale(locale.LC_CTYPE).lower() or "LANG" not in environment:
         environment["LC_ALL"] = "C.UTF-8"  # or Java cannot open a path that is not ASCII
-    if outer := environment.get("CUDA_VISIBLE_DEVICES"):
-        # TorchServe only counts these, and cannot start on UUIDs. The workers map back.
-        environment["TSVLLM_VISIBLE_DEVICES"] = outer
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(outer.count(",") + 1)))
     return environment
+
+
+def _numbered_devices() -> dict[str, str]:
+    """TorchServe only counts the devices, and cannot start on UUIDs. The workers map back."""
+    if not (outer := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return {}
+    numbers = ",".join(map(str, range(outer.count(",") + 1)))
+    return {"TSVLLM_VISIBLE_DEVICES": outer, "CUDA_VISIBLE_DEVICES": numbers}

@@ -1,7 +1,6 @@
 """Puts one replica's engines on their devices and takes them off, in turn with other replicas."""
 
 import asyncio
-import gc
 import logging
 import os
 from contextlib import AbstractAsyncContextManager
@@ -18,8 +17,6 @@ from tsvllm.system.device_queue import turn_on
 
 log = logging.getLogger("tsvllm")
 
-# Frequent young collections cost more than they free: a request's objects die by their counts.
-_GC_THRESHOLDS = (50_000, 20, 20)
 _VLLM_SHARE = 0.92
 _ENDED_WHILE_LOADING = "Engine core initialization failed"
 # A sleeping engine keeps 1 to 3 GiB of its card, so whoever may sit beside one leaves that free.
@@ -31,9 +28,9 @@ _HOST_BYTES_PER_WEIGHT_BYTE = 1.5
 
 class Launcher:
     def __init__(self, config: Config, lock_folder: Path) -> None:
-        gc.set_threshold(*_GC_THRESHOLDS)  # first, since it also speeds up importing vLLM
         self._faults = faults.Mailbox()
         has_plugin = plugin.enable()
+        plugin.register()  # vLLM loaded its plugins before the mailbox was there
         self._args = args = build.engine_arguments(config)
         from vllm.platforms import current_platform
 

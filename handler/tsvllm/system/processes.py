@@ -1,5 +1,6 @@
 """Ends processes that we started, and waits until they have let go of their memory."""
 
+import importlib
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -26,3 +27,9 @@ def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def set_title(title: str) -> None:
+    """What `ps` shows for this process. The package that can change it comes with vLLM."""
+    with suppress(ImportError):
+        importlib.import_module("setproctitle").setproctitle(title)

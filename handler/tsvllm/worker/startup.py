@@ -1,6 +1,7 @@
 """Makes a worker ready to serve, and tells TorchServe why if that fails."""
 
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import uvloop
 
 from tsvllm.config import Config
+from tsvllm.engine.lifecycle import forking
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import WAITS_FOR_ORDER, State, Status
 from tsvllm.worker.pipeline.admission import Handle
@@ -23,7 +25,9 @@ def start(config: Config, context: Any, handle: Handle) -> Backend:
     """Loads the model, unless that waits for a request or an order. Serving begins on return."""
     devices.assign(config, context.system_properties["gpu_id"])
     version = context.manifest["model"].get("modelVersion", "1.0")
-    log.info("importing vLLM")
+    if "vllm" not in sys.modules:
+        log.info("importing vLLM")
+    forking.enable(idle_threads=1)  # the thread that waits for the monitor
     replica = Replica(context.model_name, version, config, host.lock_folder())
     server = Server(replica, handle, host.HandlerTimer(context))
     loop = uvloop.new_event_loop()

@@ -1,6 +1,5 @@
 """On the PYTHONPATH of the tests' servers, to shorten their import of vLLM."""
 
-import contextlib
 import gc
 import os
 import sys
@@ -8,9 +7,3 @@ import sys
 gc.set_threshold(50_000, 20, 20)
 # vLLM imports optional packages whenever they are installed. With None here, they are not.
 sys.modules.update(dict.fromkeys(os.environ.get("TSVLLM_TEST_HIDE", "").split()))
-if os.environ.get("TSVLLM_TEST_FORK"):
-    # A forked engine can take its title only if this has run before the environment was changed.
-    with contextlib.suppress(ImportError):
-        import setproctitle
-
-        setproctitle.getproctitle()

@@ -47,7 +47,7 @@ def _parent_of(pid: int) -> int:
 
 def main(worker: int, front_end: int) -> None:
     partial = b""
-    while os.getppid() == worker and _parent_of(worker) == front_end:
+    while os.getppid() == worker and (not front_end or _parent_of(worker) == front_end):
         if select.select([0], [], [], 0.1)[0]:
             data = partial + os.read(0, 65536)
             cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1

@@ -12,6 +12,12 @@ from pathlib import Path
 from tsvllm.worker.process import monitor
 
 log = logging.getLogger("tsvllm")
+# The JVM's id, if the fork server has made this worker, whose parent is then not the JVM.
+forked_for = 0
+
+
+def front_end_id() -> int:
+    return forked_for or os.getppid()
 
 
 class _Lines(logging.Formatter):
@@ -47,7 +53,8 @@ def set_up_process() -> None:
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)
     logging.getLogger("httpx").setLevel(logging.WARNING)
-    arguments = (os.getppid(), output, log_fd)
+    # A forked worker ends with the JVM by itself, and outlives its parent.
+    arguments = (0 if forked_for else os.getppid(), output, log_fd)
     threading.Thread(target=_keep_a_monitor, args=arguments, daemon=True, name="monitor").start()
 
 

@@ -11,6 +11,7 @@ from tsvllm.config import Config
 from tsvllm.engine import probe
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system import machine
+from tsvllm.worker.process.setup import front_end_id
 
 # `tsvllm serve` keeps the outer list here, since TorchServe cannot start on one that has UUIDs.
 OUTER_VARIABLE = "TSVLLM_VISIBLE_DEVICES"
@@ -37,10 +38,10 @@ def choose(config: Config, gpu_id: int | None, given: str | None, outer: str | N
 
 
 def assign(config: Config, gpu_id: int | None) -> None:
-    """Sets this process's variables. Call it before vLLM is imported."""
+    """Sets this process's variables. Call it before the engine's options are read."""
     if machine.runs_on_cpu() or config.torchserve.get("deviceType") == "cpu":
         return
-    front_end = psutil.Process(os.getppid()).environ()
+    front_end = psutil.Process(front_end_id()).environ()
     given, outer = os.environ.pop(_CUDA, None), front_end.get(OUTER_VARIABLE, front_end.get(_CUDA))
     _set(_CUDA, outer)
     nvidia = list(machine.nvidia_devices(outer))
@@ -87,7 +88,7 @@ def _claim_replica_number(config: Config) -> int:
     for number in range(1024):
         with suppress(OSError):
             # A name in this form is held in memory only, so nothing is left to clean up.
-            claim.bind(f"\0tsvllm-{os.getppid()}-{model}-{number}")
+            claim.bind(f"\0tsvllm-{front_end_id()}-{model}-{number}")
             claim.detach()
             return number
     raise TsvllmError("the worker could not claim a device")
