@@ -1,16 +1,16 @@
 """`tsvllm keys`, and the file as people edit it."""
 
 import hashlib
-import json
 import random
+import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from servers import tsvllm
 from tsvllm.cli import main
-from tsvllm.controller.keys import follow
-from tsvllm.controller.keys.edit import add_key, revoke_key
+from tsvllm.controller.keys.edit import add_key, change_key, revoke_key
 from tsvllm.controller.keys.file import Key, read_keys
 from tsvllm.errors import ConfigError
 
@@ -62,7 +62,7 @@ def test_add_prints_the_key_alone_and_stores_its_digest(path, capsys):
 
     assert main(["keys", "list", "--keys", str(path)]) == 0
     row = capsys.readouterr().out.splitlines()[1]
-    assert row.split() == ["지수", "user", "a,b", "-", "500", "0.5"]
+    assert row.split() == ["지수", "user", "a,b", "-", "500", "0.5", "-", "-", "-"]
     assert main(["keys", "revoke", "지수", "--keys", str(path)]) == 0
     assert read_keys(path) == {}
 
@@ -76,6 +76,12 @@ def test_add_prints_the_key_alone_and_stores_its_digest(path, capsys):
         (["add", "bo", "--max-in-flight", "0"], "must be above 0"),
         (["add", "bo", "--weight", "nan"], "must be a number"),
         (["add", "bo", "--models", ""], "'models' is empty"),
+        (["add", "bo", "--tokens-per-day", "-1"], "must be above 0"),
+        (["add", "bo", "--expires", "01/02/2027"], "a date such as 2027-01-31"),
+        (["add", "bo", "--expires", "3m"], "a duration such as"),
+        (["set", "ann"], "name a setting"),
+        (["set", "ann", "--role", "root"], "'role' must be"),
+        (["set", "bo", "--weight", "2"], "has no key named 'bo'"),
         (["revoke", "bo"], "has no key named 'bo'"),
     ],
 )
@@ -92,8 +98,11 @@ def test_a_file_is_read_and_edited_however_it_was_saved(path, form):
     path.write_bytes(AS_SAVED[form])
     assert read_keys(path) == KEYS
     add_key(path, "no", Key("1" * 64))
+    change_key(path, "ann", {"max_in_flight": "3"}, unset=["models"])
+    change_key(path, "007", {"tokens_per_day": "9"}, unset=[])
+    assert read_keys(path)["ann"] == Key(A, max_in_flight=3)
     revoke_key(path, "ann")
-    assert read_keys(path) == {"007": KEYS["007"], "no": Key("1" * 64)}
+    assert read_keys(path) == {"007": Key(B, "admin", tokens_per_day=9), "no": Key("1" * 64)}
     assert ("# the second" in path.read_text()) == (form != "braces")
 
 
@@ -104,6 +113,7 @@ def test_a_file_is_read_and_edited_however_it_was_saved(path, form):
         ("flight: 2", "flight:", ":7: 'max_in_flight' has no value"),
         ("flight: 2", "flight: 1,000", ":7: 'max_in_flight' must be a whole number"),
         ("[x, '1.10']", "[]", ":6: 'models' is empty"),
+        ("role: admin", "expires: 30d", ":11: 'expires' must be a date"),
         ("admin", "root", ":11: 'role' must be"),
         ("007", "ann", ":9: 'ann' is set twice"),
         (B, A, ":9: '007' has the same key as 'ann'"),
@@ -126,7 +136,10 @@ def test_random_damage_is_read_or_refused_and_never_crashes(path):
     for _ in range(500):
         start = rng.randrange(len(CLEAN))
         path.write_text(CLEAN[:start] + rng.choice(junk) + CLEAN[start + rng.randrange(12) :])
-        refused += "problem" in json.loads(next(follow.updates(path)))
+        try:
+            read_keys(path)
+        except ConfigError:
+            refused += 1
     assert 100 < refused < 500
 
 
@@ -140,3 +153,52 @@ def test_a_name_that_the_terminal_cannot_show_is_listed_escaped(path):
     path.write_text(CLEAN.replace("[x,", "[café,"), encoding="utf-8")
     listed = tsvllm("keys", "list", "--keys", path, env={"PYTHONIOENCODING": "ascii"})
     assert "caf\\xe9" in listed.stdout
+
+
+def test_set_changes_what_it_names_and_keeps_the_key_and_the_comments(path):
+    path.write_text(CLEAN.replace("flight: 2", "flight: 2  # she asked for it"))
+    changes = ["--max-in-flight", "4", "--tokens-per-month", "900", "--expires", "30d"]
+    assert main(["keys", "set", "ann", "--keys", str(path), *changes]) == 0
+    ann = read_keys(path)["ann"]
+    assert ann == Key(A, "user", ("x", "1.10"), 4, tokens_per_month=900, expires=ann.expires)
+    assert ann.expires_at == pytest.approx(time.time() + 30 * 86400, abs=600)
+    assert "max_in_flight: 4  # she asked for it" in path.read_text()
+
+    lifted = ["--unset", "tokens-per-month", "--unset", "expires", "--max-in-flight", "2"]
+    assert main(["keys", "set", "ann", "--keys", str(path), *lifted]) == 0
+    assert read_keys(path) == KEYS
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        "2027-01-31",
+        "'2027-01-31'",
+        "2027-01-31 00:00",
+        "2027-01-31t00:00:00z",
+        "2027-01-31T09:00+09:00",
+    ],
+)
+def test_an_expiry_is_read_however_it_is_spelt(path, spelt):
+    path.write_text(f"{CLEAN}    expires: {spelt}\n")
+    assert read_keys(path)["007"].expires_at == 1801353600
+
+
+def test_keys_that_share_settings_through_an_anchor_keep_them(path):
+    shared = CLEAN.replace("ann:", "ann: &ann").replace("role: admin", "<<: *ann")
+    second = Key(B, models=("x", "1.10"), max_in_flight=2)
+    for change in (["set", "ann", "--max-in-flight", "5"], ["revoke", "ann"]):
+        path.write_text(shared)
+        assert main(["keys", *change, "--keys", str(path)]) == 0
+        assert read_keys(path)["007"] == second
+
+
+def test_add_on_a_full_disk_prints_no_key_and_leaves_the_file_as_it_was(path):
+    def room_for_half_an_entry():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(CLEAN) + 80,) * 2)
+
+    path.write_text(CLEAN)
+    words = ["keys", "add", "bo", "--keys", path, "--tokens-per-day", 5]
+    added = tsvllm(*words, preexec_fn=room_for_half_an_entry)
+    assert (added.returncode, added.stdout, path.read_text()) == (1, "", CLEAN)
+    assert "cannot write" in added.stderr

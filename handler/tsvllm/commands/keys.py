@@ -3,18 +3,32 @@
 import argparse
 import secrets
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
-from tsvllm.controller.keys.edit import add_key, revoke_key
-from tsvllm.controller.keys.file import ROLES, make_key, read_keys
+from tsvllm.commands.table import table
+from tsvllm.controller.keys.edit import add_key, change_key, revoke_key
+from tsvllm.controller.keys.file import ROLES, Key, make_key, read_keys
+from tsvllm.controller.usage.periods import read_moment, write_moment
+from tsvllm.errors import ConfigError
 from tsvllm.keys import digest
 
-_COLUMNS = ("NAME", "ROLE", "MODELS", "MAX IN FLIGHT", "TOKENS PER MINUTE", "WEIGHT")
+# Each setting of a key, with its flag's placeholder and help.
+_SETTINGS = {
+    "role": ("ROLE", f"one of {', '.join(ROLES)}; a new key's is user"),
+    "models": ("A,B", "the only models that it may list and call"),
+    "max_in_flight": ("N", "requests that it may have open at once"),
+    "tokens_per_minute": ("N", "prompt and output tokens together"),
+    "weight": ("X", "its share of a busy model; a new key's is 1"),
+    "tokens_per_day": ("N", "its budget for each day, in UTC"),
+    "tokens_per_month": ("N", "its budget for each calendar month, in UTC"),
+    "expires": ("WHEN", "a duration such as 30d, or a date such as 2027-01-31"),
+}
 
 
 def add_commands(commands: Any) -> None:
-    summary = "Add, list and revoke the named API keys of `tsvllm serve --keys`."
+    summary = "Add, change, list and revoke the named API keys of `tsvllm serve --keys`."
     parser = commands.add_parser("keys", help=summary, description=summary)
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
@@ -24,41 +38,74 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--keys", type=_path, required=True, metavar="FILE")
         return parser.add_argument
 
-    add = action("add", _add, "Make a key, print it once, and store its digest.")
-    add("name", metavar="NAME")
-    add("--role", choices=ROLES, help="default user")
-    add("--models", metavar="A,B", help="the only models that it may list and call")
-    add("--max-in-flight", metavar="N", help="requests that it may have open at once")
-    add("--tokens-per-minute", metavar="N", help="prompt and output tokens together")
-    add("--weight", metavar="X", help="its share of a busy model; default 1")
+    _add_settings(action("add", _add, "Make a key, print it once, and store its digest."))
+
+    add = action("set", _set, "Change a key's settings, and keep the key.")
+    _add_settings(add)
+    add(
+        "--unset",
+        action="append",
+        default=[],
+        type=lambda word: word.replace("-", "_"),
+        choices=_SETTINGS,
+        metavar="SETTING",
+        help="lift a limit, as in --unset tokens-per-day; it can be repeated",
+    )
 
     action("list", _list, "Show each key's name, role and limits.")
     action("revoke", _revoke, "Remove a key.")("name", metavar="NAME")
+
+
+def _add_settings(add: Any) -> None:
+    add("name", metavar="NAME")
+    for setting, (metavar, meaning) in _SETTINGS.items():
+        add(f"--{setting.replace('_', '-')}", metavar=metavar, help=meaning)
 
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _given(args: argparse.Namespace) -> dict[str, str]:
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    if "expires" in given:
+        moment = read_moment("--expires", given["expires"], time.time(), direction=1)
+        given["expires"] = write_moment(moment)
+    return given
+
+
 def _add(args: argparse.Namespace) -> int:
     secret = f"tsv-{secrets.token_urlsafe(32)}"
-    options = ("role", "models", "max_in_flight", "tokens_per_minute", "weight")
-    given = {name: value for name in options if (value := getattr(args, name)) is not None}
-    add_key(args.keys, args.name, make_key(args.name, {"sha256": digest(secret), **given}))
+    key = make_key(args.name, {"sha256": digest(secret), **_given(args)})
+    add_key(args.keys, args.name, key)
     print(secret)
-    print(f"Added '{args.name}' to {args.keys}. Its key cannot be shown again.", file=sys.stderr)
+    done = f"Added '{args.name}' to {args.keys}. Its key cannot be shown again."
+    print(done + _word_on_expiry(key), file=sys.stderr)
     return 0
 
 
+def _set(args: argparse.Namespace) -> int:
+    given = _given(args)
+    if not given and not args.unset:
+        raise ConfigError("name a setting to change, such as --tokens-per-day 1000000")
+    key = change_key(args.keys, args.name, given, args.unset)
+    print(f"Changed '{args.name}'.{_word_on_expiry(key)}", file=sys.stderr)
+    return 0
+
+
+def _word_on_expiry(key: Key) -> str:
+    verb = "expires" if key.expires_at > time.time() else "has already expired,"
+    return f" It {verb} at {write_moment(key.expires_at)}." if key.expires else ""
+
+
 def _list(args: argparse.Namespace) -> int:
-    rows = [_COLUMNS]
+    rows = [["NAME", *(setting.replace("_", " ").upper() for setting in _SETTINGS)]]
     for name, key in read_keys(args.keys).items():
-        models = ",".join(key.models) or "all"
-        in_flight, tokens = str(key.max_in_flight or "-"), str(key.tokens_per_minute or "-")
-        rows.append((name, key.role, models, in_flight, tokens, f"{key.weight:g}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        shown = {"models": ",".join(key.models) or "all", "weight": f"{key.weight:g}"}
+        if 0 < key.expires_at <= time.time():
+            shown["expires"] = f"{key.expires} (expired)"
+        rows.append([name, *(shown.get(s) or str(getattr(key, s) or "-") for s in _SETTINGS)])
+    print(table(rows))
     return 0
 
 

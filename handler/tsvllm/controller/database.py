@@ -19,15 +19,18 @@ Result = TypeVar("Result")
 class DatabaseError(RequestError):
     """The disk is full, or the file is broken. The transaction has changed nothing."""
 
-    def __init__(self, path: Path, cause: object) -> None:
+    def __init__(self, path: Path | None, cause: object) -> None:
         super().__init__(f"cannot use the database {path}: {cause}", 503)
 
 
 class Database:
-    """Opens the file on first use and again after an error, so it recovers when the disk does."""
+    """Opens the file on first use and again after an error, so it recovers when the disk does.
 
-    def __init__(self, state_dir: Path, read_only: bool = False) -> None:
-        self.path = state_dir.absolute() / FILE_NAME
+    With no state folder, as under the stock `torchserve` command, the tables are in memory.
+    """
+
+    def __init__(self, state_dir: Path | None, read_only: bool = False) -> None:
+        self.path = state_dir.absolute() / FILE_NAME if state_dir else None
         self._read_only = read_only
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="database")
         self._connection: sqlite3.Connection | None = None
@@ -46,8 +49,8 @@ class Database:
         done = self._thread.submit(self._transact, lambda opened: work(opened, *args, **kwargs))
         return await asyncio.shield(asyncio.wrap_future(done))
 
-    def run_blocking(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
-        return self._thread.submit(self._transact, work).result()
+    def run_blocking(self, work: Callable[..., Result], *args: object) -> Result:
+        return self._thread.submit(self._transact, lambda opened: work(opened, *args)).result()
 
     def close(self) -> None:
         self._thread.submit(self._disconnect)
@@ -65,7 +68,8 @@ class Database:
 
     def _connect(self) -> sqlite3.Connection:
         mode = "ro" if self._read_only else "rwc"
-        self._connection = sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", uri=True)
+        address = f"{self.path.as_uri()}?mode={mode}" if self.path else ":memory:"
+        self._connection = sqlite3.connect(address, uri=True)
         self._connection.row_factory = sqlite3.Row
         [version] = self._connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:

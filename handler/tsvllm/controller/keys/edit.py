@@ -1,20 +1,13 @@
-"""Adds and removes entries of a keys file, and leaves its other lines and its comments alone."""
+"""Adds, changes and removes entries of a keys file, and leaves its comments alone."""
 
-import fcntl
-import os
-import tempfile
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from tsvllm.config.document import plain_key, read_document
-from tsvllm.config.text import read_text
-from tsvllm.controller.keys.file import FORMAT_VERSION, Key, parse_keys, read_keys
+from tsvllm.config.editing import Draft, edit_yaml
+from tsvllm.controller.keys.file import FORMAT_VERSION, Key, make_key, parse_keys
 from tsvllm.errors import ConfigError
 
 _NEW_FILE = f"""\
@@ -25,85 +18,49 @@ keys:
 
 
 def add_key(path: Path, name: str, key: Key) -> None:
-    with _locked(path, create=True):
-        document = read_document(path)
-        keys = parse_keys(document)
+    with _editing(path, name, _NEW_FILE) as keys:
         if name in keys:
-            raise ConfigError(f"{path} already has a key named '{name}'; revoke it first")
-        lines = read_text(path).splitlines()
-        if ("keys",) not in document.lines:
-            lines.append("keys:")
-        start = document.lines.get(("keys",), len(lines)) - 1
-        end = _end_of_section(lines, start)
-        indents = (_indent(line) for line in lines[start + 1 : end] if _has_content(line))
-        entry = textwrap.indent(_dump({name: _settings(key)}), " " * next(indents, 2))
-        lines[end:end] = entry.splitlines()
-        _save(path, lines, keys | {name: key})
+            advice = "Change it with `tsvllm keys set`, or revoke it first."
+            raise ConfigError(f"{path} already has a key named '{name}'. {advice}")
+        keys[name] = key
+
+
+def change_key(path: Path, name: str, given: Mapping[str, Any], unset: Collection[str]) -> Key:
+    with _editing(path, name) as keys:
+        kept = {f: value for f, value in _settings(keys[name]).items() if f not in unset}
+        keys[name] = make_key(name, kept | dict(given))
+    return keys[name]
 
 
 def revoke_key(path: Path, name: str) -> None:
-    with _locked(path, create=False):
-        document = read_document(path)
-        keys = parse_keys(document)
-        if keys.pop(name, None) is None:
-            raise ConfigError(f"{path} has no key named '{name}'")
-        lines = read_text(path).splitlines()
-        start = document.lines["keys", plain_key(name)] - 1
-        del lines[start : _end_of_section(lines, start)]
-        _save(path, lines, keys)
+    with _editing(path, name) as keys:
+        del keys[name]
 
 
 @contextmanager
-def _locked(path: Path, create: bool) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
-    with os.fdopen(descriptor, "r+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        if create and not os.fstat(descriptor).st_size:
-            print(_NEW_FILE, end="", file=file, flush=True)
-        yield
+def _editing(path: Path, name: str, new_text: str | None = None) -> Iterator[dict[str, Key]]:
+    """Yields the file's keys, and then saves what the block has done to the one called `name`."""
+    with edit_yaml(path, new_text) as draft:
+        keys = parse_keys(draft.document())
+        if name not in keys and not new_text:
+            raise ConfigError(f"{path} has no key named '{name}'")
+        yield keys
+        if not _edit_one_entry(draft, name, keys):
+            draft.text = _NEW_FILE
+            draft.set(["keys"], {name: _settings(key) for name, key in keys.items()})
 
 
-def _end_of_section(lines: list[str], start: int) -> int:
-    """The index after the last line that is indented under line `start`."""
-    end = start + 1
-    for index in range(start + 1, len(lines)):
-        if _has_content(lines[index]):
-            if _indent(lines[index]) <= _indent(lines[start]):
-                break
-            end = index + 1
-    return end
-
-
-def _has_content(line: str) -> bool:
-    return bool(line.partition("#")[0].strip())
-
-
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip(" "))
+def _edit_one_entry(draft: Draft, name: str, keys: dict[str, Key]) -> bool:
+    """False if the file then holds other keys than `keys`, as when entries share an anchor."""
+    with suppress(ConfigError):
+        if name in keys:
+            draft.set(["keys", name], _settings(keys[name]))
+        else:
+            draft.delete(["keys", name])
+        return parse_keys(draft.document()) == keys
+    return False
 
 
 def _settings(key: Key) -> dict[str, Any]:
-    changed = [field.name for field in fields(Key) if getattr(key, field.name) != field.default]
-    return {name: getattr(key, name) for name in changed}
-
-
-def _dump(values: dict[str, Any]) -> str:
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-def _save(path: Path, lines: list[str], keys: dict[str, Key]) -> None:
-    text = "\n".join(lines) + "\n"
-    if not _holds(text, keys):  # braces or anchors, which cannot be edited by the line
-        entries = {name: _settings(key) for name, key in keys.items()}
-        text = _dump({"format_version": FORMAT_VERSION, "keys": entries})
-    # In place, so that the file keeps its owner, its links, and its mount in a container.
-    with path.open("r+", encoding="utf-8") as file:
-        file.write(text)
-        file.truncate()
-
-
-def _holds(text: str, keys: dict[str, Key]) -> bool:
-    with tempfile.NamedTemporaryFile() as draft, suppress(ConfigError):
-        Path(draft.name).write_text(text, encoding="utf-8")
-        return read_keys(Path(draft.name)) == keys
-    return False
+    changed = {f.name: value for f in fields(Key) if (value := getattr(key, f.name)) != f.default}
+    return changed | ({"models": list(key.models)} if key.models else {})

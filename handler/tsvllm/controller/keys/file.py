@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_type_hints
 from tsvllm.config.document import Document, plain_key, read_document
 from tsvllm.config.text import nearest
 from tsvllm.config.values import Rule, convert
+from tsvllm.controller.usage.periods import Span, read_date
 from tsvllm.errors import ConfigError, KeyPath
 
 FORMAT_VERSION = 1
@@ -22,6 +23,10 @@ _DIGEST = Rule(
 _ROLE = Rule(ROLES.__contains__, "'role' must be user, admin or metrics, not '{value}'")
 _POSITIVE = Rule(lambda value: 0 < value < 1e15, "'{key}' must be above 0, not {value}")
 _SOME = Rule(bool, "'models' is empty; leave it out to allow every model")
+_DATE = Rule(
+    lambda value: read_date(value) is not None,
+    "'expires' must be a date such as 2027-01-31 or 2027-01-31T18:00:00Z, not '{value}'",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,22 @@ class Key:
     max_in_flight: Annotated[int, _POSITIVE] = 0
     tokens_per_minute: Annotated[int, _POSITIVE] = 0
     weight: Annotated[float, _POSITIVE] = 1.0
+    tokens_per_day: Annotated[int, _POSITIVE] = 0
+    tokens_per_month: Annotated[int, _POSITIVE] = 0
+    expires: Annotated[str, _DATE] = ""
+
+    @property
+    def budgets(self) -> dict[Span, int]:
+        given: dict[Span, int] = {"day": self.tokens_per_day, "month": self.tokens_per_month}
+        return {span: tokens for span, tokens in given.items() if tokens}
+
+    @property
+    def expires_at(self) -> float:
+        """In seconds since 1970; 0 is never."""
+        return read_date(self.expires) or 0
+
+
+_HINTS = get_type_hints(Key, include_extras=True)
 
 
 def read_keys(path: Path) -> dict[str, Key]:
@@ -72,8 +93,7 @@ def make_key(name: str, settings: Any) -> Key:
         raise ConfigError(f"a name is up to 64 letters, digits and _.@+-, unlike {name!r}", at)
     if _RESERVED.fullmatch(name):
         raise ConfigError(f"the server keeps the name '{name}' for a key of its own", at)
-    hints = get_type_hints(Key, include_extras=True)
-    given = _section(settings, tuple(hints), at) if isinstance(settings, dict) else {}
+    given = _section(settings, tuple(_HINTS), at) if isinstance(settings, dict) else {}
     if not isinstance(given.get("sha256"), str):
         raise ConfigError(f"'{name}' needs a 'sha256' line; `tsvllm keys add` writes one", at)
     given["sha256"] = given["sha256"].lower()
@@ -84,7 +104,7 @@ def make_key(name: str, settings: Any) -> Key:
     for field, value in given.items():
         if value is None or (isinstance(value, list) and None in value):
             raise ConfigError(f"'{field}' has no value; give it one or leave it out", (*at, field))
-    return Key(**{f: convert(value, hints[f], (*at, f)) for f, value in given.items()})
+    return Key(**{f: convert(value, _HINTS[f], (*at, f)) for f, value in given.items()})
 
 
 def _section(values: dict[str, Any], known: tuple[str, ...], at: KeyPath) -> dict[str, Any]:

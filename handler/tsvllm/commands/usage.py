@@ -1,0 +1,66 @@
+"""`tsvllm usage`."""
+
+import argparse
+import json
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tsvllm.commands.connect import add_server_flags, admin_of
+from tsvllm.commands.table import table
+from tsvllm.controller.admin import Unreachable
+from tsvllm.controller.database import FILE_NAME, Database
+from tsvllm.controller.usage.report import FIGURES, Question, Report, answer, as_csv, read_question
+from tsvllm.errors import ConfigError, TsvllmError
+
+
+def add_commands(commands: Any) -> None:
+    summary = "Show the requests and tokens that each key and model has used."
+    parser = commands.add_parser("usage", help=summary, description=summary)
+    parser.set_defaults(run=_usage)
+    add = parser.add_argument
+    add("--since", default="7d", metavar="WHEN", help="a duration or a date; default 7d")
+    add("--by", default="key,model", help="key, model, day or hour, or several; default key,model")
+    add_server_flags(add)
+    add("--state-dir", type=Path, metavar="DIR", help="read this folder; no server has to run")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true")
+    form.add_argument("--csv", action="store_true")
+
+
+def _usage(args: argparse.Namespace) -> int:
+    question = read_question(args.since, args.by, time.time())
+    report = _from_folder(args.state_dir, question) if args.state_dir else _from_server(args)
+    if args.csv:
+        print(as_csv(report), end="")
+    else:
+        print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    return 0
+
+
+def _from_folder(folder: Path, question: Question) -> Report:
+    folder = folder.expanduser()
+    if not (folder / FILE_NAME).exists():
+        raise ConfigError(f"{folder} has no {FILE_NAME}; give the server's own --state-dir")
+    with closing(Database(folder, read_only=True)) as database:
+        return database.run_blocking(answer, question)
+
+
+def _from_server(args: argparse.Namespace) -> Report:
+    try:
+        return json.loads(admin_of(args).call("GET", "/tsvllm/usage", since=args.since, by=args.by))
+    except Unreachable as error:
+        raise TsvllmError(f"{error}\nWith the server down, pass its --state-dir.") from None
+
+
+def _as_text(report: Report) -> str:
+    by, rows = report["by"], report["rows"]
+    if not rows:
+        return f"No usage since {report['since']}."
+    total: dict[str, Any] = dict.fromkeys(by, "") | {by[0]: "Total"}
+    total |= {figure: sum(row[figure] for row in rows) for figure in FIGURES}
+    lines = [[column.upper() for column in (*by, *FIGURES)]]
+    for row in [*({**row, "key": row.get("key") or "-"} for row in rows), total]:
+        lines.append([*(row[name] for name in by), *(f"{row[name]:,}" for name in FIGURES)])
+    return f"Since {report['since']}\n{table(lines, right_from=len(by))}"

@@ -1,0 +1,123 @@
+"""Takes the workers' counts as they come, and writes them to the database twice a second."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from sqlite3 import Connection
+
+from tsvllm.controller.database import Database, DatabaseError
+from tsvllm.controller.usage import store
+from tsvllm.controller.usage.periods import Span, start_of
+from tsvllm.controller.usage.recent import Recent
+from tsvllm.controller.usage.report import Question, Report, answer
+from tsvllm.controller.usage.spending import Spending
+from tsvllm.protocol import FinishedRequest
+
+log = logging.getLogger("tsvllm")
+
+_WRITE_EVERY_S = 0.5
+_RETRY_AFTER_S = 2
+_MAX_UNWRITTEN = 100_000  # rows that wait in memory for a database that cannot be written
+
+_Stored = tuple[dict[Span, dict[str, int]], dict[str, float]]  # what `Spending.restore` takes
+
+
+class Ledger:
+    """Counting never waits for the database, and goes on when that is full or broken."""
+
+    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+        self.spending = Spending(clock())
+        self.recent = Recent()
+        self._database = database
+        self._clock = clock
+        self._unwritten: store.Hourly = {}
+        self._writing = asyncio.Lock()
+        self._is_restored = False
+        self._pruned_in_hour = 0
+        self._problem = ""
+        # Before the first request, so that a spent budget stays spent. `write` tries it again.
+        with suppress(DatabaseError):
+            self._restore(database.run_blocking(self._read_spending))
+
+    def add(self, model: str, tokens: Mapping[str, Sequence[int]]) -> None:
+        """`tokens` is as in a worker's usage message."""
+        now = self._clock()
+        for key, counts in tokens.items():
+            prompt, _cached, output, _requests = counts
+            self._hold((start_of("hour", now), key, model), counts)
+            self.spending.add(key, prompt + output, now)
+            self.recent.add_tokens(key, prompt, output, now)
+
+    def note(self, requests: Iterable[FinishedRequest]) -> None:
+        for request in requests:
+            self.recent.add_request(request, self._clock())
+
+    async def report(self, question: Question) -> Report:
+        await self.write()
+        return await self._database.run(answer, question)
+
+    async def run(self) -> None:
+        while True:
+            await self.write()
+            await asyncio.sleep(_RETRY_AFTER_S if self._problem else _WRITE_EVERY_S)
+
+    async def write(self) -> None:
+        async with self._writing:
+            try:
+                if not self._is_restored:
+                    self._restore(await self._database.run(self._read_spending))
+                await self._write_counts()
+                await self._prune()
+            except DatabaseError as error:
+                if str(error) != self._problem:
+                    log.error("usage is counted in memory until it can be stored: %s", error)
+                self._problem = str(error)
+            else:
+                if self._problem:
+                    log.info("usage is stored again")
+                self._problem = ""
+
+    def close(self) -> None:
+        """Writes the last counts. The database must still be open."""
+        if self._unwritten:
+            try:
+                self._database.run_blocking(store.add, self._unwritten, self.spending.paid_at)
+            except DatabaseError as error:
+                log.error("the latest usage is lost: %s", error)
+
+    def _hold(self, place: tuple[int, str, str], counts: Sequence[int]) -> None:
+        held = self._unwritten.get(place, [0] * len(counts))
+        self._unwritten[place] = [sum(pair) for pair in zip(held, counts, strict=True)]
+        if len(self._unwritten) > _MAX_UNWRITTEN:
+            del self._unwritten[next(iter(self._unwritten))]
+
+    async def _write_counts(self) -> None:
+        if not self._unwritten:
+            return
+        hourly, self._unwritten = self._unwritten, {}
+        debts = self.spending.paid_at
+        paid_at = {key: debts[key] for _, key, _ in hourly if key in debts}
+        try:
+            await self._database.run(store.add, hourly, paid_at)
+        except DatabaseError:
+            newer, self._unwritten = self._unwritten, hourly
+            for place, counts in newer.items():
+                self._hold(place, counts)
+            raise
+
+    async def _prune(self) -> None:
+        now = self._clock()
+        if (hour := start_of("hour", now)) != self._pruned_in_hour:
+            await self._database.run(store.forget_old, now)
+            self._pruned_in_hour = hour
+
+    def _read_spending(self, connection: Connection) -> _Stored:
+        starts = self.spending.starts.items()
+        used = {span: store.tokens_by_key(connection, span, start) for span, start in starts}
+        return used, store.debts(connection)
+
+    def _restore(self, stored: _Stored) -> None:
+        self.spending.restore(*stored)
+        self._is_restored = True
