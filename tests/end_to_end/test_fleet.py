@@ -172,7 +172,7 @@ def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [1, 1])
         posts = [pool.submit(replicas.complete, user="held", prompt_cache_key=key) for key in "ab"]
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [2, 2])
-        [engine] = set(replicas.engines) & set(worker.children())
+        [engine] = set(replicas.engines) & set(worker.children(recursive=True))
         (engine if victim == "engine" else worker).kill()
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [0, 4])
         (folder / "hold requests").unlink()

@@ -74,7 +74,7 @@ def state(server, name):
 
 
 def engines(server, name):
-    children = psutil.Process(replica(server, name)["pid"]).children()
+    children = psutil.Process(replica(server, name)["pid"]).children(recursive=True)
     return list(set(children) & set(server.engines))
 
 
