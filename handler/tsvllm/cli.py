@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Sequence
 
 from tsvllm import __version__
-from tsvllm.commands import deploy, keys, serve
+from tsvllm.commands import deploy, keys, serve, usage
 from tsvllm.config.options import FLAG
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import commands as measure
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tsvllm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for group in (serve, deploy, keys, measure, triton):
+    for group in (serve, deploy, keys, usage, measure, triton):
         group.add_commands(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     vllm_options: list[str] = []

@@ -19,6 +19,10 @@ class ReplicaStatus(Struct):
     shares: dict[str, float]
     memory_bytes: int
     standby: str
+    host: str = ""
+    running: int = 0
+    queued: int = 0  # of the running requests, those that wait in the engine's own queue
+    cache_hit_rate: float | None = None
 
 
 class ModelStatus(Struct):
