@@ -1,5 +1,5 @@
 # tsvllm on vLLM's own image. docs/production.md says how to run it, and what is untested.
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE}
 
 RUN apt-get update \

@@ -147,7 +147,7 @@ class FrontEnd:
         from vllm.entrypoints.launchers.app import build_app
         from vllm.v1.engine.core_client import EngineCoreClient
 
-        from tsvllm.engine.fast_path.service import make_fast_path
+        from tsvllm.engine.fast_path.service import FastPath
         from tsvllm.engine.vllm_args import vllm_function
 
         from vllm import AsyncEngineArgs, AsyncLLMEngine  # isort: skip
@@ -164,8 +164,8 @@ class FrontEnd:
         await init_app_state(self.engine, self.app.state, args, ("generate",))
         self.app.state.server = SimpleNamespace(should_exit=False)
         self.tokenizer = self.engine.renderer.tokenizer
-        self._untouched = set(vars(self.engine.renderer))
-        self.fast = make_fast_path(self.app, self.engine, "tiny")
+        self.fast = FastPath(self.app, self.engine, "tiny")
+        self.fast.install()
 
     def close(self):
         self.engine.output_handler.cancel()
@@ -176,12 +176,11 @@ class FrontEnd:
     @contextmanager
     def as_vllm_ships(self):
         """Takes our token cache out of the renderer."""
-        attributes = vars(self.engine.renderer)
-        ours = {name: attributes.pop(name) for name in set(attributes) - self._untouched}
+        self.fast.uninstall()
         try:
             yield
         finally:
-            attributes.update(ours)
+            self.fast.install()
 
     async def by_fast_path(self, call, reply=None):
         reply = reply or Reply()

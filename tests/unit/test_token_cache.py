@@ -1,6 +1,7 @@
 """The token cache gives the ids of a full tokenization, or is off."""
 
 import asyncio
+import gc
 import copy
 import random
 import tracemalloc
@@ -134,6 +135,7 @@ def test_memory_stays_within_the_bound_and_what_is_in_use_stays():
     tracemalloc.start()
     try:
         assert asyncio.run(fill()) >= 3
+        gc.collect()  # which also empties the lists of spare tuples that Python keeps
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

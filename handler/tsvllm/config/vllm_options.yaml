@@ -1,4 +1,4 @@
-# Every option of `vllm serve` from 0.30 to 0.35, by what follows its flag. With this, a command
+# Every option of `vllm serve` from 0.30 to 0.36, by what follows its flag. With this, a command
 # line is read without the seconds that importing vLLM takes. An option goes to vLLM as it is, unless
 # treatments.py says otherwise. A test fails on one that is missing here, so that someone decides.
 

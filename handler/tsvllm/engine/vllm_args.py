@@ -12,7 +12,7 @@ from tsvllm.config.paths import PATH_OPTIONS as PATH_OPTIONS
 from tsvllm.config.schema import ENGINE, Config
 from tsvllm.config.shape import read_shape
 from tsvllm.config.text import nearest, size
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.releases import TESTED, installed_vllm
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB
@@ -20,7 +20,7 @@ from tsvllm.system.machine import GIB
 _CPU_KV_CACHE_BYTES = 2 * GIB
 # vLLM reads an empty list as "any domain", so the closed default is a name that cannot exist.
 NO_MEDIA_DOMAIN = "none.invalid"
-# Where a name has lived from vLLM 0.30 to 0.35, newest first.
+# Where a name has lived in the releases of vLLM that we know, newest first.
 _HOMES = (
     "vllm.entrypoints.common.cli_args",
     "vllm.entrypoints.common.startup",
@@ -59,10 +59,12 @@ def _parser() -> argparse.ArgumentParser:
     try:
         from vllm.utils.argparse_utils import FlexibleArgumentParser
     except ImportError as error:
-        raise TsvllmError(f"vLLM 0.30 to 0.35 is needed, and did not import: {error}") from error
+        raise TsvllmError(f"vLLM did not import: {error}") from error
     make_arg_parser = vllm_function("make_arg_parser")
     if make_arg_parser is None:
-        raise TsvllmError(f"vLLM 0.30 to 0.35 is needed, not {installed_vllm()}")
+        raise TsvllmError(
+            f"vLLM {installed_vllm()} has no parser of options that we know; {TESTED} do"
+        )
     parser: argparse.ArgumentParser = make_arg_parser(FlexibleArgumentParser())
     parser.error = _reject  # type: ignore[method-assign]
     return parser

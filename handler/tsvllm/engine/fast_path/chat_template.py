@@ -1,10 +1,11 @@
 """Renders a conversation with the template and variables that vLLM chose for an earlier one."""
 
+from operator import itemgetter
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 
-from tsvllm.engine.cache import Cache
 from tsvllm.engine.fast_path import shapes
 from tsvllm.engine.fast_path.sandbox import compile_template
 from tsvllm.engine.fast_path.token_cache import overrides
@@ -14,6 +15,7 @@ MAX_MESSAGE_BYTES = 32 * 1024**2
 _MAX_MESSAGES = 1000
 # Parsed JSON takes up to this many times its packed size; text takes far less.
 _GROWTH = 6
+_ENTRY_BYTES = 550
 
 Message = dict[str, Any]
 
@@ -27,7 +29,8 @@ class Messages:
 
         self._validate, self._parse = ChatCompletionRequest.model_validate, parse_chat_messages
         self._model_config = model_config
-        self._kept: Cache[Message] = Cache(MAX_MESSAGE_BYTES)
+        # Each message, and the bytes that the entry takes.
+        self._kept: LRUCache[Any, tuple[Message, int]] = LRUCache(MAX_MESSAGE_BYTES, itemgetter(1))
 
     def convert(self, messages: list[Message], form: str, salt: str | None) -> list[Message]:
         """`form` is vLLM's content format. Raises for what is not well-formed text."""
@@ -44,7 +47,8 @@ class Messages:
                 converted.append({"role": role, "content": parts})
             else:
                 key = (salt, form, msgspec.msgpack.encode(message))
-                converted.append(self._kept.get(key) or self._ask_vllm(key))
+                kept = self._kept.get(key)
+                converted.append(kept[0] if kept else self._ask_vllm(key))
         return converted
 
     def _ask_vllm(self, key: tuple[str | None, str, bytes]) -> Message:
@@ -55,7 +59,9 @@ class Messages:
         if not shapes.is_well_formed(body, is_chat=True) or message["role"] == "developer":
             raise ValueError("a message that only vLLM's renderer knows")
         [converted], _, _ = self._parse(self._validate(body).messages, self._model_config, form)
-        self._kept.put(key, converted, len(salt or "") + _GROWTH * len(packed))
+        size = _ENTRY_BYTES + len(salt or "") + _GROWTH * len(packed)
+        if size <= MAX_MESSAGE_BYTES // 4:  # one message never displaces most of the others
+            self._kept[key] = converted, size
         return converted
 
 

@@ -1,15 +1,21 @@
 """Turns a chat's new text into the `delta` of an event, with or without vLLM's parsers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.json import encode
-
-from tsvllm.engine.releases import release
 
 
 class ParserError(Exception):
     """Its cause is an error that vLLM's own stream would have met, and has words for."""
+
+
+class CallRules(NamedTuple):
+    """What vLLM does with a parser's tool calls. That depends on its release and on the request."""
+
+    are_sent: bool = False
+    name_a_stop: bool = False  # the finish reason "stop" becomes "tool_calls"
+    name_any_end: bool = False  # so does any other
 
 
 class Deltas:
@@ -42,8 +48,9 @@ class ToollessDeltas(Deltas):
 
 
 class ParsedDeltas(Deltas):
-    def __init__(self, parser: Any, request: Any, prompt_ids: list[int]) -> None:
+    def __init__(self, parser: Any, request: Any, prompt_ids: list[int], rules: CallRules) -> None:
         self._parser, self._request, self._prompt_ids = parser, request, prompt_ids
+        self._rules = rules
         self._made_calls = False
 
     def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
@@ -65,7 +72,7 @@ class ParsedDeltas(Deltas):
         return encode({k: fields[k] for k in ("role", "content", "reasoning") if k in given})
 
     def _with_tool_calls(self, delta: Any) -> bytes | None:
-        if self._request.tool_choice == "none" and release() >= (0, 33):
+        if not self._rules.are_sent:
             delta.tool_calls = []
             if not (delta.content or delta.reasoning):
                 return None
@@ -76,9 +83,8 @@ class ParsedDeltas(Deltas):
         return delta.model_dump_json(exclude_unset=True).encode()
 
     def finish_reason(self, reason: str) -> str:
-        is_named = not isinstance(self._request.tool_choice, str | None)
-        is_complete = reason == "stop" or release() < (0, 31)
-        return "tool_calls" if self._made_calls and is_complete and not is_named else reason
+        is_named = self._rules.name_a_stop if reason == "stop" else self._rules.name_any_end
+        return "tool_calls" if self._made_calls and is_named else reason
 
     def reasoning_tokens(self, ids: list[int]) -> int:
         has_reasoning = self._parser.reasoning_parser_cls is not None
@@ -88,10 +94,8 @@ class ParsedDeltas(Deltas):
 class HermesDeltas(ParsedDeltas):
     """The Hermes parser leaves text alone until a tag may begin, so it runs only from there."""
 
-    def __init__(
-        self, parser: Any, request: Any, prompt_ids: list[int], count_runs: Callable[[int], None]
-    ) -> None:
-        super().__init__(parser, request, prompt_ids)
+    def __init__(self, count_runs: Callable[[int], None], *parsing: Any) -> None:
+        super().__init__(*parsing)
         self._count_runs = count_runs
         self._is_parsing = False
         self._texts: list[str] = []

@@ -11,8 +11,8 @@ from tsvllm.engine.fast_path import deltas
 
 
 @dataclass(slots=True)
-class Job:
-    """One request, from its admission to its reply."""
+class Generation:
+    """One request, from its body to its reply."""
 
     request: Any
     """vLLM's validated request, as its parsers have adjusted it."""
@@ -38,10 +38,12 @@ class Completions:
         self.service, self.request_type = service, serving.CompletionRequest
         self._metadata = serving.RequestResponseMetadata
 
-    async def render(self, request: Any) -> tuple[Job, Any] | Any:
-        """The job and its prompt, or vLLM's ErrorResponse."""
+    async def render(self, request: Any) -> tuple[Generation, Any] | Any:
+        """The generation and its prompt, or vLLM's ErrorResponse."""
         rendered = await self.service.render_completion_request(request)
-        return (Job(request, "", {}), rendered[0]) if isinstance(rendered, list) else rendered
+        return (
+            (Generation(request, "", {}), rendered[0]) if isinstance(rendered, list) else rendered
+        )
 
     def max_tokens(self, request: Any) -> int | None:
         return request.max_tokens
@@ -49,28 +51,36 @@ class Completions:
     def adapter(self, request: Any) -> Any:
         return self.service._maybe_get_adapters(request)
 
-    def note_reasoning(self, job: Job) -> None:
+    def note_reasoning(self, generation: Generation) -> None:
         pass
 
-    def new_deltas(self, job: Job) -> deltas.Deltas:
+    def new_deltas(self, generation: Generation, rules: deltas.CallRules) -> deltas.Deltas:
         return deltas.CompletionText()
 
-    def events(self, job: Job, results: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
+    def events(
+        self, generation: Generation, results: AsyncIterator[Any]
+    ) -> AsyncGenerator[str, None]:
         """The stream as vLLM writes it."""
         return self.service.completion_stream_generator(
-            job.request,
+            generation.request,
             [{"type": "token", "prompt_token_ids": []}],
             ((0, result) async for result in results),
-            *(job.id, int(time.time()), job.model_name),
+            *(generation.id, int(time.time()), generation.model_name),
             num_prompts=1,
             tokenizer=self.service.renderer.tokenizer,
-            request_metadata=self._metadata(request_id=job.id),
+            request_metadata=self._metadata(request_id=generation.id),
         )
 
-    async def whole(self, job: Job, result: Any) -> Any:
+    async def whole(self, generation: Generation, result: Any) -> Any:
         return self.service.request_output_to_completion_response(
-            *([result], job.request, job.id, int(job.engine_request.arrival_time), job.model_name),
-            *(self.service.renderer.tokenizer, self._metadata(request_id=job.id)),
+            *(
+                [result],
+                generation.request,
+                generation.id,
+                int(generation.engine_request.arrival_time),
+                generation.model_name,
+            ),
+            *(self.service.renderer.tokenizer, self._metadata(request_id=generation.id)),
         )
 
 
@@ -86,8 +96,6 @@ class Chat:
         self.service, self.request_type = service, serving.ChatCompletionRequest
         self._metadata = serving.RequestResponseMetadata
         self._count_media = serving._get_mm_token_counts
-        self._without_parser = copy.copy(service)
-        self._without_parser.parser_cls = None
         self.parser_type = service.parser_cls
         self._has_reasoning = getattr(self.parser_type, "reasoning_parser_cls", None) is not None
         tool_parser: Any = getattr(self.parser_type, "tool_parser_cls", None)
@@ -98,15 +106,15 @@ class Chat:
         )
         self._is_hermes = is_vllms(tool_parser, "Hermes2ProToolParser")
 
-    async def render(self, request: Any) -> tuple[Job, Any] | Any:
-        """The job and its prompt, or vLLM's ErrorResponse."""
-        job = Job(request, "", self.service._effective_chat_template_kwargs(request))
+    async def render(self, request: Any) -> tuple[Generation, Any] | Any:
+        """The generation and its prompt, or vLLM's ErrorResponse."""
+        generation = Generation(request, "", self.service._effective_chat_template_kwargs(request))
         rendered = await self.service.render_chat_request(request)
         if not isinstance(rendered, tuple):
             return rendered
         _, [prompt] = rendered
-        job.media_tokens = self._count_media(prompt)
-        return job, prompt
+        generation.media_tokens = self._count_media(prompt)
+        return generation, prompt
 
     def max_tokens(self, request: Any) -> int | None:
         limit = request.max_completion_tokens
@@ -115,28 +123,35 @@ class Chat:
     def adapter(self, request: Any) -> Any:
         return self.service._maybe_get_adapters(request, supports_default_mm_loras=True)
 
-    def note_reasoning(self, job: Job) -> None:
+    def note_reasoning(self, generation: Generation) -> None:
         """Tells the engine whether a grammar has to wait for the end of the reasoning."""
-        request, for_engine = job.request, job.engine_request
+        request, for_engine = generation.request, generation.engine_request
         is_over = not request.include_reasoning or request._grammar_from_parser
         for_engine.reasoning_ended = is_over or None
         if self._has_reasoning:
-            job.parser = self._new_parser(job)
-            if job.parser.reasoning_parser is not None:
+            generation.parser = self._new_parser(generation)
+            if generation.parser.reasoning_parser is not None:
                 ids = for_engine.prompt_token_ids or []
-                for_engine.reasoning_ended = is_over or job.parser.is_reasoning_end(ids)
-                for_engine.reasoning_parser_kwargs = {"chat_template_kwargs": job.template_kwargs}
+                for_engine.reasoning_ended = is_over or generation.parser.is_reasoning_end(ids)
+                for_engine.reasoning_parser_kwargs = {
+                    "chat_template_kwargs": generation.template_kwargs
+                }
 
-    def new_deltas(self, job: Job) -> deltas.Deltas:
+    def new_deltas(self, generation: Generation, rules: deltas.CallRules) -> deltas.Deltas:
         if self.parser_type is None:
             return deltas.Deltas()
-        request = job.request
+        request = generation.request
         is_plain = self._only_finds_tools and request.include_reasoning
         if is_plain and request.tool_choice == "none":
             return deltas.ToollessDeltas()
-        parsing = (self._new_parser(job), request, job.engine_request.prompt_token_ids)
+        parsing = (
+            self._new_parser(generation),
+            request,
+            generation.engine_request.prompt_token_ids,
+            rules,
+        )
         if is_plain and self._is_hermes and request.tool_choice == "auto":
-            return deltas.HermesDeltas(*parsing, self._count_parser_runs)
+            return deltas.HermesDeltas(self._count_parser_runs, *parsing)
         return deltas.ParsedDeltas(*parsing)
 
     @cached_property
@@ -152,28 +167,39 @@ class Chat:
         }
         return counter.labels(model_name=metrics._model_name, **labels).inc
 
-    def _new_parser(self, job: Job) -> Any:
+    def _new_parser(self, generation: Generation) -> Any:
         return self.parser_type(
             self.service.renderer.tokenizer,
-            job.request.tools,
-            chat_template_kwargs=job.template_kwargs,
+            generation.request.tools,
+            chat_template_kwargs=generation.template_kwargs,
             model_config=self.service.model_config,
         )
 
-    def events(self, job: Job, results: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
-        """The stream as vLLM writes it with no parser."""
-        return self._without_parser.chat_completion_stream_generator(
-            *(job.request, results, job.id, job.model_name, [], self.service.renderer.tokenizer),
-            self._metadata(request_id=job.id),
-            mm_token_counts=job.media_tokens,
+    def events(
+        self, generation: Generation, results: AsyncIterator[Any], parser_type: Any = None
+    ) -> AsyncGenerator[str, None]:
+        """The stream as vLLM writes it with this parser in place of the model's, or with none."""
+        service = copy.copy(self.service)
+        service.parser_cls = parser_type
+        return service.chat_completion_stream_generator(
+            *(
+                generation.request,
+                results,
+                generation.id,
+                generation.model_name,
+                [],
+                self.service.renderer.tokenizer,
+            ),
+            self._metadata(request_id=generation.id),
+            mm_token_counts=generation.media_tokens,
         )
 
-    async def whole(self, job: Job, result: Any) -> Any:
+    async def whole(self, generation: Generation, result: Any) -> Any:
         return await self.service.chat_completion_full_generator(
-            *(job.request, replay(result), job.id, job.model_name, []),
-            *(self.service.renderer.tokenizer, self._metadata(request_id=job.id)),
-            parser=job.parser or (self.parser_type and self._new_parser(job)),
-            mm_token_counts=job.media_tokens,
+            *(generation.request, replay(result), generation.id, generation.model_name, []),
+            *(self.service.renderer.tokenizer, self._metadata(request_id=generation.id)),
+            parser=generation.parser or (self.parser_type and self._new_parser(generation)),
+            mm_token_counts=generation.media_tokens,
         )
 
 

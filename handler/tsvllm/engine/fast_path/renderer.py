@@ -24,7 +24,10 @@ class PromptTokenizer:
         self._cache = make_token_cache(renderer.tokenizer)
         self._cached_tokens = _CACHED.labels(model_name)
         self._on_thread = renderer.tokenize_prompts_async
-        render_chat = _noting_salt(renderer.render_chat_async)
+
+    def replacements(self) -> dict[str, Any]:
+        """Methods for the renderer, by the names of those whose place they take."""
+        render_chat = _noting_salt(self._renderer.render_chat_async)
 
         def render_noting_params(
             conversations: Any, chat_params: Any, *args: Any, **kw: Any
@@ -32,9 +35,11 @@ class PromptTokenizer:
             CHAT_PARAMS.set(chat_params)
             return render_chat(conversations, chat_params, *args, **kw)
 
-        renderer.render_chat_async = render_noting_params
-        renderer.render_cmpl_async = _noting_salt(renderer.render_cmpl_async)
-        renderer.tokenize_prompts_async = self._tokenize_prompts
+        return {
+            "render_chat_async": render_noting_params,
+            "render_cmpl_async": _noting_salt(self._renderer.render_cmpl_async),
+            "tokenize_prompts_async": self._tokenize_prompts,
+        }
 
     async def tokenize(self, text: str, params: Any, salt: str | None) -> list[int]:
         """`params` are vLLM's TokenizeParams, which check the length before and after."""

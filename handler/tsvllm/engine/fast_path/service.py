@@ -1,6 +1,6 @@
 """Serves an ordinary chat or completion with the same bytes as vLLM, for less work.
 
-`admission` makes the engine's request, and `stream` writes the events. A reply that is not streamed
+`planner` makes the engine's request, and `stream` writes the events. A reply that is not streamed
 and every error are worded by vLLM.
 """
 
@@ -8,15 +8,23 @@ from typing import Any
 
 from prometheus_client import Counter
 
+from tsvllm.config import Config
+from tsvllm.engine.app import App
 from tsvllm.engine.exchange import CHAT, COMPLETIONS, EVENT_STREAM, JSON, Incoming, Outgoing
 from tsvllm.engine.fast_path import shapes
-from tsvllm.engine.fast_path.admission import Admission
-from tsvllm.engine.fast_path.endpoints import Chat, Completions, Endpoint, Job, is_vllms, replay
+from tsvllm.engine.fast_path.endpoints import (
+    Chat,
+    Completions,
+    Endpoint,
+    Generation,
+    is_vllms,
+    replay,
+)
 from tsvllm.engine.fast_path.events import FormCache
+from tsvllm.engine.fast_path.planner import Planner
 from tsvllm.engine.fast_path.renderer import PromptTokenizer
 from tsvllm.engine.fast_path.stream import Stream
 from tsvllm.engine.fast_path.submit import Submitter
-from tsvllm.engine.releases import patch
 
 _REQUESTS = Counter(
     "tsvllm_fast_path_requests", "Requests that took the fast path.", ["model_name"]
@@ -24,7 +32,7 @@ _REQUESTS = Counter(
 _STREAMS = Counter("tsvllm_fast_path_streams", "Streams whose tokens we wrote.", ["model_name"])
 # Only vLLM's own routes honour these.
 _SERVER_OPTIONS = (
-    *("middleware", "sse_keep_alive_interval", "enable_server_load_tracking"),
+    *("sse_keep_alive_interval", "enable_server_load_tracking"),
     *("enable_log_requests", "enable_log_outputs", "enable_force_include_usage"),
     *("enable_per_request_metrics", "enable_return_routed_experts"),
 )
@@ -35,6 +43,8 @@ class FastPath:
         tokenizer = None
         if is_vllms(type(engine.renderer), "HfRenderer"):
             tokenizer = PromptTokenizer(engine.renderer, model_name)
+        self._renderer = engine.renderer
+        self._replacements = tokenizer.replacements() if tokenizer else {}
         self._routes: dict[str, _Route] = {}
         chat = getattr(app.state, "openai_serving_chat", None)
         if is_vllms(type(chat), "OpenAIServingChat"):
@@ -43,6 +53,14 @@ class FastPath:
         if is_vllms(type(completions), "OpenAIServingCompletion"):
             endpoint = Completions(completions)
             self._routes[COMPLETIONS] = _Route(endpoint, app, engine, tokenizer, model_name)
+
+    def install(self) -> None:
+        """Puts the token cache into vLLM's renderer. Call this before `serve`."""
+        vars(self._renderer).update(self._replacements)
+
+    def uninstall(self) -> None:
+        for name in self._replacements:
+            delattr(self._renderer, name)
 
     def knows(self, call: Incoming) -> bool:
         """True if vLLM can validate this body quickly, with few errors or none."""
@@ -69,7 +87,7 @@ class _Route:
         model_name: str,
     ) -> None:
         self._endpoint, self._app = endpoint, app
-        self._admission = Admission(endpoint, engine, tokenizer, model_name)
+        self._planner = Planner(endpoint, engine, tokenizer, model_name)
         self._submitter = Submitter(endpoint, engine)
         self._forms = FormCache(endpoint)
         self._requests, self._streams = _REQUESTS.labels(model_name), _STREAMS.labels(model_name)
@@ -79,40 +97,44 @@ class _Route:
         if not self._submitter.knows_headers(scope):
             return False
         try:
-            job = await self._admission.admit(call.payload)
+            generation = await self._planner.prepare(call.payload)
         except Exception as error:
-            job = error
-        if job is None:
+            generation = error
+        if generation is None:
             return False
         self._requests.inc()
-        if isinstance(job, Exception):
-            await self._write_error(job, scope, reply)
-        elif not isinstance(job, Job):
-            _write_response(job, reply)
+        if isinstance(generation, Exception):
+            await self._write_error(generation, scope, reply)
+        elif not isinstance(generation, Generation):
+            _write_response(generation, reply)
         else:
             try:
-                self._submitter.address(job, scope, call.payload)
-                await (self._stream if job.request.stream else self._whole)(job, reply)
+                self._submitter.address(generation, scope, call.payload)
+                await (self._stream if generation.request.stream else self._whole)(
+                    generation, reply
+                )
             except Exception as error:
                 await self._write_error(error, scope, reply)
         return True
 
-    async def _whole(self, job: Job, reply: Outgoing) -> None:
-        result = await self._submitter.run_whole(job)
-        _write_response(await self._endpoint.whole(job, result), reply)
+    async def _whole(self, generation: Generation, reply: Outgoing) -> None:
+        result = await self._submitter.run_whole(generation)
+        _write_response(await self._endpoint.whole(generation, result), reply)
 
-    async def _stream(self, job: Job, reply: Outgoing) -> None:
+    async def _stream(self, generation: Generation, reply: Outgoing) -> None:
         reply.start(200, f"{EVENT_STREAM}; charset=utf-8", {})
         self._streams.inc()
         try:
-            rest = job.error
+            rest = generation.error
             if rest is None:
-                stream = Stream(self._endpoint, job, await self._forms.get(job), reply)
-                rest = await self._submitter.run_stream(job, stream)
+                stream = Stream(
+                    self._endpoint, generation, await self._forms.get(generation), reply
+                )
+                rest = await self._submitter.run_stream(generation, stream)
         except Exception as error:
             rest = error
         if rest is not None:
-            events = [event async for event in self._endpoint.events(job, replay(rest))]
+            events = [event async for event in self._endpoint.events(generation, replay(rest))]
             reply.write("".join(events).encode(), last=True)
 
     async def _write_error(self, error: Exception, scope: dict[str, Any], reply: Outgoing) -> None:
@@ -126,20 +148,26 @@ class _Route:
         reply.write(response.body, last=True)
 
 
-@patch(without="every request takes vLLM's own route")
+def why_not_for(config: Config, app: App, engine: Any) -> str | None:
+    """The option of the server, or the part of the model, that the fast path does not know."""
+    model, args = engine.model_config, app.fastapi.state.args
+    if not config.fast_path:
+        return "handler.fast_path is false"
+    if app.is_extended:
+        return "a middleware or an endpoint plugin must see every request"
+    if option := next((name for name in _SERVER_OPTIONS if getattr(args, name, None)), None):
+        return f"only vLLM's own routes honour --{option.replace('_', '-')}"
+    if getattr(args, "per_request_spec_decode_metrics", None) not in (None, "none"):
+        return "only vLLM's own routes honour --per-request-spec-decode-metrics"
+    if engine.renderer.tokenizer is None:
+        return "the model has no tokenizer"
+    if model.runner_type != "generate" or model.is_encoder_decoder:
+        return "it is for decoder-only models that generate text"
+    return None
+
+
 def make_fast_path(app: Any, engine: Any, model_name: str) -> FastPath | None:
-    """None if the server has options, or the model has parts, that the fast path does not know."""
-    if any(getattr(app.state.args, name, None) for name in _SERVER_OPTIONS):
-        return None
-    config = engine.vllm_config
-    if (
-        engine.renderer.tokenizer is None
-        or config.model_config.runner_type != "generate"
-        or config.model_config.is_encoder_decoder
-        or config.observability_config.per_request_spec_decode_metrics != "none"
-    ):
-        return None
-    return FastPath(app, engine, model_name)
+    return app.state.fast_path
 
 
 def _write_response(response: Any, reply: Outgoing) -> None:

@@ -9,7 +9,7 @@ from msgspec.json import encode
 
 from tsvllm.engine.exchange import Outgoing
 from tsvllm.engine.fast_path.deltas import ParserError
-from tsvllm.engine.fast_path.endpoints import Endpoint, Job
+from tsvllm.engine.fast_path.endpoints import Endpoint, Generation
 from tsvllm.engine.fast_path.events import Forms
 
 log = logging.getLogger("tsvllm")
@@ -22,11 +22,18 @@ class Stream:
     end that came before any token.
     """
 
-    def __init__(self, endpoint: Endpoint, job: Job, forms: Forms, reply: Outgoing) -> None:
+    def __init__(
+        self, endpoint: Endpoint, generation: Generation, forms: Forms, reply: Outgoing
+    ) -> None:
         self.rest: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._service, self._job, self._forms, self._reply = endpoint.service, job, forms, reply
-        self._deltas = endpoint.new_deltas(job)
-        self._values = {b"id": encode(job.id), b"created": int(time.time())}
+        self._service, self._job, self._forms, self._reply = (
+            endpoint.service,
+            generation,
+            forms,
+            reply,
+        )
+        self._deltas = endpoint.new_deltas(generation, forms.calls)
+        self._values = {b"id": encode(generation.id), b"created": int(time.time())}
         self._opening = forms.opening % self._values
         """Empty once it has been sent."""
         self._ids: list[int] = []

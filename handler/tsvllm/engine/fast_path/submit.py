@@ -1,12 +1,11 @@
-"""Hands a job to the engine, as `AsyncLLM.generate` does, and takes it back if nobody waits."""
+"""Hands a request to the engine, as `AsyncLLM.generate` does, and takes it back if nobody waits."""
 
 import asyncio
 from functools import partial
 from typing import Any
 
-from tsvllm.engine.fast_path.endpoints import Endpoint, Job
+from tsvllm.engine.fast_path.endpoints import Endpoint, Generation
 from tsvllm.engine.fast_path.stream import Stream
-from tsvllm.engine.releases import release
 
 _PRIORITY, _RANK = b"x-vllm-priority", b"x-data-parallel-rank"
 _TRACING = {b"traceparent", b"tracestate"}
@@ -19,10 +18,12 @@ class Submitter:
     def __init__(self, endpoint: Endpoint, engine: Any) -> None:
         from vllm.sampling_params import RequestOutputKind
         from vllm.utils import random_uuid
+        from vllm.v1.engine import detokenizer
         from vllm.v1.engine.output_processor import RequestOutputCollector
 
         self._endpoint, self._engine = endpoint, engine
         self._random_id = random_uuid
+        self._decodes_prompts = not hasattr(detokenizer, "get_decode_stream_seed")
         self._new_queue = partial(RequestOutputCollector, RequestOutputKind.FINAL_ONLY)
         parallel = engine.vllm_config.parallel_config
         ranks = parallel.data_parallel_size
@@ -43,28 +44,30 @@ class Submitter:
         except ValueError:
             return False
 
-    def address(self, job: Job, scope: dict[str, Any], payload: dict[str, Any]) -> None:
+    def address(
+        self, generation: Generation, scope: dict[str, Any], payload: dict[str, Any]
+    ) -> None:
         """Fills in the request's ids, and what its headers say."""
         headers = dict(reversed(scope["headers"]))
         if (given := headers.get(b"x-request-id")) is not None:
             base = given.decode("latin-1")
         else:
             base = payload["request_id"] if "request_id" in payload else self._random_id()
-        job.id = self._endpoint.id_prefix + base
-        if (request := job.engine_request) is None:
+        generation.id = self._endpoint.id_prefix + base
+        if (request := generation.engine_request) is None:
             return
-        request.request_id = job.id + self._endpoint.engine_id_suffix
-        request.priority = int(headers.get(_PRIORITY, job.request.priority))
+        request.request_id = generation.id + self._endpoint.engine_id_suffix
+        request.priority = int(headers.get(_PRIORITY, generation.request.priority))
         request.data_parallel_rank = int(headers[_RANK]) if _RANK in headers else None
         request.session_id = headers.get(b"x-session-id", b"").decode("latin-1") or None
-        self._endpoint.note_reasoning(job)
+        self._endpoint.note_reasoning(generation)
         self._engine.input_processor.assign_request_id(request)
 
-    async def run_whole(self, job: Job) -> Any:
+    async def run_whole(self, generation: Generation) -> Any:
         """vLLM's one result for a request that is not streamed."""
-        if job.error:
-            raise job.error
-        request = job.engine_request
+        if generation.error:
+            raise generation.error
+        request = generation.engine_request
         queue = self._new_queue(request.request_id)
         self._register(request, queue)
         try:
@@ -73,9 +76,9 @@ class Submitter:
         finally:
             await self._abort_if_running(request)
 
-    async def run_stream(self, job: Job, stream: Stream) -> Any:
+    async def run_stream(self, generation: Generation, stream: Stream) -> Any:
         """What `Stream.rest` gives."""
-        request = job.engine_request
+        request = generation.engine_request
         stream.take_over(self._register(request, stream))
         try:
             await self._send(request)
@@ -95,7 +98,7 @@ class Submitter:
         engine._run_output_handler()
         engine.output_processor.add_request(request, None, None, 0, queue)
         state = engine.output_processor.request_states[request.request_id]
-        if release() < (0, 35) and len(request.prompt_token_ids or ()) > _LONG_PROMPT_TOKENS:
+        if self._decodes_prompts and len(request.prompt_token_ids or ()) > _LONG_PROMPT_TOKENS:
             _shorten_context(state.detokenizer, request.prompt_token_ids[-_CONTEXT_TOKENS:])
         return state
 
@@ -106,7 +109,7 @@ class Submitter:
 
 
 def _shorten_context(detokenizer: Any, end: list[int]) -> None:
-    """Before 0.35, vLLM decodes the whole prompt twice over to write the first token."""
+    """Older releases decode the whole prompt twice over to write the first token."""
     if type(detokenizer).__name__ == "FastIncrementalDetokenizer":
         skip = detokenizer.skip_special_tokens
         text = detokenizer.tokenizer.decode(end, skip_special_tokens=skip)

@@ -10,13 +10,15 @@ import string
 import sys
 from concurrent.futures import Executor
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
-from tsvllm.engine.cache import Cache
+from cachetools import LRUCache
 
 MAX_BYTES = 64 * 1024**2
 # About two milliseconds of tokenizing. More goes to a thread, so that no stream waits.
 SHORT_CHARS = 4096
+_ENTRY_BYTES = 550  # what Python spends on an entry, apart from its contents
 _MAX_CUTS = 4096
 _PUNCTUATION = set(string.punctuation) - {"_"}
 
@@ -31,7 +33,8 @@ class TokenCache:
     def __init__(self, backend: Any, cuts: list[str], max_bytes: int) -> None:
         self._backend = backend
         self._cut = re.compile(f"({_any_of(cuts)})")
-        self._pieces: Cache[Ids] = Cache(max_bytes)
+        # Each piece's ids, and the bytes that the entry takes.
+        self._pieces: LRUCache[Piece, tuple[Ids, int]] = LRUCache(max_bytes, itemgetter(1))
         # With one object for each id, a kept token costs a pointer.
         self._numbers = list(range(max(backend.get_vocab().values()) + 1))
         wrapped = self._backend.encode(cuts[0])
@@ -51,13 +54,15 @@ class TokenCache:
         else:
             new = await asyncio.get_running_loop().run_in_executor(thread, self._tokenize, missing)
         for piece, ids in new.items():
-            self._pieces.put(piece, ids, sum(map(sys.getsizeof, (*piece, ids))))
+            size = _ENTRY_BYTES + sum(map(sys.getsizeof, (*piece, ids)))
+            if size <= self._pieces.maxsize // 4:  # one text never displaces most of the others
+                self._pieces[piece] = ids, size
         joined = list(self._before) if add_special_tokens else []
         for piece, known in zip(pieces, kept, strict=True):
-            joined += new[piece] if known is None else known
+            joined += new[piece] if known is None else known[0]
         if add_special_tokens:
             joined += self._after
-        return joined, sum(map(len, filter(None, kept)))
+        return joined, sum(len(ids) for ids, _ in filter(None, kept))
 
     def _tokenize(self, pieces: set[Piece]) -> dict[Piece, Ids]:
         # One at a time, or the tokenizer would wake a thread for each core.

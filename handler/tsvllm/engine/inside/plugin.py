@@ -2,38 +2,38 @@
 
 import os
 from functools import partialmethod
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
-from tsvllm.engine.inside import faults
+from tsvllm.engine.inside import faults, report, verdicts
 from tsvllm.engine.inside.block_hashes import RememberingHasher
 from tsvllm.engine.inside.scheduler import RESUMED_TOKENS, Additions
-from tsvllm.engine.releases import patch, release
 
 _NAME = "tsvllm"
 
 
 def register() -> None:
     """vLLM calls this once in each of its processes, through the entry point in pyproject.toml."""
-    if faults.VARIABLE in os.environ:
-        faults.report_logged_exceptions()
-        _change_engine()
+    if faults.VARIABLE not in os.environ:
+        return
+    faults.report_logged_exceptions()
+    for change, features in (
+        (report.answer_the_worker, ()),  # with no answer, the worker turns all of these off
+        (extend_scheduler, report.IN_SCHEDULER),
+        (resume_in_v1_runner, ["resume"]),
+        (tell_size_of_weights, ["sleep"]),
+        (remember_block_hashes, ["hash_cache"]),
+        (send_media_with_each_request, ()),  # `report` looks at the outcome
+    ):
+        with verdicts.checking(*features):
+            change()
 
 
 def enable() -> bool:
-    """Call this in the worker, before it imports vLLM. False if vLLM will not find the plugin."""
+    """Call this in the worker, before it imports vLLM."""
     if "VLLM_PLUGINS" in os.environ:
         os.environ["VLLM_PLUGINS"] += f",{_NAME}"
-    return bool(metadata.entry_points(group="vllm.general_plugins", name=_NAME))
-
-
-@patch(without="keys get no fair share")
-def _change_engine() -> None:
-    extend_scheduler()
-    resume_in_v1_runner()
-    send_media_with_each_request()
-    tell_size_of_weights()
-    remember_block_hashes()
+    return True
 
 
 def extend_scheduler() -> None:
@@ -43,6 +43,7 @@ def extend_scheduler() -> None:
 
     def extended_class(config: Any) -> type:
         usual = usual_class(config)
+        verdicts.check_overrides(Additions, usual)
         return type(usual.__name__, (Additions, usual), {})
 
     SchedulerConfig.get_scheduler_cls = extended_class
@@ -57,10 +58,11 @@ def resume_in_v1_runner() -> None:
     def init_device_and_runner(worker: Any) -> None:
         init_device(worker)
         if hasattr(getattr(worker, "model_runner", None), "_update_states"):
-            # Only now, since importing it touches the device.
-            from vllm.v1.worker.gpu_input_batch import CachedRequestState as State
+            with verdicts.checking("resume"):
+                # Only now, since importing it touches the device.
+                from vllm.v1.worker.gpu_input_batch import CachedRequestState as State
 
-            State.__post_init__ = partialmethod(_catch_up, State.__post_init__)
+                State.__post_init__ = partialmethod(_catch_up, State.__post_init__)
 
     WorkerWrapperBase.init_device = init_device_and_runner
 
@@ -87,14 +89,13 @@ def send_media_with_each_request() -> None:
     This picks the mode that vLLM itself uses with several API servers, in which the worker keeps
     the processed media.
     """
-    if release() >= (0, 31):
-        home: Any = import_module("vllm.multimodal.cache.factories")
-    else:
-        home = import_module("vllm.multimodal.registry").MultiModalRegistry
+    home: Any = import_module("vllm.multimodal.registry").MultiModalRegistry
+    if not hasattr(home, "_get_cache_type"):
+        home = import_module("vllm.multimodal.cache.factories")
     usual_mode = home._get_cache_type
 
-    def mode(*args: Any) -> str | None:
-        usual = usual_mode(*args)
+    def mode(*args: Any, **kwargs: Any) -> str | None:
+        usual = usual_mode(*args, **kwargs)
         return "processor_only" if usual == "lru" else usual
 
     home._get_cache_type = mode
@@ -114,9 +115,7 @@ def remember_block_hashes() -> None:
 
     usual_hasher = core.get_request_block_hasher
 
-    def hasher(block_size: int, hash_function: Any, *lookahead: int) -> Any:
-        usual = usual_hasher(block_size, hash_function, *lookahead)
-        # For some drafting models, a hash also covers tokens after its block.
-        return usual if any(lookahead) else RememberingHasher(usual, block_size)
+    def hasher(block_size: int, *args: Any, **kwargs: Any) -> Any:
+        return RememberingHasher(usual_hasher(block_size, *args, **kwargs), block_size)
 
     core.get_request_block_hasher = hasher

@@ -7,17 +7,17 @@ and a later request with the same options has only its prompt rendered and token
 import copy
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 from prometheus_client import Counter
 
-from tsvllm.engine.cache import Cache
 from tsvllm.engine.fast_path.chat_template import ChatTemplate, Messages
-from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Job
+from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Generation
 from tsvllm.engine.fast_path.renderer import CHAT_PARAMS, PromptTokenizer
-from tsvllm.engine.releases import release
 
 MAX_PLAN_BYTES = 32 * 1024**2
 # A plan's objects take this much, and this many times the packed size of its options.
@@ -40,8 +40,9 @@ log = logging.getLogger("tsvllm")
 
 @dataclass(slots=True)
 class Plan:
-    job: Job
+    generation: Generation
     """The first request's, without its prompt."""
+    size: int
     chat_params: Any
     is_usable: bool = True
     template: ChatTemplate | None = None
@@ -49,7 +50,7 @@ class Plan:
     """vLLM's TokenizeParams, from the last request."""
 
 
-class Admission:
+class Planner:
     def __init__(
         self, endpoint: Endpoint, engine: Any, tokenizer: PromptTokenizer | None, model_name: str
     ) -> None:
@@ -58,38 +59,38 @@ class Admission:
         self._endpoint, self._service, self._engine = endpoint, endpoint.service, engine
         self._get_max_tokens = get_max_tokens
         self._tokenizer = tokenizer if _depends_only_on_options(endpoint, engine) else None
-        self._plans: Cache[Plan] = Cache(MAX_PLAN_BYTES)
+        self._plans: LRUCache[bytes | None, Plan] = LRUCache(MAX_PLAN_BYTES, lambda plan: plan.size)
         self._messages = Messages(engine.model_config)
         self._reused = _REUSED.labels(model_name)
         self._vocabulary = engine.model_config.get_vocab_size()
         self._ids_fit = engine.renderer.tokenizer.max_token_id < self._vocabulary
         self._time_rendering = None
-        if release() >= (0, 34):
+        with suppress(ImportError):  # older releases have no such metric
             from vllm.renderers.metrics import observe_request_render_duration
 
             self._time_rendering = observe_request_render_duration
 
-    async def admit(self, payload: dict[str, Any]) -> Job | Any | None:
-        """The job, or vLLM's ErrorResponse, or None for a body that is not valid."""
+    async def prepare(self, payload: dict[str, Any]) -> Generation | Any | None:
+        """The generation, or vLLM's ErrorResponse, or None for a body that is not valid."""
         key = self._key(payload) if self._tokenizer else None
         plan = self._plans.get(key)
-        if plan and plan.is_usable and (job := await self._follow(plan, payload)):
+        if plan and plan.is_usable and (generation := await self._follow(plan, payload)):
             self._service._preflight()
             self._reused.inc()
-            return job
+            return generation
         try:
             request = self._endpoint.request_type.model_validate(dict(payload))
         except Exception:
             return None
-        job = await self._ask_vllm(request)
+        generation = await self._ask_vllm(request)
         if (
             key
             and (plan is None or self._is_stale(plan))
-            and isinstance(job, Job)
-            and not job.error
+            and isinstance(generation, Generation)
+            and not generation.error
         ):
-            self._plans.put(key, self._make_plan(job), _PLAN_BYTES + _GROWTH * len(key))
-        return job
+            self._plans[key] = self._make_plan(generation, _PLAN_BYTES + _GROWTH * len(key))
+        return generation
 
     def _key(self, payload: dict[str, Any]) -> bytes | None:
         options = dict(payload)
@@ -101,27 +102,29 @@ class Admission:
             if type(value := options.get(name)) is str and value.isascii():
                 del options[name]
         try:
-            return msgspec.msgpack.encode(options)
+            key = msgspec.msgpack.encode(options)
         except (ValueError, TypeError, OverflowError):
             return None
+        # One plan never displaces most of the others.
+        return key if _GROWTH * len(key) < MAX_PLAN_BYTES // 4 else None
 
-    async def _ask_vllm(self, request: Any) -> Job | Any:
+    async def _ask_vllm(self, request: Any) -> Generation | Any:
         rendered = await self._endpoint.render(request)
         if not isinstance(rendered, tuple):
             return rendered
-        job, prompt = rendered
+        generation, prompt = rendered
         adapter = self._endpoint.adapter(request)
-        job.model_name = self._service.models.model_name(adapter)
+        generation.model_name = self._service.models.model_name(adapter)
         limit = self._max_tokens(request, self._service._extract_prompt_len(prompt))
         params = request.to_sampling_params(limit, self._service.default_sampling_params)
         tasks = await self._engine.get_supported_tasks()
         try:
-            job.engine_request = self._engine.input_processor.process_inputs(
+            generation.engine_request = self._engine.input_processor.process_inputs(
                 "", prompt, params, supported_tasks=tasks, lora_request=adapter
             )
         except Exception as error:
-            job.error = await self._as_vllm_reports(error, prompt, params, adapter)
-        return job
+            generation.error = await self._as_vllm_reports(error, prompt, params, adapter)
+        return generation
 
     async def _as_vllm_reports(
         self, error: Exception, prompt: Any, params: Any, adapter: Any
@@ -142,29 +145,31 @@ class Admission:
             self._service.override_max_tokens,
         )
 
-    def _make_plan(self, job: Job) -> Plan:
-        request = job.request.model_copy(update={self._endpoint.prompt_field: None})
+    def _make_plan(self, generation: Generation, size: int) -> Plan:
+        request = generation.request.model_copy(update={self._endpoint.prompt_field: None})
         bare = msgspec.structs.replace(
-            job.engine_request, prompt_token_ids=None, prompt_embeds=None, mm_features=None
+            generation.engine_request, prompt_token_ids=None, prompt_embeds=None, mm_features=None
         )
-        kept = replace(job, request=request, engine_request=bare, media_tokens={})
+        kept = replace(generation, request=request, engine_request=bare, media_tokens={})
         if not isinstance(self._endpoint, Chat):
-            return Plan(kept, None)
+            return Plan(kept, size, None)
         # A number or a list can make a template run for long, and only vLLM's thread times out.
         arguments = (request.chat_template_kwargs or {}).values()
-        return Plan(kept, CHAT_PARAMS.get(), all(type(one) in (bool, str) for one in arguments))
+        return Plan(
+            kept, size, CHAT_PARAMS.get(), all(type(one) in (bool, str) for one in arguments)
+        )
 
     def _is_stale(self, plan: Plan) -> bool:
         """True if its adapter has been unloaded or replaced."""
-        adapter = self._service.models.lora_requests.get(plan.job.request.model)
-        return adapter is not plan.job.engine_request.lora_request
+        adapter = self._service.models.lora_requests.get(plan.generation.request.model)
+        return adapter is not plan.generation.engine_request.lora_request
 
-    async def _follow(self, plan: Plan, payload: dict[str, Any]) -> Job | None:
+    async def _follow(self, plan: Plan, payload: dict[str, Any]) -> Generation | None:
         """None for a prompt that is unusual or wrong. vLLM then decides which, and says why."""
         if self._is_stale(plan):
             return None
         arrived, began = time.time(), time.perf_counter()
-        first, field = plan.job, self._endpoint.prompt_field
+        first, field = plan.generation, self._endpoint.prompt_field
         own = {name: payload[name] for name in _NUMBERS if type(payload.get(name)) is int}
         request = first.request.model_copy(update=own | {field: payload[field]})
         try:
@@ -182,14 +187,14 @@ class Admission:
         if (limit, seed) != (params.max_tokens, params.seed):
             params = copy.copy(params)
             params.max_tokens, params.seed = limit, seed
-        job = Job(request, first.model_name, first.template_kwargs)
-        job.engine_request = msgspec.structs.replace(
+        generation = Generation(request, first.model_name, first.template_kwargs)
+        generation.engine_request = msgspec.structs.replace(
             first.engine_request, prompt_token_ids=ids, sampling_params=params, arrival_time=arrived
         )
         if self._time_rendering:
             served_name = self._engine.model_config.served_model_name
             self._time_rendering(served_name, self._endpoint.name, rendering_s)
-        return job
+        return generation
 
     async def _token_ids(self, plan: Plan, request: Any, prompt: Any) -> list[int]:
         assert self._tokenizer is not None
@@ -240,6 +245,8 @@ def _depends_only_on_options(endpoint: Endpoint, engine: Any) -> bool:
     parts = (getattr(parser, name, None) for name in ("tool_parser_cls", "reasoning_parser_cls"))
     return (
         all(part.__module__.startswith("vllm.") for part in parts if part)
+        # Such a parser, as Beam's, makes a request's grammar from the end of its prompt.
+        and not getattr(parser, "always_adjust_request", False)
         and getattr(current_platform.validate_request, "__func__", None)
         is Platform.validate_request.__func__
         and getattr(engine.vllm_config, "watermark_config", None) is None

@@ -1,0 +1,59 @@
+"""Checks each new engine, before it is given any client's request."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from tsvllm.engine.checks import trials
+from tsvllm.engine.checks.memory import PassedChecks
+from tsvllm.engine.features import Broken, Features, reason_of
+from tsvllm.engine.inside import verdicts
+from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
+
+IN_ENGINE = ("resume", "fair_share", "hash_cache", "sleep")
+_TIMEOUT_S = 300
+_TRIALS: dict[str, Callable[[trials.Sender], Awaitable[None]]] = {
+    "resume": trials.resume,
+    "fair_share": trials.fair_share,
+}
+
+
+async def ask_engine(features: Features, engine: EngineProcess) -> None:
+    """The engine itself says which of our additions it has, on whichever machine it is."""
+    asking = engine.client.call_utility_async("tsvllm_report", features.off)
+    try:
+        off = await engine.unless_lost(asking, _TIMEOUT_S)
+    except Exception as error:
+        if isinstance(error, EngineLost) or engine.client.resources.engine_dead:
+            raise EngineLost("the engine died as it was checked") from error
+        reason = f"the engine has not loaded our vLLM plugin ({reason_of(error)})"
+        off = dict.fromkeys((*IN_ENGINE, verdicts.NOTES), reason)
+    features.engine_reads_notes = off.pop(verdicts.NOTES, None) is None
+    for name, reason in off.items():
+        features.turn_off(name, reason)
+    for name in IN_ENGINE:
+        if name not in _TRIALS:
+            features.turn_on(name)
+
+
+async def run_trials(
+    features: Features, engine: EngineProcess, llm: Any, passed: PassedChecks
+) -> None:
+    """Runs those that have no verdict yet. If the engine dies of one, its feature is off."""
+    for name, trial in _TRIALS.items():
+        if name in features.verdicts or engine.client.resources.engine_dead:
+            continue
+        with features.checking(name):
+            if not features.engine_reads_notes:
+                raise Broken("the engine's scheduler does not read our notes")
+            if name not in passed:
+                await _run(trial(trials.Sender(llm, engine.client)), engine)
+                passed.add(name)
+
+
+async def _run(trial: Awaitable[None], engine: EngineProcess) -> None:
+    try:
+        await engine.unless_lost(trial, _TIMEOUT_S)
+    except Exception as error:
+        if isinstance(error, EngineLost) or engine.client.resources.engine_dead:
+            raise Broken("the engine died or froze under its check") from error
+        raise

@@ -1,0 +1,62 @@
+"""Which of our additions to vLLM are on, and why each of the others is off.
+
+No version number decides that. Each feature passes a check of its own on the installed vLLM, in
+`engine/checks/`, or it is off alone.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("tsvllm")
+
+
+class Broken(Exception):
+    """A check has failed. The message says how, to follow the words "X is off:"."""
+
+
+def reason_of(error: Exception) -> str:
+    text = " ".join(str(error).split())[:400]
+    return text if isinstance(error, Broken) else f"its check met {type(error).__name__}: {text}"
+
+
+class Features:
+    """One worker's. A feature that is off stays off, and keeps the first reason."""
+
+    def __init__(self) -> None:
+        self.verdicts: dict[str, bool | str] = {}
+        # Whether the engine takes our notes off the requests. If not, it must be sent none.
+        self.engine_reads_notes = False
+
+    def is_on(self, name: str) -> bool:
+        """False until its check has passed."""
+        return self.verdicts.get(name) is True
+
+    @property
+    def off(self) -> dict[str, str]:
+        return {name: why for name, why in self.verdicts.items() if isinstance(why, str)}
+
+    def turn_on(self, name: str) -> None:
+        self.verdicts.setdefault(name, True)
+
+    def turn_off(self, name: str, reason: str) -> None:
+        """For a feature that the user would expect to work, so the terminal hears of it."""
+        if name not in self.off:
+            log.warning("%s is off: %s", name, reason)
+        self.leave_off(name, reason)
+
+    def leave_off(self, name: str, reason: str) -> None:
+        """For one that the user has turned off, or that this model or machine has no use for."""
+        if name not in self.off:
+            self.verdicts[name] = reason
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """Any exception in the block turns the feature off. With none, it is on."""
+        try:
+            yield
+        except Exception as error:
+            log.debug("the check of %s failed", name, exc_info=True)
+            self.turn_off(name, reason_of(error))
+        else:
+            self.turn_on(name)
