@@ -47,7 +47,7 @@ def server(tmp_path_factory):
         for name, role in (("a", "admin"), ("b", "user"))
     }
     env = {"PYTHONPATH": f"{SUPPORT / 'extension'}:{os.environ['PYTHONPATH']}"}
-    env |= {"VLLM_PLUGINS": "guard,fork_engines", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    env |= {"VLLM_PLUGINS": "guard", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     with Server(folder, config, "--keys", file, env=env, key=keys["a"]) as server:
         server.other = {"authorization": f"Bearer {keys['b']}"}
         yield server.wait_ready()
