@@ -74,7 +74,7 @@ def _load(
 
 
 def add_command(commands: Any, name: str, run: Any, summary: str, loads_model: bool = True) -> Any:
-    more = "Any other option is one of `vllm serve`; `vllm serve --help=all` lists them."
+    more = "Any other option is one of `vllm serve`; `tsvllm serve --help=all` lists them."
     parser = commands.add_parser(
         name, help=summary, description=summary, epilog=more if loads_model else None
     )

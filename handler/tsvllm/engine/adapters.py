@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tsvllm.config import Config
+from tsvllm.engine import vllm_args
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 from tsvllm.engine.requests.records import Records
 from tsvllm.errors import RequestError
@@ -14,19 +17,43 @@ from tsvllm.errors import RequestError
 log = logging.getLogger("tsvllm")
 
 _TIMEOUT_S = 600
+_NOT_ENABLED = "This model takes no adapters. Serve it with --enable-lora."
+
+
+def check_adapter(config: Config, path: str) -> None:
+    """Raises RequestError if this model is certain to refuse the adapter. It starts no engine."""
+    _check_adapter(vllm_args.parse(config), path)
+
+
+def _check_adapter(args: Any, path: str) -> None:
+    from vllm.config import LoRAConfig
+    from vllm.lora.peft_helper import PEFTHelper
+
+    if not args.enable_lora:
+        raise RequestError(_NOT_ENABLED)
+    if not Path(path).is_absolute():
+        return  # it may be on the hub, from which only an engine fetches it
+    if not Path(path, "adapter_config.json").is_file():
+        raise RequestError(f"There is no adapter in {path}.", 404)
+    try:
+        adapter = PEFTHelper.from_local_dir(path, None)
+        adapter.validate_legal(LoRAConfig(max_lora_rank=args.max_lora_rank))
+    except (OSError, TypeError, ValueError) as error:
+        raise RequestError(f"The adapter in {path} cannot be loaded: {error}") from None
 
 
 class Adapters:
     def __init__(self, args: Any, records: Records) -> None:
-        self._are_enabled = args.enable_lora
+        self._args = args
         self._configured = [module.name for module in args.lora_modules or ()]
-        self._base_names = args.served_model_name
         self._records = records
         self._models: Any = None
         self._engine: EngineProcess | None = None
         # Changes that came while no engine was awake: vLLM's request, or None to remove.
         self.postponed: dict[str, Any] = {}
         self._removals: set[asyncio.Task[None]] = set()
+        # Each name that has been loaded, with a salt once it has been loaded a second time.
+        self._salts = dict.fromkeys(self._configured, "")
 
     @property
     def names(self) -> list[str]:
@@ -42,9 +69,9 @@ class Adapters:
         except ValueError as error:
             raise RequestError(f"An adapter needs 'lora_name' and 'lora_path': {error}") from None
         name, path = request.lora_name, request.lora_path
-        if not self._are_enabled:
-            raise RequestError("This model takes no adapters. Serve it with --enable-lora.")
-        if name in self._base_names:
+        if not self._args.enable_lora:
+            raise RequestError(_NOT_ENABLED)
+        if name in self._args.served_model_name:
             raise RequestError(f"The name '{name}' conflicts with a served base model.")
         if name in self.names and not request.load_inplace:
             # vLLM's clients know this case by the words "already been loaded".
@@ -55,8 +82,7 @@ class Adapters:
         if engine := self._engine:
             with suppress(EngineLost):
                 return await self._load(engine, request)
-        if Path(path).is_absolute() and not Path(path, "adapter_config.json").is_file():
-            raise RequestError(f"There is no adapter in {path}.", 404)
+        _check_adapter(self._args, path)
         self.postponed[name] = request
         return f"Success: LoRA adapter '{name}' added successfully."
 
@@ -71,6 +97,21 @@ class Adapters:
             self._models.lora_requests.pop(name, None)
             self._free_unlisted()
         return f"Success: LoRA adapter '{name}' removed successfully."
+
+    def keep_caches_apart(self, llm: Any) -> None:
+        """vLLM finds an adapter's KV cache by its name and path, which new weights may share.
+
+        So the requests for an adapter that was loaded anew get a cache salt of their own, in the
+        step that every request takes on its way to the engine.
+        """
+        assign_id = llm.input_processor.assign_request_id
+
+        def salt_and_assign_id(request: Any) -> None:
+            if (adapter := request.lora_request) and (salt := self._salts.get(adapter.lora_name)):
+                request.cache_salt = f"{salt}{adapter.lora_int_id}-{request.cache_salt or ''}"
+            assign_id(request)
+
+        llm.input_processor.assign_request_id = salt_and_assign_id
 
     async def attach(self, engine: EngineProcess, models: Any) -> None:
         """Brings an engine that is about to serve up to date."""
@@ -98,12 +139,17 @@ class Adapters:
         self._engine = None
 
     async def _load(self, engine: EngineProcess, request: Any) -> str:
+        name = request.lora_name
+        is_again = name in self._salts
+        self._salts[name] = uuid.uuid4().hex if is_again else ""
         result = await engine.unless_lost(self._models.load_lora_adapter(request), _TIMEOUT_S)
+        if is_again:  # what came during a load in place may have met either weights
+            self._salts[name] = uuid.uuid4().hex
         if not isinstance(result, str):
             if engine.client.resources.engine_dead:
                 raise EngineLost
             raise RequestError(result.error.message, result.error.code)
-        engine.adapter_ids.add(self._models.lora_requests[request.lora_name].lora_int_id)
+        engine.adapter_ids.add(self._models.lora_requests[name].lora_int_id)
         return result
 
     async def _restore(self, engine: EngineProcess, adapter: Any) -> None:

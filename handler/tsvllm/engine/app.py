@@ -1,6 +1,7 @@
-"""vLLM's own FastAPI app, without its admin routes."""
+"""vLLM's own FastAPI app, and which of its routes are for whom."""
 
 import argparse
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
@@ -23,6 +24,18 @@ _ADMIN_PACKAGES = (
     "vllm.entrypoints.rl",
     "model_hosting_container_standards",
 )
+# The routes of vLLM that we know to be for any client. A release may add one that changes the
+# engine, so any other needs an admin's key.
+_FOR_CLIENTS = re.compile(
+    r"""/v1/(chat/completions|completions|messages|responses)(/(render|derender))?
+    |/v1/chat/completions/batch|/v1/messages/count_tokens|/v1/responses/{\w+}(/cancel)?
+    |/v1/(models|embeddings|decisions|systemone|realtime|audio/(transcriptions|translations))
+    |(/v1)?/score|(/v[12])?/rerank|/v2/embed|/cohere/v2/chat|/(classify|pooling|generative_scoring)
+    |/inference/v1/(generate|render_fingerprint)|(/inference/v1)?/abort_requests|/kv_event_sources
+    |/(tokenize|detokenize|tokenizer_info|health|health_generate|ping|invocations|load|version)
+    |/(metrics|docs|docs/oauth2-redirect|redoc)""",
+    re.VERBOSE,
+)
 # The plugin does CORS, and our own series replace `http_*`, which would miss the fast path.
 _DONE_BY_US = ("CORSMiddleware", "PrometheusInstrumentatorMiddleware")
 
@@ -40,6 +53,12 @@ class App:
             each
             for each in app.user_middleware
             if not (each.cls.__name__ in _DONE_BY_US and _is_stock(each, args))
+        ]
+        # Patterns of paths, in a form that Java reads too.
+        self.admin_routes: list[str] = [
+            re.sub(r"\?P<\w+>", "", route.path_regex.pattern)
+            for route in app.routes
+            if _home(route).startswith("vllm.") and not _FOR_CLIENTS.fullmatch(route.path)
         ]
         # True if a user's code may want to see every request.
         self.is_extended = bool(
@@ -68,6 +87,9 @@ class App:
     def models(self) -> Any:
         """vLLM's list of the names that a request's `model` may have."""
         return self.fastapi.state.openai_serving_models
+
+    def is_for_admins(self, path: str) -> bool:
+        return any(re.match(pattern, path) for pattern in self.admin_routes)
 
     def add_routes(self, paths: list[str], app: AsgiApp) -> None:
         """Inside vLLM's app, so that a user's middleware sees these too."""

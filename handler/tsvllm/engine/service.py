@@ -66,6 +66,8 @@ class Service:
         app = App(self._app_args, self.llm, tasks)
         await app.start()
         engine.adapter_ids = {each.lora_int_id for each in app.models.lora_requests.values()}
+        if self._args.enable_lora:
+            self.adapters.keep_caches_apart(self.llm)
         self.fast = app.fastapi.state.fast_path = await self._checked_fast_path(app)
         self.on_app(app)
         self.app = app

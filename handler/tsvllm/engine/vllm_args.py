@@ -2,8 +2,10 @@
 
 import argparse
 import importlib
+import io
 import json
 import os
+from contextlib import redirect_stdout, suppress
 from functools import cache
 from typing import Any, NoReturn
 
@@ -76,6 +78,15 @@ def _actions() -> dict[str, argparse.Action]:
         for flag, action in _parser()._option_string_actions.items()
         if flag.startswith("--") and flag != "--help"
     }
+
+
+def help_text(topic: str) -> str:
+    """What `vllm serve --help=TOPIC` prints. The CPU build's own `vllm` command fails."""
+    parser = _parser()
+    parser.prog = "tsvllm serve"
+    with redirect_stdout(io.StringIO()) as text, suppress(SystemExit):
+        parser.parse_args([f"--help={topic}"])
+    return text.getvalue()
 
 
 def option_names() -> set[str]:

@@ -1,7 +1,7 @@
 """Our changes to the engine's processes. Outside a tsvllm worker, this plugin does nothing."""
 
 import os
-from functools import partialmethod
+from functools import partial, partialmethod
 from importlib import import_module
 from typing import Any
 
@@ -23,6 +23,7 @@ def register() -> None:
         (resume_in_v1_runner, ["resume"]),
         (tell_size_of_weights, ["sleep"]),
         (remember_block_hashes, ["hash_cache"]),
+        (mend_adapters_on_cpu, ()),
         (send_media_with_each_request, ()),  # `report` looks at the outcome
     ):
         with verdicts.checking(*features):
@@ -99,6 +100,30 @@ def send_media_with_each_request() -> None:
         return "processor_only" if usual == "lru" else usual
 
     home._get_cache_type = mode
+
+
+def mend_adapters_on_cpu() -> None:
+    """In the CPU build, a token of the base model can get an adapter that is in its batch.
+
+    Its index is -1, which selects the last one. A token whose input is zero gets nothing from it.
+    """
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return
+    homes = ("ops.torch_ops.lora_ops", "ops.torch_ops", "punica_wrapper.punica_cpu")
+    modules = [import_module(f"vllm.lora.{home}") for home in homes]
+    for name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice"):
+        mended = partial(_without_base_tokens, getattr(modules[0], name))
+        for module in modules:
+            setattr(module, name, mended)
+
+
+def _without_base_tokens(
+    operation: Any, inputs: Any, weights: Any, output: Any, indices: Any, *args: Any, **kwargs: Any
+) -> None:
+    inputs = inputs.masked_fill((indices < 0).unsqueeze(-1), 0)
+    operation(inputs, weights, output, indices, *args, **kwargs)
 
 
 def tell_size_of_weights() -> None:
