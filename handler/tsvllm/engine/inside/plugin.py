@@ -1,7 +1,7 @@
 """Our changes to the engine's processes. Outside a tsvllm worker, this plugin does nothing."""
 
 import os
-from functools import partial, partialmethod
+from functools import cache, partial, partialmethod
 from importlib import import_module
 from typing import Any
 
@@ -13,9 +13,13 @@ _NAME = "tsvllm"
 
 
 def register() -> None:
-    """vLLM calls this once in each of its processes, through the entry point in pyproject.toml."""
-    if faults.VARIABLE not in os.environ:
-        return
+    """vLLM calls this in each of its processes, through the entry point in pyproject.toml."""
+    if faults.VARIABLE in os.environ:
+        _change_vllm()
+
+
+@cache
+def _change_vllm() -> None:
     faults.report_logged_exceptions()
     for change, features in (
         (report.answer_the_worker, ()),  # with no answer, the worker turns all of these off
