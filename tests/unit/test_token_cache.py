@@ -1,8 +1,8 @@
 """The token cache gives the ids of a full tokenization, or is off."""
 
 import asyncio
-import gc
 import copy
+import gc
 import random
 import tracemalloc
 

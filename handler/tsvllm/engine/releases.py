@@ -1,6 +1,7 @@
 """The installed vLLM's version. It is only ever shown: `features.py` says what decides."""
 
-from importlib import metadata
+from importlib import metadata, util
+from pathlib import Path
 
 TESTED = "0.30 to 0.36"
 
@@ -13,6 +14,13 @@ def installed_vllm() -> str | None:
         except metadata.PackageNotFoundError:
             continue
     return None
+
+
+def has_option(name: str) -> bool:
+    """Whether the installed vLLM's engine takes this option. It too does not import vLLM."""
+    spec = util.find_spec("vllm")
+    source = Path(spec.origin).parent / "engine" / "arg_utils.py" if spec and spec.origin else None
+    return bool(source and source.is_file() and name.encode() in source.read_bytes())
 
 
 def release() -> tuple[int, ...]:

@@ -91,6 +91,7 @@ class Service:
         with suppress(EngineLost):  # the supervisor will see that too
             await engine_checks.ask_engine(self.features, engine)
             await engine_checks.run_trials(self.features, engine, self.llm, self._passed)
+            await engine_checks.ask_engine(self.features, engine)  # it hears of their outcome
         await self.adapters.attach(engine, self.app.models)
         await self.requests.attach(self.llm, engine.client)
 
