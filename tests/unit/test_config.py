@@ -4,8 +4,9 @@ import random
 import pytest
 
 from servers import ROOT
-from tsvllm.config import dump_config, load_config, load_target
+from tsvllm.config import Config, dump_config, load_config, load_target
 from tsvllm.config.options import parse_options
+from tsvllm.deploy.package.packaging import check_name
 from tsvllm.errors import ConfigError
 
 CLEAN = """\
@@ -182,3 +183,10 @@ def test_vllms_options_go_on_top_of_the_file():
         }.items()
     )
     assert config.engine["compilation_config"] == {"mode": 0}
+
+
+def test_names_in_other_scripts_stay_apart():
+    spellings = ["翻译", "助手", "翻译-7b", "助手-7b", "é" * 300, "7b"]
+    names = [Config({"model": "m", "served_model_name": [each]}).name for each in spellings]
+    assert len({check_name("name", name) for name in names}) == len(spellings)
+    assert names[-1] == "7b"

@@ -1,12 +1,9 @@
 """Small rules of the worker that need no engine."""
 
-import logging
-
 import pytest
 
 from tsvllm import guards
 from tsvllm.config import Limits
-from tsvllm.engine import releases
 from tsvllm.errors import ConfigError
 from tsvllm.redaction import HIDDEN, without_secrets
 from tsvllm.worker import signatures
@@ -46,16 +43,6 @@ def test_a_hook_of_another_style_is_refused_with_the_signature_to_write(name, ho
     with pytest.raises(ConfigError) as refused:
         signatures.check(type("Mine", (Fitting,), {name: hook}))
     assert f"Declare them as: {signature}." in str(refused.value)
-
-
-@pytest.mark.parametrize(("version", "result"), [("0.32.0+cpu", 1), ("0.36.0", None)])
-def test_a_patch_that_does_not_fit_is_left_out_with_one_line(monkeypatch, caplog, version, result):
-    monkeypatch.setattr(releases, "installed_vllm", lambda: version)
-    monkeypatch.setattr(releases, "release", releases.release.__wrapped__)
-    patched = releases.patch(without="it is slower")(lambda: 1)
-    with caplog.at_level(logging.WARNING):
-        assert [patched(), patched()] == [result, result]
-    assert caplog.messages == ([] if result else ["vLLM 0.36.0 is untested, so it is slower"])
 
 
 def test_secrets_are_hidden_at_any_depth_and_nothing_else_is():

@@ -1,7 +1,8 @@
 """The settings of one model. Keys, types, defaults and checks all follow from these classes."""
 
+import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, get_type_hints
@@ -107,14 +108,15 @@ class Config:
     # Where the config came from.
     folder: Path = field(default_factory=Path.cwd, compare=False)
     source: Path | None = field(default=None, compare=False)
-    lines: dict[KeyPath, int] = field(default_factory=dict, compare=False)
+    # A key's line in `source`, or "FILE:LINE" if a server's file sets it.
+    lines: Mapping[KeyPath, int | str] = field(default_factory=dict, compare=False)
     # What its author should know of options that act differently here.
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     def error(self, problem: str, *key: str) -> ConfigError:
         """An error that points at the line of `key`."""
-        where = f"{self.source}:{self.lines[key]}" if key in self.lines else ""
-        return ConfigError(problem, key, where)
+        line = self.lines.get(key, "")
+        return ConfigError(problem, key, line if isinstance(line, str) else f"{self.source}:{line}")
 
     def find(self, path: str) -> Path | None:
         """The file or folder that a path in the config names, if it exists."""
@@ -173,7 +175,11 @@ class Config:
             name = folder.name
             if folder.parent.name == "snapshots":  # models--ORG--NAME/snapshots/HASH
                 name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
-        return re.sub(r"[^\w.-]+|\.{2,}", "-", name, flags=re.ASCII).strip("-._")[:200] or "model"
+        legal = re.sub(r"[^\w.-]+|\.{2,}", "-", name, flags=re.ASCII).strip("-._") or "model"
+        if name.isascii():
+            return legal[:200]
+        # Two names may differ only in the letters that were dropped.
+        return f"{legal[:190]}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
 
     @property
     def workers(self) -> int:
