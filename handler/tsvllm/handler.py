@@ -1,4 +1,4 @@
-"""The class that TorchServe loads, and that users subclass. It shows the whole way of a request."""
+"""The class that TorchServe loads, and that users subclass."""
 
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ class OpenAIHandler(host.BaseHandler):
         self.context, self.manifest = context, context.manifest
         config = host.read_config(context)
         self.custom = config.custom
-        handle = hooks.Runner(lambda request: self.handle(request, context), self._own_hooks)
+        handle = hooks.Runner(self.handle, context, self._own_hooks)
         self._backend = startup.start(config, context, handle)
         self.initialized = True
 
@@ -39,7 +39,7 @@ class OpenAIHandler(host.BaseHandler):
 
         if not self._own_hooks - {"preprocess"}:
             # No hook reads the reply, so its bytes go straight to the client as they are made.
-            return await hooks.pass_through(self._backend)
+            return await self._backend.run(request.call, request.call.reply)
         if hooks.has_body():
             reply = await hooks.result_of(self.inference(request))
         else:

@@ -5,8 +5,10 @@ The plugin's side is the Java package `tsvllm.protocol`.
 
 import enum
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import ClassVar
+
+import msgspec
 
 MARK = "tsvllm "
 # A file in a package that the controller made. Its worker loads the model only when ordered to.
@@ -77,7 +79,7 @@ class Message:
     type: ClassVar[str]
 
     def encode(self) -> str:
-        return MARK + json.dumps({"type": self.type, **asdict(self)})
+        return MARK + json.dumps({"type": self.type, **vars(self)})
 
 
 @dataclass
@@ -157,6 +159,9 @@ class Finished(Message):
     type = "finished"
 
     requests: list[FinishedRequest]
+
+    def encode(self) -> str:
+        return MARK + msgspec.json.encode({"type": self.type, "requests": self.requests}).decode()
 
 
 @dataclass

@@ -15,12 +15,8 @@ def add(records, name, **owner):
     records.add(SimpleNamespace(request_id=name), Owner(**owner))
 
 
-def output(name, last=False, prompt=None):
-    stats = prompt and SimpleNamespace(num_prompt_tokens=prompt, num_cached_tokens=1)
-    reason = 1 if last else None
-    return SimpleNamespace(
-        request_id=name, new_token_ids=[7], finish_reason=reason, prefill_stats=stats
-    )
+def output(name, last=False):
+    return SimpleNamespace(request_id=name, new_token_ids=[7], finish_reason=1 if last else None)
 
 
 def run(records, dies):
@@ -81,20 +77,3 @@ def test_a_request_that_kills_each_engine_a_little_later_is_stopped_too():
         records.take_next()
         blamed = records.engine_died()
     assert [record.deaths for record in blamed] == [MOST_DEATHS]
-
-
-def test_usage_counts_each_token_once_across_a_death_and_a_hang_up():
-    records = Records()
-    add(records, "a", key="ann")
-    add(records, "b")
-    for prompt in (10, 12):  # the second engine reports a prefill too
-        while records.take_next():
-            pass
-        records.note([output("a", prompt=prompt), output("b", prompt=prompt), output("a")])
-        records.charge_open()
-        records.note([output("a")])
-        records.engine_died()
-    records.remove("a")
-    records.note([output("a")])
-    assert records.take_usage() == {"ann": [10, 1, 6]}
-    assert records.take_usage() == {}

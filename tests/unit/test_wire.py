@@ -7,6 +7,7 @@ import random
 import socket
 import struct
 from email import message_from_bytes
+from unittest.mock import Mock
 
 import pytest
 import uvloop
@@ -101,7 +102,9 @@ def test_a_burst_is_handed_on_in_order_and_other_work_runs_between_its_groups():
 
         with front_end:
             front_end.sendall(encode(jobs))
-            _, connection = await loop.connect_accepted_socket(lambda: Connection(on_job), ours)
+            _, connection = await loop.connect_accepted_socket(
+                lambda: Connection(on_job, lambda: None), ours
+            )
         await connection.closed  # seen only if it goes back to reading
 
     uvloop.run(asyncio.wait_for(receive(), 60))
@@ -129,7 +132,7 @@ def test_frames_keep_every_prediction_in_order(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_whatever_happens_a_reply_obeys_torchserves_rules(kind, seed):
     rng, sent = random.Random(seed), []
-    reply = kind("job", sent.append)
+    reply = kind("job", sent.append, request := Mock(explain=lambda error: error))
     headers = {rng.choice(TEXTS): rng.choice(TEXTS), "x": rng.choice(TEXTS), "ts_stream_next": "x"}
     reply.start(rng.choice([200, 200, 404]), rng.choice(["text/event-stream", "é"]), headers)
     for _ in range(rng.randrange(3)):
@@ -140,6 +143,7 @@ def test_whatever_happens_a_reply_obeys_torchserves_rules(kind, seed):
     predictions = decode(b"".join(wire.frames(sent)))
     marks = [headers.get("ts_stream_next") for _, _, headers, _ in predictions]
     assert marks.index("false") == len(marks) - 1
+    request.reply_ended.assert_called_once()
     if kind is SingleReply:
         assert len(marks) == 1
     elif kind is StockReply and predictions[0][1] >= 400:
@@ -148,13 +152,17 @@ def test_whatever_happens_a_reply_obeys_torchserves_rules(kind, seed):
         assert set(marks[:-1]) == {"true"}
 
 
+def new_call(headers, parameters, send):
+    return Call(wire.Job("1", headers, parameters), send, lambda call, error: error, Mock())
+
+
 def test_a_form_that_torchserve_took_apart_is_put_together_again():
     parts = [
         wire.Parameter("file", "audio/wav", b"\r\n--\x00"),
         wire.Parameter('a"\r\nb', "", b"en"),
     ]
     headers = {"Content-Type": "multipart/form-data", "content-length": "9"}
-    call = Call(wire.Job("1", headers | {"url_path": "v1/audio/transcriptions"}, parts), print)
+    call = new_call(headers | {"url_path": "v1/audio/transcriptions"}, parts, print)
     call.read_body(call.find_route("1.0"))
     form = message_from_bytes(f"Content-Type: {call.content_type}\r\n\r\n".encode() + call.body)
     assert [
@@ -169,7 +177,7 @@ def test_a_form_that_torchserve_took_apart_is_put_together_again():
 
 def test_an_error_for_grpc_has_the_fields_without_which_kserves_would_kill_the_worker():
     sent = []
-    call = Call(wire.Job("1", {}, []), sent.append)
+    call = new_call({}, [], sent.append)
     call.find_route("1.0")
     call.reply.fail(RequestError("no"))
     [(_, _, _, body)] = decode(wire.frame(sent))

@@ -21,7 +21,7 @@ def status(replica: Replica, backend: Backend) -> Status:
         cause=supervisor.lifecycle.cause[:2000],
         step=replica.launcher.step if state in (State.LOADING, State.REBUILDING) else "",
         last_fault=supervisor.last_fault[:2000],
-        names=config.served_names + adapters,
+        names=[*config.served_names, *config.presets, *adapters],
         adapters=adapters,
         routes=list(backend.served),
         ranks=service.ranks,

@@ -97,8 +97,16 @@ class StableClient:
 
     def _with_note(self, record: Record) -> Any:
         request, owner = record.request, record.owner
-        if not (self.sends_notes and (record.tokens or owner.key)):
+        if not self.sends_notes:
             return request
-        note = notes.Note(owner.key, owner.weight, record.tokens)
+        note = notes.Note(
+            key=owner.key,
+            weight=owner.weight,
+            tokens=record.tokens,
+            batch=owner.batch,
+            conversation=owner.conversation,
+            wait_s=owner.conversation_wait_s,
+            is_repeat=record.deaths > 0,
+        )
         headers = notes.attach(note, request.trace_headers)
         return msgspec.structs.replace(request, trace_headers=headers)

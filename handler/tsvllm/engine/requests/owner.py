@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from tsvllm.errors import RequestError
 
@@ -15,17 +16,34 @@ class KillsEngines(RequestError):
 
 @dataclass(eq=False, slots=True)
 class Owner:
-    """One client's request, which may be several in the engine."""
+    """One client's request. In the engine it is one sequence for each prompt and each of `n`."""
 
     fail: Callable[[RequestError], None] = lambda error: None
     key: str = ""
     weight: float = 1.0
     batch: str = ""  # "spare" or "due" for a line of a batch
-    conversation: str = ""  # the request's prompt_cache_key
     deaths_elsewhere: int = 0
+    tokens_left: int | None = None  # what the key's limits allowed when the request came
+    conversation: str = ""  # the request's prompt_cache_key
+    conversation_wait_s: float = 0
+    preset: str = ""  # the name that its reply gives as the model, if it asked for a preset
+    is_free: bool = False  # its tokens are in nobody's usage
+    # vLLM's RequestState of each sequence, and the counts that `Meter.charge` last read there.
+    sequences: list[Any] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    # When its first sequence set out for the engine, by time.monotonic.
+    sent_at: float = 0
+    # How long it had no engine: before that moment, then before its first token, and after it.
+    held_s: float = 0
+    paused_in_queue_s: float = 0
+    paused_in_output_s: float = 0
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether an engine has got through a prompt of it."""
+        return not all(each.is_prefilling for each in self.sequences)
 
 
 # The worker sets this in each request's task, and vLLM's code inherits it from there.

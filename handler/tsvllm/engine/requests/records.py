@@ -5,7 +5,6 @@ between, is a suspect. Suspects are tried one at a time, so a third death names 
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,8 +23,6 @@ class Record:
     request: Any  # vLLM's EngineCoreRequest
     owner: Owner
     tokens: list[int] = field(default_factory=list)
-    charged: int = 0  # how many of `tokens` are in the usage already
-    prompt_charged: bool = False
     deaths: int = 0
     deaths_in_a_row: int = 0
     # With this many tokens it is past the point of the last death. On another replica it began
@@ -39,7 +36,6 @@ class Records:
         self.unsent: dict[str, Record] = {}
         self._suspects: dict[str, Record] = {}
         self._on_trial: Record | None = None
-        self._usage: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
 
     def __len__(self) -> int:
         return len(self.sent) + len(self.unsent) + len(self._suspects)
@@ -77,8 +73,6 @@ class Records:
             if (record := sent.get(output.request_id)) is None:
                 continue
             record.tokens += output.new_token_ids
-            if output.prefill_stats is not None and not record.prompt_charged:
-                self._charge_prompt(record, output.prefill_stats)
             if output.finish_reason is not None:
                 self.remove(output.request_id)
 
@@ -88,7 +82,6 @@ class Records:
             self.unsent.pop(request_id, None)
             self._suspects.pop(request_id, None)
             return False
-        self._charge_output(record)
         if record is self._on_trial:
             self._on_trial = None
         return True
@@ -103,7 +96,6 @@ class Records:
         later, self.unsent = self.unsent, {}
         culprits = []
         for record in sent.values():
-            self._charge_output(record)
             got_further = len(record.tokens) >= record.clear_at
             record.deaths += 1
             record.deaths_in_a_row = 1 if got_further else record.deaths_in_a_row + 1
@@ -113,28 +105,3 @@ class Records:
             self._hold(record)
         self.unsent |= later
         return culprits
-
-    def charge_open(self) -> None:
-        """A request's output is otherwise counted only when it ends."""
-        for record in self.sent.values():
-            self._charge_output(record)
-
-    def take_usage(self) -> dict[str, list[int]]:
-        """Prompt, cached and output tokens by key, since the last call."""
-        usage = dict(self._usage)
-        self._usage.clear()
-        return usage
-
-    def _charge_prompt(self, record: Record, stats: Any) -> None:
-        record.prompt_charged = True
-        record.owner.prompt_tokens += stats.num_prompt_tokens
-        record.owner.cached_tokens += stats.num_cached_tokens
-        if key := record.owner.key:
-            self._usage[key][0] += stats.num_prompt_tokens
-            self._usage[key][1] += stats.num_cached_tokens
-
-    def _charge_output(self, record: Record) -> None:
-        new, record.charged = len(record.tokens) - record.charged, len(record.tokens)
-        record.owner.output_tokens += new
-        if new and (key := record.owner.key):
-            self._usage[key][2] += new

@@ -7,16 +7,17 @@ from tsvllm import guards
 from tsvllm.engine.app import App
 from tsvllm.engine.exchange import Outgoing
 from tsvllm.engine.fast_path.service import FastPath, make_fast_path
+from tsvllm.engine.requests.meter import Meter
+from tsvllm.engine.requests.owner import Owner
 from tsvllm.errors import RequestError
 from tsvllm.protocol import Header, State
 from tsvllm.triton.protocol import routes as triton_routes
-from tsvllm.worker.pipeline import asgi, routes, validation
+from tsvllm.worker.pipeline import asgi, presets, routes, validation
 from tsvllm.worker.pipeline.call import Call
 from tsvllm.worker.pipeline.model_list import ModelList
+from tsvllm.worker.pipeline.reply import dumps
 from tsvllm.worker.pipeline.stored_responses import StoredResponses
 from tsvllm.worker.replica import Replica
-
-_CACHE_KEY = "prompt_cache_key"
 
 
 class Backend:
@@ -24,7 +25,9 @@ class Backend:
         self.fast: FastPath | None = None
         # The known routes that the model can serve, with FastAPI's own object for each.
         self.served: dict[str, Any] = {}
+        self.meter = Meter()
         self._replica = replica
+        self._config = replica.config
         self._limits = replica.config.limits
         self._validator = validation.ForkedValidator()
         self._models = ModelList(replica)
@@ -38,6 +41,9 @@ class Backend:
             for path, route in routes.FIXED.items()
             if route.served_by == "vllm" and (found := app.find_route(route.method, path))
         }
+        self.meter.watch(replica.service.llm)
+        if self._config.presets:
+            presets.name_replies(app.models)
         state = app.fastapi.state
         triton = triton_routes.Routes(state, replica.name, replica.version, self._limits)
         app.add_routes(["/v2", "/v2/models/{rest:path}"], asgi.InsideVllm(triton))
@@ -68,7 +74,14 @@ class Backend:
             if not (is_vllms and app and app.find_route(call.method, call.path)):
                 raise routes.wrong_method(route)
         if isinstance(call.payload, dict) and route.served_by == "vllm":
+            if self._config.presets or self._config.defaults:
+                self._fill_in(call)
             guards.check_work(call.payload, call.path, self._limits)
+
+    def _fill_in(self, call: Call) -> None:
+        if fields := presets.fields_for(self._config, call.payload.get("model")):
+            presets.fill_in(call.payload, fields, call.path)
+            call.body = dumps(call.payload)
 
     async def run(self, call: Call, reply: Outgoing) -> None:
         """Waits for an engine if the request needs one, and writes the model's reply."""
@@ -93,7 +106,11 @@ class Backend:
         waited_s = time.monotonic() - call.began + float(call.headers.get(Header.WAITED_S, 0))
         if supervisor.state not in (State.READY, State.FAILED) and self._limits.hold_s:
             self._replica.metrics.held.inc()
-        await supervisor.gate.enter(self._limits.hold_s - waited_s)
+        began = time.monotonic()
+        try:
+            await supervisor.gate.enter(self._limits.hold_s - waited_s)
+        finally:
+            call.owner.held_s += time.monotonic() - began
         try:
             await self._run(call, reply)
         finally:
@@ -106,8 +123,8 @@ class Backend:
         if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in self.served:
             problem = f"The model {self._replica.name} cannot serve {call.path}."
             raise RequestError(f"{problem} It serves: {', '.join(self.served)}.", 404)
-        if isinstance(call.payload, dict) and type(name := call.payload.get(_CACHE_KEY)) is str:
-            call.owner.conversation = name[:200].encode(errors="replace").decode()
+        if isinstance(call.payload, dict):
+            self._note_names(call.payload, call.owner)
         if call.path.startswith("/v1/responses"):
             self._responses.check(call, app)
         if not (self.fast and self.fast.knows(call)) and validation.has_many_values(
@@ -118,6 +135,14 @@ class Backend:
                 await self._validator.check(body_field, call.payload)
         if not (self.fast and await self.fast.serve(call, reply)):
             await asgi.run(app.fastapi, call.scope(), call.body, reply)
+
+    def _note_names(self, payload: dict[str, Any], owner: Owner) -> None:
+        owner.conversation_wait_s = self._limits.conversation_wait_s
+        if type(name := payload.get("prompt_cache_key")) is str:
+            owner.conversation = name[:200].encode(errors="replace").decode()
+        if self._config.presets:
+            model = payload.get("model")
+            owner.preset = model if type(model) is str and model in self._config.presets else ""
 
 
 async def _not_found(scope: asgi.Message, receive: Any, send: Any) -> None:

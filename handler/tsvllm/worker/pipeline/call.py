@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from tsvllm.engine.exchange import JSON
@@ -19,8 +19,15 @@ _FORMS = ("application/x-www-form-urlencoded", "multipart/")
 
 
 class Call:
-    def __init__(self, job: Job, send: Callable[[bytes], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        send: Callable[[bytes], None],
+        explain: Callable[["Call", BaseException], RequestError],
+        on_end: Callable[["Call"], None],
+    ) -> None:
         self.job = job
+        self._explain, self._on_end = explain, on_end
         self.began = time.monotonic()
         # Only the plugin can spell a name with a colon, and it sends all names in lower case.
         self.direct = Header.METHOD in job.headers
@@ -33,7 +40,7 @@ class Call:
         self.is_describe = job.headers.get("describe") == "True" and not (
             self.direct or job.parameters or self.is_form
         )
-        self.reply = self._reply_type()(job.id, send)
+        self.reply = self._reply_type()(job.id, send, self)
         self.owner = Owner(
             fail=self.abort,
             key=job.headers.get(Header.KEY, ""),
@@ -41,6 +48,8 @@ class Call:
             batch=job.headers.get(Header.BATCH, ""),
             deaths_elsewhere=int(job.headers.get(Header.DEATHS, 0)),
         )
+        if Header.TOKENS_LEFT in job.headers:
+            self.owner.tokens_left = int(job.headers[Header.TOKENS_LEFT])
         self.commented_at = self.began
         self.method = "POST"
         self.route: routes.Route | None = None
@@ -114,12 +123,12 @@ class Call:
     def client(self) -> tuple[str, int] | None:
         return _address(self.job.headers.get(Header.CLIENT))
 
-    def digest(self) -> bytes:
+    def digest(self) -> str:
         """The same for the same request sent again."""
         digest = hashlib.sha256(self.path.encode(errors="replace"))
         for parameter in self.job.parameters:
             digest.update(parameter.value)
-        return digest.digest()
+        return digest.hexdigest()
 
     def _form_again(self) -> bytes:
         """TorchServe took the form apart. Only a file's part has a content type."""
@@ -158,9 +167,15 @@ class Call:
             "headers": [(k.encode(), v.encode("latin-1", "replace")) for k, v in headers.items()],
         }
 
+    def explain(self, error: BaseException) -> RequestError:
+        return self._explain(self, error)
+
+    def reply_ended(self) -> None:
+        self._on_end(self)
+
     def forget(self) -> None:
         """Breaks the cycles, so that a large body is freed now and not at the next collection."""
-        self.owner.fail = self.reply.explain = _ignore
+        self.owner.fail, self.task = _ignore, None
 
     def abort(self, error: RequestError | None) -> None:
         """Ends the reply now, with an error unless the client left, and stops the work."""
@@ -172,8 +187,11 @@ class Call:
             self.task.cancel()
 
 
-def _ignore(error: BaseException) -> Any:
-    return error
+Handle = Callable[[Call], Awaitable[None]]
+
+
+def _ignore(error: RequestError) -> None:
+    pass
 
 
 def _address(text: str | None) -> tuple[str, int] | None:

@@ -7,6 +7,7 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tsvllm.engine.exchange import EVENT_STREAM, JSON
@@ -22,6 +23,9 @@ from tsvllm.worker.process.setup import log
 class Request(dict[str, Any]):
     """A request's JSON body, with where it went and how it came."""
 
+    # The worker's own view of the request. It is not for hooks, and may change in any release.
+    call: Call
+
     def __init__(
         self,
         body: Mapping[str, Any],
@@ -32,11 +36,15 @@ class Request(dict[str, Any]):
     ) -> None:
         super().__init__(body)
         self.path = path
-        self.headers = {name: value for name, value in headers.items() if name[:1] != ":"}
+        self._all_headers = headers
         self.id = id
         self.key = key
         # Free for the hooks: what one leaves here, the next finds.
         self.state: dict[str, Any] = {}
+
+    @cached_property
+    def headers(self) -> dict[str, str]:
+        return {name: value for name, value in self._all_headers.items() if name[:1] != ":"}
 
 
 Postprocess = Callable[[dict[str, Any], Request], Awaitable[Mapping[str, Any] | None]]
@@ -53,26 +61,34 @@ class _Handling:
     result: Any = None
 
 
+# A hook may pass any dict to `inference`, which must still know whose request it serves.
 _HANDLING: ContextVar[_Handling] = ContextVar("handling")
 
 
 class Runner:
     """Calls the handler's `handle` for a call, and sends the client what that returns."""
 
-    def __init__(self, handle: Callable[[Request], Awaitable[Any]], hooks: Collection[str]) -> None:
+    def __init__(
+        self, handle: Callable[[Request, Any], Awaitable[Any]], context: Any, hooks: Collection[str]
+    ) -> None:
         self._handle = handle
+        self._context = context
         self._has_hooks = bool(hooks)
 
     async def __call__(self, call: Call) -> None:
         payload = call.payload if isinstance(call.payload, dict) else None
-        if self._has_hooks and payload is None and call.route and call.route.body == "json":
+        request = Request(payload or {}, call.path, call.headers, call.id, call.owner.key or None)
+        request.call = call
+        if not self._has_hooks:
+            await self._handle(request, self._context)
+            return
+        if payload is None and call.route and call.route.body == "json":
             # Not left to vLLM: what we failed to parse must not slip past a user's filter.
             raise RequestError("The body must be a JSON object.")
         handling = _Handling(call)
         _HANDLING.set(handling)
-        request = Request(payload or {}, call.path, call.headers, call.id, call.owner.key or None)
         try:
-            result = await self._handle(request)
+            result = await self._handle(request, self._context)
             if not call.reply.ended:
                 # An override of `handle` that only wraps ours need not return anything.
                 await _send(handling.result if result is None else result, handling)
@@ -100,11 +116,6 @@ def _set_body(call: Call, body: Mapping[str, Any]) -> None:
     if call.payload is not None:
         call.payload = dict(body)
         call.body = dumps(call.payload)
-
-
-async def pass_through(backend: Backend) -> None:
-    call = _HANDLING.get().call
-    await backend.run(call, call.reply)
 
 
 async def ask(backend: Backend, body: Mapping[str, Any]) -> Any:

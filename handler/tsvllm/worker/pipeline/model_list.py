@@ -46,6 +46,6 @@ class ModelList:
         if service.app and self._is_vllms_list_current():
             return (await service.app.models.show_available_models()).model_dump()["data"]
         card = {"object": "model", "created": int(time.time()), "owned_by": "vllm"}
-        parents = dict.fromkeys(config.served_names)
+        parents = dict.fromkeys([*config.served_names, *config.presets])
         parents |= dict.fromkeys(service.adapters.names, config.served_names[0])
         return [{"id": name, **card, "parent": parent} for name, parent in parents.items()]

@@ -1,39 +1,49 @@
 """The routes that the worker answers itself, whatever state its engine is in."""
 
 import os
+from collections.abc import Callable, Sized
 
 from tsvllm.engine.app import metrics_page
+from tsvllm.engine.exchange import JSON
 from tsvllm.errors import RequestError
 from tsvllm.protocol import Header
 from tsvllm.worker.pipeline import routes
 from tsvllm.worker.pipeline.call import Call
+from tsvllm.worker.pipeline.reply import dumps
 from tsvllm.worker.replica import Replica
 
 _ALLOW_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
-async def serve_own_route(replica: Replica, call: Call) -> None:
-    if call.path == "/metrics":
-        call.reply.whole(200, *metrics_page())
-    elif call.path in (routes.LOAD_ADAPTER, routes.UNLOAD_ADAPTER):
-        call.reply.whole(200, "", (await _change_adapters(replica, call)).encode())
-    else:
-        if call.path == "/health":
-            replica.require_health()
-        call.reply.whole(200, "", b"")
+class OwnRoutes:
+    def __init__(self, replica: Replica, in_flight: Sized, send_status: Callable[[], None]) -> None:
+        self._replica = replica
+        self._in_flight = in_flight
+        self._send_status = send_status
 
+    async def serve(self, call: Call) -> None:
+        if call.path == "/metrics":
+            call.reply.whole(200, *metrics_page())
+        elif call.path == "/load":
+            call.reply.whole(200, JSON, dumps({"server_load": len(self._in_flight)}))
+        elif call.path in (routes.LOAD_ADAPTER, routes.UNLOAD_ADAPTER):
+            call.reply.whole(200, "", (await self._change_adapters(call)).encode())
+        else:
+            if call.path == "/health":
+                self._replica.require_health()
+            call.reply.whole(200, "", b"")
 
-async def _change_adapters(replica: Replica, call: Call) -> str:
-    is_open = os.environ.get(_ALLOW_ADAPTERS, "").strip().lower() in ("1", "true")
-    if not (is_open or Header.ADMIN in call.headers):
-        advice = f"Use `tsvllm add --adapter`, or start the server with {_ALLOW_ADAPTERS}=1."
-        raise RequestError(f"There is no route {call.path!r}. {advice}", 404)
-    if not isinstance(call.payload, dict):
-        raise RequestError("The body must be a JSON object.")
-    adapters = replica.service.adapters
-    if call.path == routes.LOAD_ADAPTER:
-        answer = await adapters.add(call.payload)
-    else:
-        answer = adapters.remove(call.payload)
-    replica.announce()  # the plugin must know the name before the client uses it
-    return answer
+    async def _change_adapters(self, call: Call) -> str:
+        is_open = os.environ.get(_ALLOW_ADAPTERS, "").strip().lower() in ("1", "true")
+        if not (is_open or Header.ADMIN in call.headers):
+            advice = f"Use `tsvllm add --adapter`, or start the server with {_ALLOW_ADAPTERS}=1."
+            raise RequestError(f"There is no route {call.path!r}. {advice}", 404)
+        if not isinstance(call.payload, dict):
+            raise RequestError("The body must be a JSON object.")
+        adapters = self._replica.service.adapters
+        if call.path == routes.LOAD_ADAPTER:
+            answer = await adapters.add(call.payload)
+        else:
+            answer = adapters.remove(call.payload)
+        self._send_status()  # the plugin must know the name before the client uses it
+        return answer

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
+from typing import Protocol
 
 from tsvllm.engine.exchange import EVENT_STREAM, JSON
 from tsvllm.engine.requests.owner import KillsEngines
@@ -16,7 +17,8 @@ MAX_BLOB_BYTES = 6_553_500
 CHUNK_BYTES = 1024 * 1024
 _MORE = {"ts_stream_next": "true"}
 _LAST = {"ts_stream_next": "false"}
-_COMMENT = b": waiting for the model\n\n"
+# No blank line follows: some clients would take it for an event, and fail to parse that.
+_COMMENT = b": waiting for the model\n"
 _NOT_OURS_TO_SET = {"content-length", "transfer-encoding", "connection", "ts_stream_next"}
 _HEADER_NAME = re.compile(r"[a-z0-9_-]+")
 _UNPRINTABLE = re.compile(r"[^ -~]")
@@ -28,8 +30,13 @@ def dumps(value: object) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
-def _as_request_error(error: BaseException) -> RequestError:
-    return error if isinstance(error, RequestError) else RequestError("Internal error.", 500)
+class Request(Protocol):
+    """What a reply needs of the request that it answers."""
+
+    def explain(self, error: BaseException) -> RequestError:
+        """Turns whatever ended the request into what its client may see."""
+
+    def reply_ended(self) -> None: ...
 
 
 class Reply:
@@ -37,18 +44,17 @@ class Reply:
 
     _more: Mapping[str, str] = {}
 
-    def __init__(self, job_id: str, send: Callable[[bytes], None]) -> None:
+    def __init__(self, job_id: str, send: Callable[[bytes], None], request: Request) -> None:
         self.job_id = job_id
         self.send = send
         self.status = 0
         self.ended = False
         self.error_body: Callable[[RequestError], object] = openai_body
         self.error_event = b""
-        # Turns whatever ended the request into what its client may see.
-        self.explain: Callable[[BaseException], RequestError] = _as_request_error
+        self.has_begun = False
+        self._request = request
         self._content_type = ""
         self._headers: dict[str, str] = {}
-        self._sent = False
 
     def start(self, status: int, content_type: str, headers: Mapping[str, str]) -> None:
         if self.ended:
@@ -64,12 +70,13 @@ class Reply:
 
     def write(self, data: bytes, last: bool = False) -> None:
         if not self.ended:
-            self.ended = last
+            if last:
+                self._end()
             self._deliver(data, last)
 
     def keep_alive(self) -> None:
         """Sends a stream a comment, so that no proxy closes it while it waits."""
-        if self._sent:
+        if self.has_begun:
             self.write(_COMMENT if self._content_type.startswith(EVENT_STREAM) else b"")
         elif not self.ended:  # the plugin sends a head for it, and ours follows when it is known
             head = prediction_head(self.job_id, {Header.KEEP_ALIVE: "true"}, 200, EVENT_STREAM)
@@ -85,9 +92,9 @@ class Reply:
         """An error reply, or the stream's last event. No `[DONE]` follows: it was not done."""
         if self.ended:
             return
-        error = self.explain(error)
+        error = self._request.explain(error)
         body = error.body if isinstance(error, ModelError) else dumps(self.error_body(error))
-        if not self._sent:
+        if not self.has_begun:
             self.start(error.status, JSON, error.headers)
         elif self._content_type.startswith(EVENT_STREAM):
             body = self.error_event + b"data: " + body + b"\n\n"
@@ -95,13 +102,21 @@ class Reply:
             self._headers, body = {Header.CUT_SHORT: "true"}, b""
         if isinstance(error, KillsEngines) and type(self) is Reply:
             self._headers[Header.KILLS_ENGINES] = "true"
-        self.status, self.ended = error.status, True
+        self.status = error.status
+        self._end()
         self._deliver(body, True)
 
     def abandon(self) -> None:
         """The client left, and the plugin has dropped the job already."""
         if not self.ended:
-            self.status, self.ended = 499, True
+            self.status = 499
+            self._end()
+
+    def _end(self) -> None:
+        if not self.ended:
+            self.ended = True
+            self._request.reply_ended()
+            del self._request  # it refers to us, and both would wait for a garbage collection
 
     def event_writer(self) -> Callable[[bytes], None]:
         head, send, pack = prediction_head(self.job_id, self._more), self.send, INT.pack
@@ -119,12 +134,12 @@ class Reply:
 
     def _predict(self, data: bytes, marks: Mapping[str, str]) -> None:
         headers = {**self._headers, **marks}
-        if self._sent:
+        if self.has_begun:
             head = prediction_head(self.job_id, headers)
         else:
             phrase = _PHRASES.get(self.status, "Error")
             head = prediction_head(self.job_id, headers, self.status, self._content_type, phrase)
-            self._sent, self._headers = True, {}
+            self.has_begun, self._headers = True, {}
         self.send(head + blob(data))
 
 
@@ -134,28 +149,28 @@ class StockReply(Reply):
     _more = _MORE
 
     def keep_alive(self) -> None:
-        if not self._sent:
+        if not self.has_begun:
             super().start(200, EVENT_STREAM, {})
         self.write(_COMMENT)
 
     def start(self, status: int, content_type: str, headers: Mapping[str, str]) -> None:
-        if self._sent:
+        if self.has_begun:
             self.status = status  # a comment has taken the head
         else:
             super().start(status, content_type, headers)
 
     def write(self, data: bytes, last: bool = False) -> None:
-        if self._sent and self.status >= 400 and self._content_type.startswith(EVENT_STREAM):
+        if self.has_begun and self.status >= 400 and self._content_type.startswith(EVENT_STREAM):
             self.fail(ModelError(data, self.status, {}))
         else:
             super().write(data, last)
 
     def _deliver(self, data: bytes, last: bool) -> None:
-        if self._sent:
+        if self.has_begun:
             super()._deliver(data, last)
         elif self.status >= 400:
             # The connection closes after the first write, so that write is the whole reply.
-            self.ended = True
+            self._end()
             self._predict(self._one_blob(data), {})
             self._predict(b"", _LAST)
         else:
@@ -182,8 +197,8 @@ class GrpcStreamReply(Reply):
 class SingleReply(StockReply):
     """For gRPC and `describe`, where a second prediction would kill the worker."""
 
-    def __init__(self, job_id: str, send: Callable[[bytes], None]) -> None:
-        super().__init__(job_id, send)
+    def __init__(self, job_id: str, send: Callable[[bytes], None], request: Request) -> None:
+        super().__init__(job_id, send, request)
         self._parts: list[bytes] = []
 
     def event_writer(self) -> Callable[[bytes], None]:

@@ -43,8 +43,8 @@ FIXED = {
         *(Route(path, needs_engine=False) for path in _TOKEN_PATHS),
         Route("/v1/audio/transcriptions", body="as sent"),
         Route("/v1/audio/translations", body="as sent"),
-        *map(_get, (MODELS, "/version", "/tokenizer_info", "/load")),
-        *(_get(name, "worker") for name in ("/health", "/live", "/metrics")),
+        *map(_get, (MODELS, "/version", "/tokenizer_info")),
+        *(_get(name, "worker") for name in ("/health", "/live", "/metrics", "/load")),
         *(Route(name, served_by="worker") for name in (LOAD_ADAPTER, UNLOAD_ADAPTER)),
         _get("/v2", "triton"),
     )

@@ -13,14 +13,16 @@ JOBS_AT_ONCE = 8
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, on_job: Callable[[wire.Job], None]) -> None:
+    def __init__(
+        self, on_job: Callable[[wire.Job], None], goes_first: Callable[[], Message | None]
+    ) -> None:
+        """`goes_first` is asked before each write, for a message to send ahead of the replies."""
         self._loop = asyncio.get_running_loop()
         self._on_job = on_job
         self._decoder = wire.Decoder()
         self._jobs: deque[wire.Job] = deque()
         self._ready: list[bytes] = []
-        # Asked before each write, for a message that must arrive ahead of those replies.
-        self.news: Callable[[], Message | None] = lambda: None
+        self._goes_first = goes_first
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -44,18 +46,18 @@ class Connection(asyncio.Protocol):
 
     def send(self, prediction: bytes) -> None:
         if not self._ready:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
         self._ready.append(prediction)
 
-    def announce(self, message: Message) -> None:
+    def tell(self, message: Message) -> None:
         """A frame with no predictions, which only our plugin understands."""
-        self._flush()
+        self.flush()
         self._write(wire.frame((), message.encode()))
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         ready, self._ready = self._ready, []
-        if news := self.news():
-            self._write(b"".join((wire.frame((), news.encode()), *wire.frames(ready))))
+        if first := self._goes_first():
+            self._write(b"".join((wire.frame((), first.encode()), *wire.frames(ready))))
         elif ready:
             self._write(b"".join(wire.frames(ready)))
 
