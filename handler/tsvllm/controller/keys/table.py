@@ -46,6 +46,11 @@ class KeyTable:
         """None also for a key that is not from the file."""
         return self._keys.get(name)
 
+    def tokens_left(self, name: str) -> int | None:
+        """Of the key's tighter budget, or None if it has no budget."""
+        key = self._keys.get(name)
+        return min(self._left_of_budgets(name, key).values(), default=None) if key else None
+
     def entries(self) -> list[Entry]:
         self._spending.turn_periods(self._clock())
         return [self._entry(name, key) for name, key in self._keys.items()]
@@ -97,12 +102,14 @@ class KeyTable:
             "budget": self._tighter_budget(name, key) if key.budgets else None,
         }
 
-    def _tighter_budget(self, name: str, key: Key) -> dict[str, Any]:
-        def tokens_left(span: Span) -> int:
-            return max(0, key.budgets[span] - self._spending.used(name, span))
+    def _left_of_budgets(self, name: str, key: Key) -> dict[Span, int]:
+        used = self._spending.used
+        return {span: max(0, tokens - used(name, span)) for span, tokens in key.budgets.items()}
 
+    def _tighter_budget(self, name: str, key: Key) -> dict[str, Any]:
+        left = self._left_of_budgets(name, key)
         # If both are spent, the month's comes first: a new day would not help.
-        span = min(reversed(key.budgets), key=tokens_left)
+        span = min(reversed(left), key=lambda span: left[span])
         resets_at = end_of(span, self._spending.starts[span])
         spent = f"The key '{name}' has used its {key.budgets[span]} tokens a {span}"
         when = f"It can be used again from {in_utc(resets_at):%Y-%m-%d %H:%M} UTC."

@@ -1,0 +1,46 @@
+"""The rows of the page's table of models. Each sums up a model's replicas."""
+
+from statistics import fmean
+from typing import Any
+
+from tsvllm.controller.status import ModelStatus, ServerStatus
+from tsvllm.controller.web import Caller
+
+_CHAT = "/v1/chat/completions"
+
+
+def model_rows(status: ServerStatus, caller: Caller) -> list[dict[str, Any]]:
+    return [
+        _for_everyone(model) | (_for_admins(model) if caller.is_admin else {})
+        for model in status.models
+        if model.default and caller.may_use([model.name, *model.names])
+    ]
+
+
+def _for_everyone(model: ModelStatus) -> dict[str, Any]:
+    replicas = model.workers
+    rates = [each.cache_hit_rate for each in replicas if each.cache_hit_rate is not None]
+    with_no_replica_yet = max(0, model.open - sum(each.open for each in replicas))
+    return {
+        "name": model.served_name,
+        "other_names": model.names[1:],
+        "state": model.state,
+        "can_chat": _CHAT in model.routes or not model.routes,  # it has no routes until it loads
+        "running": sum(max(0, each.running - each.queued) for each in replicas),
+        "waiting": sum(each.waiting + each.queued for each in replicas) + with_no_replica_yet,
+        "cache_hit_rate": fmean(rates) if rates else None,
+    }
+
+
+def _for_admins(model: ModelStatus) -> dict[str, Any]:
+    """These tell of the machines, and a fault can quote a path or another key's request."""
+    replicas = model.workers
+    faults = [each.cause for each in replicas if each.cause]
+    faults += [f"Last fault: {each.last_fault}" for each in replicas if each.last_fault]
+    return {
+        "hosts": sorted({each.host for each in replicas if each.host}),
+        "devices": sorted({device for each in replicas for device in each.shares}),
+        "memory_bytes": sum(each.memory_bytes for each in replicas),
+        "step": next((each.step for each in replicas if each.step), ""),
+        "fault": next(iter(faults), ""),
+    }

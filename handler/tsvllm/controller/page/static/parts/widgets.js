@@ -1,0 +1,57 @@
+// The small pieces that several views are made of.
+
+import { h } from "../dom.js";
+
+export function card(title, aside, ...content) {
+  return h("section.card", h("header", h("h2", title), aside), content);
+}
+
+export function tile(label, figure, note = "") {
+  return h("div.card.tile", h("span.label", label), h("strong", figure), h("span.note", note));
+}
+
+// `tone` is good, busy, bad or idle.
+export const pill = (text, tone) => h(`span.pill.${tone}`, text);
+
+// A row of buttons, of which one is pressed.
+export function choice(label, options, chosen, choose) {
+  const button = (option) =>
+    h(
+      "button",
+      { "aria-pressed": String(option === chosen), onclick: () => choose(option) },
+      option,
+    );
+  return h("div.choice", { role: "group", "aria-label": label }, options.map(button));
+}
+
+// A bar of coloured parts. Each part is [colour, amount], and `total` fills the bar.
+export function meter(parts, total, label) {
+  const part = ([colour, amount]) =>
+    h(`span.${colour}`, { style: { width: `${(100 * amount) / (total || 1)}%` } });
+  return h("div.meter", { role: "img", "aria-label": label }, parts.map(part));
+}
+
+export const swatch = (colour, text) => h("span.swatch", h(`i.${colour}`), text);
+
+// Each column is { name, cell(row), kind }, where a kind is number, wide or actions.
+// On a narrow screen a row becomes a block, and each of its cells shows its column's name.
+export function table(columns, rows) {
+  const shown = columns.filter(Boolean);
+  const heading = ({ name, kind }) => h("th", { scope: "col", class: kind }, name);
+  const cells = (row) =>
+    shown.map(({ name, kind, cell }) => h("td", { class: kind, "data-name": name }, cell(row)));
+  return h(
+    "table.data",
+    h("thead", h("tr", shown.map(heading))),
+    h(
+      "tbody",
+      rows.map((row) => h("tr", cells(row))),
+    ),
+  );
+}
+
+export const ROWS_AT_A_TIME = 50;
+
+export function showMore(hidden, onclick) {
+  return hidden > 0 && h("footer", h("button.quiet", { onclick }, `Show more (${hidden} left)`));
+}
