@@ -140,13 +140,17 @@ def effective_options(config: Config) -> dict[str, Any]:
 
     config = config.with_full_paths()
     options: dict[str, Any] = {
+<<<<<<< ours
         "served_model_name": [*config.served_names, *config.presets],
+=======
+>>>>>>> theirs
         "enable_prompt_tokens_details": True,
         "allowed_media_domains": [NO_MEDIA_DOMAIN],
     }
     if current_platform.is_cpu():
         options |= cpu_defaults(config)
     options |= {key: value for key, value in config.engine.items() if value != []}
+    options["served_model_name"] = [*config.served_names, *config.presets]
     if options["allowed_media_domains"] == ["*"]:
         del options["allowed_media_domains"]
     if config.adapters:
