@@ -140,10 +140,6 @@ def effective_options(config: Config) -> dict[str, Any]:
 
     config = config.with_full_paths()
     options: dict[str, Any] = {
-<<<<<<< ours
-        "served_model_name": [*config.served_names, *config.presets],
-=======
->>>>>>> theirs
         "enable_prompt_tokens_details": True,
         "allowed_media_domains": [NO_MEDIA_DOMAIN],
     }
