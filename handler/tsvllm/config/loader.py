@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from tsvllm.config import treatments
+from tsvllm.config import generation, treatments
 from tsvllm.config.document import Document, plain_key, read_document
 from tsvllm.config.options import ALIASES, AskVllm, find_flag, known_options, opposite
 from tsvllm.config.schema import ENGINE, FORMAT_VERSION, OWN_KEYS, SECTIONS, Config, Limits
@@ -285,7 +285,9 @@ def _translate(config: Config) -> Config:
     """Takes out the options that vLLM's own server would have acted on."""
     engine = config.engine
     notes = treatments.UNUSED | treatments.NOTED
-    config = replace(config, notes=tuple(f"{k}: {notes[k]}" for k in notes if engine.get(k)))
+    said = [f"{key}: {notes[key]}" for key in notes if engine.get(key)]
+    said += generation.unread_keys(engine.get("override_generation_config"))
+    config = replace(config, notes=tuple(said))
     # Where one file has both, our key wins. A flag has no line, and wins over the file.
     timeout = (*ENGINE, "shutdown_timeout")
     has_both = {timeout, ("handler", "limits", "drain_timeout_s")} <= config.lines.keys()
@@ -302,6 +304,8 @@ def _translate(config: Config) -> Config:
 def _check_together(config: Config) -> None:
     if config.adapters and config.engine.get("enable_lora") is False:
         raise ConfigError("adapters need enable_lora", (*ENGINE, "enable_lora"))
+    for name in config.presets.keys() & {*config.served_names, *config.adapters}:
+        raise ConfigError(f"the preset '{name}' needs a name of its own", ("handler", "presets"))
     if config.torchserve.get("maxWorkers", config.workers) < config.workers:
         raise ConfigError("maxWorkers is below minWorkers", ("maxWorkers",))
 

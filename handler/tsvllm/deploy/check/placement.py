@@ -7,7 +7,7 @@ from dataclasses import replace
 from tsvllm.config import ENGINE, Config
 from tsvllm.config.shape import read_shape
 from tsvllm.engine import probe
-from tsvllm.engine.releases import release
+from tsvllm.engine.releases import has_option
 from tsvllm.errors import ConfigError
 from tsvllm.system import machine
 from tsvllm.system.machine import Device
@@ -24,9 +24,10 @@ def _print_warning(text: str) -> None:
 
 
 def takes_what_is_free(config: Config) -> bool:
-    """From 0.35, a share is only a ceiling. Before, vLLM starts only if all of it is free."""
-    is_off = config.engine.get("enable_extensible_kv_cache") is False
-    return release() >= (0, 35) and not is_off and "kv_cache_memory_bytes" not in config.engine
+    """With a cache that grows, a share is only a ceiling. Otherwise all of it must be free."""
+    option = "enable_extensible_kv_cache"
+    is_off = config.engine.get(option) is False or "kv_cache_memory_bytes" in config.engine
+    return not is_off and has_option(option)
 
 
 def share_of(config: Config) -> float:
