@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from tsvllm import __version__
 from tsvllm.commands import deploy, keys, serve, usage
 from tsvllm.config.options import FLAG
+from tsvllm.engine import vllm_args
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import commands as measure
 from tsvllm.triton import commands as triton
@@ -29,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     vllm_options: list[str] = []
     command = commands.choices.get(words[0]) if words else None
     if command and command.get_default("takes_vllm_options"):
+        if topic := next((word[7:] for word in words if word.startswith("--help=")), None):
+            print(command.format_help(), vllm_args.help_text(topic), sep="\n")
+            return 0
         words, vllm_options = _split(words, command._option_string_actions)
     args = parser.parse_args(words)
     args.vllm_options = vllm_options
