@@ -20,7 +20,7 @@ from tsvllm.controller.usage.routes import json_reply, only_key
 from tsvllm.controller.web import caller_of
 from tsvllm.errors import RequestError, TsvllmError
 
-Change = Callable[[str], Awaitable[None]]  # loads or unloads the model of this name
+Change = Callable[[str], Awaitable[object]]  # loads or unloads the model of this name
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
