@@ -36,6 +36,7 @@ FLAGS: dict[str, Any] = {
     **dict.fromkeys(("max_loaded", "max_connections", "h11_max_header_count"), _Count),
     "h11_max_incomplete_event_size": _Count,
     "ssl_cert_reqs": int,
+    "batch_quota_gb": Annotated[float, Rule(lambda size: size >= 0, "'{key}' cannot be {value}")],
     **dict.fromkeys(("on_demand", "access_log", "verbose", "allow_no_key"), bool),
     **dict.fromkeys(("enable_ssl_refresh", "allow_credentials"), bool),
     **dict.fromkeys(("allowed_origins", "allowed_methods", "allowed_headers"), list[str]),
