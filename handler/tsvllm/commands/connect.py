@@ -54,7 +54,7 @@ def client_of(args: argparse.Namespace) -> Iterator["httpx.Client"]:
 
 
 def _raise_refusal(reply: "httpx.Response") -> None:
-    if not reply.is_error:
+    if reply.is_success:
         return
     if reply.status_code == 401 and "authorization" not in reply.request.headers:
         raise RequestError("the server needs a key; pass --api-key or set VLLM_API_KEY", 401)
