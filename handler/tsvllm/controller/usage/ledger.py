@@ -34,6 +34,7 @@ class Ledger:
         self._clock = clock
         self._unwritten: store.Hourly = {}
         self._writing = asyncio.Lock()
+        self._reporting = asyncio.Lock()
         self._is_restored = False
         self._pruned_in_hour = 0
         self._problem = ""
@@ -55,8 +56,10 @@ class Ledger:
             self.recent.add_request(request, self._clock())
 
     async def report(self, question: Question) -> Report:
-        await self.write()
-        return await self._database.run(answer, question)
+        # One at a time, or many long reports would stand in line ahead of the next write.
+        async with self._reporting:
+            await self.write()
+            return await self._database.run(answer, question)
 
     async def run(self) -> None:
         while True:
