@@ -112,7 +112,7 @@ def _submit(client: "Client", file: Path, endpoint: str, tag: str) -> Json:
 
 
 def _follow(client: "Client", batch: Json) -> Json:
-    from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
+    from tqdm import tqdm
 
     def ended() -> int:
         return batch["request_counts"]["completed"] + batch["request_counts"]["failed"]

@@ -56,7 +56,10 @@ def server_file_of(args: argparse.Namespace) -> ServerFile | None:
         options["handler"] = str(Path(args.handler).absolute())
     if paths := [path for listed in args.extra_files for path in listed.split(",")]:
         options["extra_files"] = [str(Path(path).absolute()) for path in paths]
-    return read_server_file(Path(targets[0]), options, probe.flags)
+    file = read_server_file(Path(targets[0]), options, probe.flags)
+    for note in dict.fromkeys(note for config in file.configs for note in config.notes):
+        say(f"note: {note}")
+    return file
 
 
 def _package(args: argparse.Namespace) -> int:

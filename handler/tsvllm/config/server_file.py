@@ -60,8 +60,11 @@ class ServerFile:
     def apply(self, config: Config) -> Config:
         """The config as this server runs it. Applying it twice changes nothing more."""
         config = with_options(config, self.options)
+        set_here = (name for name in self.options if ("server", name) in self.lines)
+        places = {(*ENGINE, name): f"{self.path}:{self.lines['server', name]}" for name in set_here}
         return replace(
             config,
+            lines={**config.lines, **places},
             on_demand=config.on_demand or self.server.get("on_demand", False),
             access_log=config.access_log or self.server.get("access_log", False),
             entry=self.server.get("handler", config.entry),
@@ -103,8 +106,9 @@ def load_server(
         _read_flags(file, convert(values.get("server") or {}, dict, ("server",)), ask)
         # No model is to blame for an option that is wrong in itself.
         check_routes(with_options(Config({"model": "any"}), file.options))
-    file.server |= {key: value for key, value in (options or {}).items() if key in FLAGS}
-    file.options |= {key: value for key, value in (options or {}).items() if key not in FLAGS}
+    for name, value in (options or {}).items():
+        (file.server if name in FLAGS else file.options)[name] = value
+        file.lines.pop(("server", name), None)
     with file.at("models"):
         entries = values["models"] or []
         if not isinstance(entries, list):

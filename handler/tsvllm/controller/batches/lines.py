@@ -139,7 +139,8 @@ def _parse(text: str) -> dict[str, Any]:
         request = json.loads(text.strip(_BLANK))
     except (ValueError, RecursionError) as error:
         cause = str(error).replace("line 1 ", "").partition(" (char")[0]
-        raise _BadLine("invalid_json_line", f"it is not one JSON object ({cause})", None) from None
+        problem = f"it is not valid JSON ({cause}); each line must hold one whole request"
+        raise _BadLine("invalid_json_line", problem, None) from None
     if not isinstance(request, dict):
         raise _BadLine("invalid_json_line", "it must be one JSON object, in braces", None)
     return request
