@@ -203,15 +203,14 @@ def _load(document: Document, options: Mapping[str, Any]) -> Config:
         own = {key: value for key, value in handler.items() if key in OWN_KEYS}
         engine = _engine(handler, options, lines)
         config = replace(config, engine=engine, torchserve=torchserve, **own)
-        _check_together(config)
-        config = _translate(config)
+        if engine.get("model"):
+            _check_together(config)
+            return _translate(config)
     except ConfigError as error:
         raise config.error(error.problem, *error.key) from None
-    if not engine.get("model"):
-        problem = "no model: set handler.vllm_engine_config.model, or `model` in a file of vLLM's"
-        line = f":{document.lines[()]}" if () in document.lines else ""  # of a config in place
-        raise ConfigError(problem, ENGINE, f"{document.path}{line}")
-    return config
+    problem = "no model: set handler.vllm_engine_config.model, or `model` in a file of vLLM's"
+    line = f":{lines[()]}" if () in lines else ""  # of a config in place
+    raise ConfigError(problem, ENGINE, f"{document.path}{line}")
 
 
 def _check_version(handler: Any) -> None:
