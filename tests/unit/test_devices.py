@@ -22,7 +22,7 @@ from tsvllm.worker.torchserve import devices
 
 @pytest.fixture
 def cards(tmp_path, monkeypatch):
-    monkeypatch.setattr(placement, "release", lambda: (0, 32))
+    monkeypatch.setattr(placement, "has_option", lambda name: False)
     return partial(stand_in_cards, tmp_path, monkeypatch)
 
 
@@ -71,7 +71,7 @@ def test_a_desktop_on_the_card_stops_only_a_release_that_needs_its_share(
     cards("24576, 22323, 8.9, RTX 4090")
     with pytest.raises(ConfigError, match=r"in use already: 0\.09, m: 0\.92"):
         place(config())
-    monkeypatch.setattr(placement, "release", lambda: (0, 35))
+    monkeypatch.setattr(placement, "has_option", lambda name: True)
     assert place(config()) == [[0]]
     assert place(config("a", gpu_memory_utilization=0.3), config("b")) == [[0], [0]]
     with pytest.raises(ConfigError, match="--on-demand"):

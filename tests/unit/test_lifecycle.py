@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 
 import pytest
 
@@ -12,7 +11,7 @@ from tsvllm.engine.lifecycle.process import EngineLost
 from tsvllm.engine.lifecycle.states import MOVES, IllegalMove, Lifecycle
 from tsvllm.errors import RequestError, TsvllmError
 from tsvllm.protocol import State
-from tsvllm.system.device_queue import turn_on
+from tsvllm.system.device_queue import DeviceQueue
 
 
 class Engine:
@@ -22,12 +21,15 @@ class Engine:
     def fault(self, stall_s):
         return self.problem
 
+    async def last_exception(self):
+        return ""
+
     async def stop(self):
         self.stopped = True
 
 
 class Machine:
-    """Both the maker of engines and the keeper of requests."""
+    """Makes engines, puts them to sleep and keeps requests."""
 
     def __init__(self, sleeps=False, room=True):
         self.sleeps, self.room = sleeps, room
@@ -51,14 +53,11 @@ class Machine:
         engine.asleep = False
         return not engine.problem
 
-    def can_sleep(self):
+    def is_possible(self):
         return self.sleeps
 
     async def has_room_for_another(self):
         return self.room
-
-    def last_exception(self):
-        return ""
 
     async def attach(self, engine):
         self.attached = engine
@@ -95,7 +94,7 @@ async def until(condition):
 
 async def supervise(machine, limits=None, **settings):
     config = Config({"model": "m"}, limits=Limits(**limits or {}), **settings)
-    made = supervisor.Supervisor(config, machine, machine)
+    made = supervisor.Supervisor(config, machine, machine, machine)
     made.seen = []
     made.lifecycle.listeners.append(lambda: made.seen.append(made.state.value))
     if not config.on_demand:
@@ -104,16 +103,31 @@ async def supervise(machine, limits=None, **settings):
     return made
 
 
-@pytest.mark.parametrize(("start", "end"), list(itertools.product(State, State)))
-def test_only_the_listed_moves_are_made(start, end):
-    lifecycle = Lifecycle()
-    lifecycle._state = start
-    if end in MOVES[start]:
-        lifecycle.move(end)
-    else:
-        with pytest.raises(IllegalMove):
-            lifecycle.move(end)
-    assert lifecycle.state is (end if end in MOVES[start] else start)
+def reachable(start, avoiding=()):
+    found, new = set(), {start}
+    while new := {end for each in new for end in MOVES[each]} - found - set(avoiding):
+        found |= new
+    return found
+
+
+@pytest.mark.parametrize("state", State)
+def test_a_replica_can_come_to_serve_and_to_be_unloaded_from_any_state(state):
+    assert {State.READY, State.UNLOADED} <= reachable(state)
+
+
+def test_no_engine_serves_without_a_start_or_is_put_away_without_a_drain():
+    starts = (State.LOADING, State.REBUILDING)
+    assert all(State.READY not in reachable(each, starts) for each in State if each not in starts)
+    assert reachable(State.READY, [State.DRAINING, State.FAILED]) == {State.READY, State.REBUILDING}
+
+
+def test_an_illegal_move_changes_nothing_and_tells_nobody():
+    lifecycle, told = Lifecycle(), []
+    lifecycle.listeners.append(lambda: told.append(lifecycle.state))
+    with pytest.raises(IllegalMove, match="unloaded cannot become ready"):
+        lifecycle.move(State.READY)
+    lifecycle.move(State.LOADING)
+    assert told == [State.LOADING]
 
 
 @on_a_loop
@@ -250,10 +264,10 @@ async def test_a_standby_that_dies_is_replaced_beside_the_engine_that_serves():
 @on_a_loop
 async def test_turns_are_taken_by_device(tmp_path):
     async def visit(*devices):
-        async with turn_on(devices, tmp_path):
+        async with DeviceQueue(tmp_path).turn_on(devices):
             pass
 
-    async with turn_on(["gpu0"], tmp_path):
+    async with DeviceQueue(tmp_path).turn_on(["gpu0"]):
         shares = asyncio.ensure_future(visit("gpu1", "gpu0"))
         await visit("gpu1")
         await asyncio.sleep(0.05)

@@ -28,7 +28,10 @@ def engine_config(args: argparse.Namespace) -> Any:
     engine_args = AsyncEngineArgs.from_cli_args(args)
     if propagate := vllm_args.vllm_function("propagate_flash_late_interaction"):
         propagate(args, engine_args)
-    return engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    if config.kv_transfer_config and hasattr(args, "kv_engine_id"):  # see lifecycle/connector.py
+        config.kv_transfer_config.engine_id = args.kv_engine_id
+    return config
 
 
 def start_engine(args: argparse.Namespace) -> Any:

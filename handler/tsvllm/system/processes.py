@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import psutil
 
+FORK_SERVER = "tsvllm fork server"
+
 
 def kill_all(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
@@ -27,6 +29,17 @@ def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def resident_bytes(processes: Iterable[psutil.Process]) -> int:
+    """Without the idle fork servers among them, whose memory is shared with the rest."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            # The kernel keeps 15 characters of a name.
+            if not process.name().startswith(FORK_SERVER[:15]):
+                total += process.memory_info().rss
+    return total
 
 
 def set_title(title: str) -> None:

@@ -1,13 +1,21 @@
 """What this worker serves: one model's config, its service, and the engines beneath that."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from tsvllm import keys
 from tsvllm.config import Config
+from tsvllm.engine import build
+from tsvllm.engine.hosts.base import Needs
+from tsvllm.engine.hosts.choice import choose_host
+from tsvllm.engine.inside import faults, plugin
 from tsvllm.engine.launcher import Launcher
+from tsvllm.engine.lifecycle import startup_plan
+from tsvllm.engine.lifecycle.connector import EngineIds
+from tsvllm.engine.lifecycle.sleep import Sleep, choose_sleep_mode
 from tsvllm.engine.lifecycle.supervisor import Supervisor
+from tsvllm.engine.service import Service
 from tsvllm.protocol import State
+from tsvllm.system.device_queue import DeviceQueue
 from tsvllm.worker.pipeline.metrics import Metrics
 
 
@@ -17,18 +25,25 @@ class Replica:
         self.name = name
         self.version = version
         self.config = config
-        self.key_digests = keys.digests_from_environment()  # before the launcher hides the keys
+        self.key_digests = keys.digests_from_environment()  # before they are hidden from vLLM
         self.metrics = Metrics(config.served_names[0])
-        self.launcher = Launcher(config, lock_folder)
-        self.service = self.launcher.service
-        self.supervisor = Supervisor(config, self.launcher, self.service)
+        mailbox = faults.Mailbox()
+        plugin.enable()
+        plugin.register()  # vLLM loaded its plugins before the mailbox was there
+        args = build.engine_arguments(config)
+        self.service = Service(config, args)
+        choose_sleep_mode(config, args, self.service.features)
+        startup_plan.note_options(config, args)
+        self.host = choose_host(config, Needs.of(config, args), mailbox, lock_folder)
+        queue = DeviceQueue(lock_folder)
+        sleep = Sleep(config, args, self.service.features, queue)
+        ids = EngineIds(config, args)
+        self.launcher = Launcher(config, self.service, self.host, queue, sleep, ids)
+        self.supervisor = Supervisor(config, self.launcher, sleep, self.service)
         self.service.on_death = self.supervisor.look_now
-        # Tells the plugin of a change, if there is a plugin.
-        self.announce: Callable[[], None] = lambda: None
         self.rebuilds = 0
         self._previous = self.supervisor.state
         self.supervisor.lifecycle.listeners.append(self._state_changed)
-        self.supervisor.gate.on_first_waiter.append(lambda: self.announce())  # noqa: PLW0108
 
     def require_health(self) -> None:
         """Raises unless a request could be served now, or would load the model."""
@@ -42,4 +57,3 @@ class Replica:
         if previous is State.REBUILDING and self.supervisor.state is not State.FAILED:
             self.rebuilds += 1
             self.metrics.rebuilds.inc()
-        self.announce()

@@ -12,8 +12,8 @@ from tsvllm.config import Config
 from tsvllm.engine.lifecycle import forking
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import WAITS_FOR_ORDER, State, Status
-from tsvllm.worker.pipeline.admission import Handle
 from tsvllm.worker.pipeline.backend import Backend
+from tsvllm.worker.pipeline.call import Handle
 from tsvllm.worker.process.setup import log, set_up_process
 from tsvllm.worker.replica import Replica
 from tsvllm.worker.server import Server
@@ -49,13 +49,13 @@ def start(config: Config, context: Any, handle: Handle) -> Backend:
 
 @contextmanager
 def explaining_failure(context: Any) -> Iterator[None]:
-    set_up_process()
+    set_up_process(context.model_name)
     try:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, TsvllmError) else repr(error)
         trace = not isinstance(error, ConfigError)
-        log.error("%s did not load: %s", context.model_name, cause, exc_info=trace)
+        log.error("did not load: %s", cause, exc_info=trace)
         key = error.key if isinstance(error, ConfigError) else ()
         problem = error.problem if isinstance(error, ConfigError) and key else cause
         host.put_in_load_reply(Status(State.FAILED, cause=problem[:2000], key=list(key)))

@@ -18,9 +18,9 @@ from multiprocessing.context import SpawnProcess, set_spawning_popen
 from typing import Any
 
 from tsvllm.engine.inside import plugin
-from tsvllm.engine.lifecycle import preload
+from tsvllm.engine.lifecycle import preload, startup_plan
 from tsvllm.system import forks
-from tsvllm.system.processes import set_title
+from tsvllm.system.processes import FORK_SERVER, set_title
 
 log = logging.getLogger("tsvllm")
 
@@ -35,7 +35,7 @@ def keep_a_copy() -> None:
     with suppress(OSError, AttributeError):
         # A fork would wait for ever for the idle threads that OpenMP keeps.
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
-    set_title("tsvllm fork server for engines")
+    set_title(f"{FORK_SERVER} for engines")
     _server = forks.fork_a_server()
     set_title(" ".join(sys.orig_argv))
 
@@ -104,7 +104,6 @@ class _ForkedProcess(popen_forkserver.Popen):
         self._fork = forks.Fork(
             _server,
             f"{__name__}:_run",
-            process.name,
             pickled.getvalue(),
             dict(os.environ),
             {"sys_path": sys.path, "dir": os.getcwd()},  # noqa: PTH109
@@ -119,7 +118,6 @@ class _ForkedProcess(popen_forkserver.Popen):
 
 
 def _run(
-    name: str,
     pickled: bytes,
     environment: dict[str, str],
     preparation: dict[str, Any],
@@ -131,12 +129,17 @@ def _run(
     resource_tracker._resource_tracker._fd = files[0]  # type: ignore[attr-defined]
     popen_forkserver.forkserver._forkserver._inherited_fds = files  # type: ignore[attr-defined]
     process = reduction.ForkingPickler.loads(pickled)
-    if name.startswith("EngineCore"):
+    if process.name.startswith("EngineCore"):
         keep_a_copy()
         _replace_spawning()
-    _bind_threads()
-    plugin.register()  # vLLM loaded its plugins before there was a worker, and ours did nothing
+    prepare_engine_process()
     return process._bootstrap(parent_sentinel=None)
+
+
+def prepare_engine_process() -> None:
+    _bind_threads()
+    plugin.register()  # vLLM loaded its plugins before there was an engine, and ours did nothing
+    startup_plan.enable()
 
 
 def _bind_threads() -> None:

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import psutil
 
+from tsvllm.engine.hosts.base import Place
+from tsvllm.engine.lifecycle import connector
 from tsvllm.errors import TsvllmError
 from tsvllm.system.processes import kill_all, wait_until_gone
 
@@ -17,14 +19,16 @@ T = TypeVar("T")
 _STOP_TIMEOUT_S = 30
 _LOOK_EVERY_S = 0.25
 _PROCESS_NAMES = ("EngineCore", "VLLM_DP_Coordinator")
-# Threads of our own, since stuck hooks can fill the default pool. The builder is one thread for
-# good, because a child can be tied to the life of the thread that started it.
+# Threads of our own, since stuck hooks can fill the default pool. The builder's thread never
+# ends, because the kernel can tie a child's life to the thread that started it.
 _BUILDER = ThreadPoolExecutor(1, "engine-builder")
 _CHORES = ThreadPoolExecutor(4, "engine-chores")
 
 
 class EngineProcess:
-    def __init__(self) -> None:
+    def __init__(self, place: Place, engine_id: str) -> None:
+        self.place = place
+        self._id = engine_id
         self.client: Any = None
         self.processes: set[psutil.Process] = set()
         self.has_slept = False
@@ -34,16 +38,20 @@ class EngineProcess:
         self._last_look = self._last_probe = time.monotonic()
 
     async def start(self, make_client: Callable[[], Any], timeout_s: float) -> None:
-        """Runs `make_client` on a thread. If that fails or takes too long, no process is left."""
+        """Runs `make_client` on a thread. If that fails, `stop` leaves no process."""
         earlier = set(multiprocessing.active_children())
-        building = asyncio.get_running_loop().run_in_executor(_BUILDER, make_client)
+
+        def build() -> Any:
+            with self.place.starting():
+                return make_client()
+
+        building = asyncio.get_running_loop().run_in_executor(_BUILDER, build)
         try:
             await asyncio.wait_for(self._follow(building, earlier), timeout_s)
             self.client = building.result()
         except BaseException:
             # The thread cannot be stopped, and may yet start a process.
             self._abandoned = asyncio.ensure_future(self._follow(building, earlier, kill=True))
-            await self.stop()
             raise
 
     async def _follow(
@@ -106,26 +114,36 @@ class EngineProcess:
         finally:
             answer.cancel()
 
-    def resident_bytes(self) -> int:
-        total = 0
-        for process in self.processes:
-            with suppress(psutil.Error):
-                total += process.memory_info().rss
-        return total
+    def memory_bytes(self, is_asleep: bool) -> int:
+        return self.place.memory_bytes(self.processes, is_asleep)
+
+    async def last_exception(self) -> str:
+        return (await self.place.cause_of_end()).text
 
     async def stop(self) -> None:
         """Frees the device. A hung engine ignores a polite request, so it gets none."""
         self._note_descendants()
         kill_all(self.processes)
+        self.place.close()
         if self._probe:
             self._probe.cancel()
         if self.client is not None:
             _CHORES.submit(self.client.shutdown)
         await off_the_loop(wait_until_gone, set(self.processes), _STOP_TIMEOUT_S)
+        connector.remove_files(self._id)
 
 
 async def off_the_loop(function: Callable[..., T], *args: Any) -> T:
     return await asyncio.get_running_loop().run_in_executor(_CHORES, function, *args)
+
+
+def summary(error: Exception) -> str:
+    if callable(errors := getattr(error, "errors", None)):  # pydantic wraps vLLM's own checks
+        return "; ".join(
+            ": ".join([*map(str, each["loc"]), each["msg"].removeprefix("Value error, ")])
+            for each in errors()
+        )
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 class EngineLost(TsvllmError):

@@ -15,27 +15,30 @@ NO_ROOM = "none: there is no room to start one beside the engine that serves"
 
 
 class Engines(Protocol):
-    """Makes engines and moves them on and off their devices. `engine.launcher` has the real one."""
+    """Makes engines. `engine.launcher` has the real one."""
 
     async def start(self) -> EngineProcess:
         """Raises TsvllmError with the cause, and leaves no process behind if it does."""
+
+    async def has_room_for_another(self) -> bool: ...
+
+
+class Sleeper(Protocol):
+    """Moves engines off their devices and back. `lifecycle.sleep` has the real one."""
+
+    def is_possible(self) -> bool: ...
 
     async def sleep(self, engine: EngineProcess) -> bool:
         """False if it cannot sleep here. It must then be stopped to free the device."""
 
     async def wake(self, engine: EngineProcess) -> bool: ...
 
-    def can_sleep(self) -> bool: ...
-
-    async def has_room_for_another(self) -> bool: ...
-
-    def last_exception(self) -> str: ...
-
 
 class Standby:
-    def __init__(self, engines: Engines) -> None:
+    def __init__(self, engines: Engines, sleeper: Sleeper) -> None:
         self.status = "preparing"
         self._engines = engines
+        self._sleeper = sleeper
         self._engine: EngineProcess | None = None
         self._is_asleep = False
         self._preparing: asyncio.Task[None] | None = None
@@ -44,9 +47,9 @@ class Standby:
     async def start(self) -> EngineProcess:
         """The engine to serve with. If two cannot be awake at once, the standby is made first."""
         first = await self._engines.start()
-        if not self._engines.can_sleep() or await self._engines.has_room_for_another():
+        if not self._sleeper.is_possible() or await self._engines.has_room_for_another():
             return first
-        if await self._engines.sleep(first):
+        if await self._sleeper.sleep(first):
             try:
                 second = await self._engines.start()
             except TsvllmError as error:
@@ -54,7 +57,7 @@ class Standby:
             else:
                 self._engine, self._is_asleep, self.status = first, True, "ready"
                 return second
-        if await self._engines.wake(first):
+        if await self._sleeper.wake(first):
             return first
         await first.stop()
         return await self._engines.start()
@@ -73,12 +76,12 @@ class Standby:
             self._do_without(NO_ROOM)
 
     async def take(self) -> EngineProcess | None:
-        """The standby, awake. One that is half made is still sooner ready than a new engine."""
+        """The standby, awake. If one is still starting, we wait: a new engine would take longer."""
         if self._preparing:
             await self._preparing
         engine, self._engine = self._engine, None
         self.status, self._next_try = "preparing", 0
-        if engine and self._is_asleep and not await self._engines.wake(engine):
+        if engine and self._is_asleep and not await self._sleeper.wake(engine):
             await engine.stop()
             return None
         return engine
@@ -93,7 +96,7 @@ class Standby:
     async def _prepare(self) -> None:
         try:
             engine = await self._engines.start()
-            self._is_asleep = await self._engines.sleep(engine)
+            self._is_asleep = await self._sleeper.sleep(engine)
             self._engine, self.status = engine, "ready"
             log.info("the standby is ready")
         except TsvllmError as error:

@@ -9,9 +9,9 @@ from typing import Protocol
 from tsvllm.config import Config
 from tsvllm.engine.lifecycle.gate import Gate
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
-from tsvllm.engine.lifecycle.standby import Engines, Standby
+from tsvllm.engine.lifecycle.standby import Engines, Sleeper, Standby
 from tsvllm.engine.lifecycle.states import Lifecycle
-from tsvllm.errors import RequestError, TsvllmError
+from tsvllm.errors import ConfigError, KeyPath, RequestError, TsvllmError
 from tsvllm.protocol import Control, State
 
 log = logging.getLogger("tsvllm")
@@ -38,17 +38,21 @@ class Requests(Protocol):
 
 
 class Supervisor:
-    def __init__(self, config: Config, engines: Engines, requests: Requests) -> None:
+    def __init__(
+        self, config: Config, engines: Engines, sleeper: Sleeper, requests: Requests
+    ) -> None:
         self.lifecycle = Lifecycle()
         self.gate = Gate(self.lifecycle, config.served_names[0])
-        self.standby = Standby(engines) if config.standby else None
+        self.standby = Standby(engines, sleeper) if config.standby else None
         self.engine: EngineProcess | None = None
         self.deaths = 0
         self.last_fault = ""
+        self.key_at_fault: KeyPath = ()
         # True when the controller decides who has room. We then wait for `grant_room`.
         self.asks_for_room = False
         self._config = config
         self._engines = engines
+        self._sleeper = sleeper
         self._requests = requests
         self._order = 0
         self._has_room = False
@@ -100,15 +104,19 @@ class Supervisor:
         """Goes from `unloaded` or `asleep` to `ready` or `failed`. Raises the cause if it fails."""
         self._has_room = self._must_step_aside = False
         self.lifecycle.move(State.LOADING)
-        # Whoever waits for an eager model's first load is told of a kill, and decides.
+        began, self.key_at_fault = time.monotonic(), ()
+        # A load that was killed is tried again only on demand. Otherwise the command that waits for
+        # it reports the kill, since memory has most likely run out and would again.
         tries = 1 + self._config.limits.engine_retries * self._config.on_demand
         try:
             if not await self._wake():
                 await self._load_afresh(tries)
             await self._become_ready()
         except TsvllmError as error:
+            self.key_at_fault = error.key if isinstance(error, ConfigError) else ()
             await self._fail(str(error))
             raise
+        log.info("the engine has loaded in %.1f s", time.monotonic() - began)
 
     async def run(self) -> None:
         while True:
@@ -149,7 +157,7 @@ class Supervisor:
                 await self.load()
 
     async def _wake(self) -> bool:
-        if self.engine and not await self._engines.wake(self.engine):
+        if self.engine and not await self._sleeper.wake(self.engine):
             await self._stop_engine()
         return self.engine is not None
 
@@ -175,9 +183,10 @@ class Supervisor:
         self._requests.detach()
         if self.standby:
             await self.standby.discard()
-        if not await self._engines.sleep(self.engine):
+        if not await self._sleeper.sleep(self.engine):
             await self._stop_engine()
         self._must_step_aside = False
+        log.info("the engine sleeps" if self.engine else "the engine is stopped")
         self.lifecycle.move(State.ASLEEP if self.engine else State.UNLOADED)
 
     async def _recover(self, fault: str) -> None:
@@ -185,7 +194,8 @@ class Supervisor:
         await self._requests.engine_died()
         if not self._config.limits.hold_s:
             await self._requests.fail_all(engine_stopped())
-        detail = self._engines.last_exception()
+        assert self.engine is not None
+        detail = await self.engine.last_exception()
         self.last_fault = f"{fault}: {detail}" if detail else fault
         self.lifecycle.move(State.REBUILDING, self.last_fault)
         log.error("the engine died: %s", self.last_fault)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tsvllm.engine.lifecycle import forking, preload
 from tsvllm.system import forks
-from tsvllm.system.processes import set_title
+from tsvllm.system.processes import FORK_SERVER, set_title
 from tsvllm.worker.process import setup
 
 
@@ -26,7 +26,7 @@ def main(requests: int, lifeline: int, refusal: Path) -> None:
     if reason:
         refusal.write_text(" ".join(reason.split()))
         os._exit(1)
-    set_title("tsvllm fork server for workers")
+    set_title(f"{FORK_SERVER} for workers")
     forks.serve(socket.socket(fileno=requests))
 
 

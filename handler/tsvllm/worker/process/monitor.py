@@ -54,13 +54,16 @@ def main(worker: int, front_end: int) -> None:
             cut = len(data) if len(data) - cut > _MAX_LINE_BYTES else cut
             _relay(data[:cut])
             partial = data[cut:]
-    # TorchServe would take a later end of this pipe for the failure of the next worker.
+    # TorchServe would take this pipe's closing, if it came later, for a failure of the next worker.
     os.close(1)
     with suppress(ProcessLookupError):
         # Python's resource tracker outlives this first signal, and removes shared memory.
         os.killpg(worker, signal.SIGTERM)
         time.sleep(_TERM_GRACE_S)
         os.killpg(worker, signal.SIGKILL)
+    # vLLM's host cache, named by `engine.lifecycle.connector`, would hold its memory for good.
+    for file in Path("/dev/shm").glob(f"vllm_offload_*tsvllm-{worker}-*"):
+        file.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

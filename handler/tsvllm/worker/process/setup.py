@@ -23,17 +23,21 @@ def front_end_id() -> int:
 class _Lines(logging.Formatter):
     """One record, one line, whatever a client put in it. A traceback follows behind a prefix."""
 
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._model = monitor.one_line(model)
+
     def format(self, record: logging.LogRecord) -> str:
         message = monitor.one_line(record.getMessage()[:3000])
         if record.name.startswith("ts.metrics"):
             return message
         trace = self.formatException(record.exc_info).split("\n") if record.exc_info else []
         lines = [monitor.PREFIX + monitor.one_line(line[:1000]) for line in trace]
-        return "\n".join([f"tsvllm {record.levelname} {message}", *lines])
+        return "\n".join([f"tsvllm {record.levelname} {self._model}: {message}", *lines])
 
 
 @cache
-def set_up_process() -> None:
+def set_up_process(model: str) -> None:
     """Gives the worker a process group of its own, and sends its output through the monitor."""
     os.setpgid(0, 0)
     # An engine may compile a kernel with the `ninja` of this environment.
@@ -45,10 +49,10 @@ def set_up_process() -> None:
     os.dup2(to_monitor, 1)
     os.dup2(to_monitor, 2)
     os.close(to_monitor)
-    # A forked child that outlived us with this open would fail the next worker; see the monitor.
+    # TorchServe fails the next worker if this pipe closes late, so no forked child may hold it.
     os.register_at_fork(after_in_child=lambda: os.dup2(1, log_fd, inheritable=False))
     handler = logging.StreamHandler(os.fdopen(log_fd, "w", encoding="utf-8", errors="replace"))
-    handler.setFormatter(_Lines())
+    handler.setFormatter(_Lines(model))
     for logger in (log, logging.getLogger("ts.metrics")):
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)

@@ -1,0 +1,12 @@
+"""Where engines run: on this machine (`local`), or wherever a Ray cluster has room (`cluster`).
+
+A remote engine is reached in these steps, each a process of its own:
+
+    worker (`cluster`) -> `driver` -> Ray -> `agent` on the machine -> `remote_engine`
+
+Requests and tokens skip them, and go straight between worker and engine (`sockets`).
+"""
+
+from tsvllm.engine.hosts.check import check_cluster
+
+__all__ = ["check_cluster"]

@@ -1,0 +1,182 @@
+"""Runs each engine on whichever machine of a Ray cluster has room. This is the worker's part.
+
+Ray's library is used only by a driver: a child process for each engine, which ends when the engine
+does. vLLM takes the driver for the engine's process, so a lost machine is an engine's death.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing import popen_fork, util
+from multiprocessing.context import SpawnProcess
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from tsvllm.config import Config
+from tsvllm.engine.hosts import messages, sockets
+from tsvllm.engine.hosts.base import Cause, Needs
+from tsvllm.engine.hosts.check import Requirements
+from tsvllm.engine.hosts.pool import MEMORY, Demand, Pool
+from tsvllm.engine.lifecycle.process import EngineLost
+from tsvllm.errors import TsvllmError
+
+# An engine gets our variables of these kinds, unless its machine has set them itself.
+_SHARED = ("VLLM_", "TSVLLM_", "TORCH", "HF_", "LMCACHE_", "PYTHONHASHSEED", "LOCAL_WORLD_SIZE")
+_NOT_SHARED = ("VLLM_HOST_IP", "HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT")
+_LAST_WORDS_S = 1
+
+
+class ClusterHost:
+    def __init__(self, address: str, config: Config, needs: Needs, folder: Path) -> None:
+        from vllm.platforms import current_platform as platform
+
+        if needs.is_cpu or not platform.ray_device_key:
+            demand = Demand(MEMORY, needs.cpu_bytes)
+        else:  # Ray divides only a single device
+            demand = Demand(platform.ray_device_key, needs.devices)
+            demand = (
+                Demand(demand.resource, round(needs.share, 4)) if needs.devices == 1 else demand
+            )
+        self._needs = needs
+        self._order = messages.Order(
+            address,
+            config.name,
+            demand,
+            platform.device_control_env_var,
+            Requirements.of([config]),
+            Pool(folder),
+        )
+
+    async def find_place(self) -> "RemotePlace":
+        place = RemotePlace(self._order, self._needs)
+        try:
+            await place.wait_until_found()
+        except BaseException:
+            place.close()
+            raise
+        return place
+
+    async def has_room_for_another(self) -> bool:
+        return self._order.pool.has_room_for(self._order.demand)
+
+    def shares(self) -> dict[str, float]:
+        demand = self._order.demand
+        return {f"cluster {demand.resource}": self._order.pool.share_of(demand)}
+
+
+class RemotePlace:
+    def __init__(self, order: messages.Order, needs: Needs) -> None:
+        self.host_name = ""
+        self.devices: list[str] = []
+        self._needs = needs
+        self._loop = asyncio.get_running_loop()
+        self._memory = messages.Memory(0, 0, 0)
+        self._answers: asyncio.Queue[Any] = asyncio.Queue()
+        self._ended: asyncio.Future[Cause] = self._loop.create_future()
+        self._connection, theirs = multiprocessing.Pipe()
+        self.sentinel, held_by_driver = os.pipe()
+        with theirs:
+            command = [sys.executable, "-m", "tsvllm.engine.hosts.driver", str(theirs.fileno())]
+            self.driver = subprocess.Popen(command, pass_fds=[theirs.fileno(), held_by_driver])
+        os.close(held_by_driver)
+        self._connection.send(order)
+        self._loop.add_reader(self._connection, self._read)
+
+    def _read(self) -> None:
+        try:
+            message = self._connection.recv()
+        except (EOFError, OSError):
+            message = Cause()
+        if isinstance(message, Cause):
+            self._end(message)
+        elif isinstance(message, messages.Memory):
+            self._memory = message
+        else:
+            self._answers.put_nowait(message)
+
+    def _end(self, cause: Cause) -> None:
+        if not self._ended.done():
+            self._loop.remove_reader(self._connection)
+            self._ended.set_result(cause)
+            self._answers.put_nowait(None)
+
+    async def wait_until_found(self) -> None:
+        if not (found := await self._answers.get()):
+            cause = self._ended.result()
+            problem = cause.text or "the process that talks to Ray ended; the log has its output"
+            raise (EngineLost if cause.is_loss else TsvllmError)(problem)
+        self.host_name, self._own_ip, self.devices = found
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        usual = SpawnProcess._Popen
+        with sockets.listening_on(self._own_ip) as routes:
+            start = staticmethod(partial(self._start, usual, routes))
+            with mock.patch.object(SpawnProcess, "_Popen", start):
+                yield
+
+    def _start(self, usual: Any, routes: sockets.Routes, process: Any) -> Any:
+        if not process.name.startswith("EngineCore"):
+            return usual(process)
+        shared = (name for name in os.environ if name.startswith(_SHARED))
+        environment = {name: os.environ[name] for name in shared if name not in _NOT_SHARED}
+        call = ForkingPickler.dumps(partial(process._target, *process._args, **process._kwargs))
+        with suppress(OSError):  # vLLM then sees that the driver has ended
+            self._connection.send(messages.Start(environment, pickle.dumps(routes) + call))
+        return _DriverAsEngine(self)
+
+    async def started(self, processes: set[psutil.Process]) -> None:
+        """Nothing on this machine depends on the engine."""
+
+    def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
+        if self._needs.is_cpu or is_asleep:
+            return self._memory.resident
+        return int(self._memory.of_devices * self._needs.share)
+
+    def free_host_bytes(self) -> int:
+        return self._memory.free
+
+    def lend(self) -> None:
+        with suppress(OSError):
+            self._connection.send(messages.LEND)
+
+    async def take_back(self) -> bool:
+        with suppress(OSError):
+            self._connection.send(messages.TAKE_BACK)
+        return not self._ended.done() and bool(await self._answers.get())
+
+    async def cause_of_end(self) -> Cause:
+        """The engine tells vLLM's client of its death sooner than the cause can come by Ray."""
+        await asyncio.wait([self._ended], timeout=_LAST_WORDS_S)
+        return self._ended.result() if self._ended.done() else Cause()
+
+    def close(self) -> None:
+        """Ray frees the devices and ends the engine, since their driver is gone."""
+        if not self._connection.closed:
+            self._end(Cause())
+            self.driver.kill()
+            self.driver.wait()
+            self._connection.close()
+            os.close(self.sentinel)
+
+
+class _DriverAsEngine(popen_fork.Popen):
+    def __init__(self, place: RemotePlace) -> None:
+        self.returncode = None
+        self._driver = place.driver
+        self.pid, self.sentinel = place.driver.pid, os.dup(place.sentinel)
+        self.finalizer = util.Finalize(self, os.close, [self.sentinel])
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        self.returncode = self._driver.poll() if flag == os.WNOHANG else self._driver.wait()
+        return self.returncode

@@ -1,0 +1,41 @@
+"""What a worker, a driver and an agent say to each other. The last word is always a `Cause`."""
+
+from typing import NamedTuple
+
+from tsvllm.engine.hosts.check import Requirements
+from tsvllm.engine.hosts.pool import Demand, Pool
+
+LEND, TAKE_BACK = "lend", "take back"
+
+
+class Order(NamedTuple):
+    address: str
+    model: str
+    demand: Demand
+    devices_variable: str  # such as CUDA_VISIBLE_DEVICES
+    requirements: Requirements
+    pool: Pool
+
+
+class Found(NamedTuple):
+    host_name: str
+    head_ip: str
+    devices: list[str]
+
+
+class Start(NamedTuple):
+    environment: dict[str, str]
+    pickles: bytes  # the routes to the worker, and then the call that runs the engine
+
+
+class Memory(NamedTuple):
+    resident: int
+    free: int
+    of_devices: int
+
+
+class News(NamedTuple):
+    output: bytes
+    memory: Memory
+    has_ended: bool
+    exception: str

@@ -1,0 +1,34 @@
+"""The process of an engine on another machine. It makes the call that vLLM meant for a child."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import sys
+
+from tsvllm.engine.hosts import sockets
+from tsvllm.engine.inside import faults
+from tsvllm.engine.lifecycle import forking
+from tsvllm.system import forks
+
+
+def main(lifeline: int) -> None:
+    forks.die_with_writer(lifeline)
+    pickles = io.BytesIO(pickle.load(sys.stdin.buffer))
+    # As in a worker, the copy that makes our children is taken before vLLM is changed.
+    mailbox = os.environ.pop(faults.VARIABLE)
+    forking.enable()
+    os.environ[faults.VARIABLE] = mailbox
+    forking.prepare_engine_process()
+    sockets.follow(pickle.load(pickles))
+    multiprocessing.current_process().name = "EngineCore"
+    try:
+        pickle.load(pickles)()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)  # vLLM's threads would hold up a plain exit
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
