@@ -3,6 +3,7 @@
 A request whose `max_tokens` is POISON kills every engine that it runs on. For the others, a test
 leaves a file in the folder that TSVLLM_TEST_FAULTS names: `kill-N` kills the engine once, when a
 running request has N tokens. While a file `hold` is there, a new engine does not finish its start.
+While a file `no-resuming` is there, a request that comes with tokens crashes the engine.
 """
 
 import os
@@ -20,11 +21,17 @@ def install():
     from vllm.v1.core.sched.scheduler import Scheduler
 
     schedule, initialize = Scheduler.schedule, Scheduler.__init__
+    add_request = Scheduler.add_request
 
     def wait_and_initialize(scheduler, *args, **kwargs):
         while Path(folder, "hold").exists():
             time.sleep(0.05)
         initialize(scheduler, *args, **kwargs)
+
+    def add_or_die(scheduler, request):
+        if request.num_output_tokens and Path(folder, "no-resuming").exists():
+            raise ValueError("resumed")
+        add_request(scheduler, request)
 
     def schedule_or_die(scheduler, *args, **kwargs):
         output = schedule(scheduler, *args, **kwargs)
@@ -39,3 +46,4 @@ def install():
         return output
 
     Scheduler.schedule, Scheduler.__init__ = schedule_or_die, wait_and_initialize
+    Scheduler.add_request = add_or_die
