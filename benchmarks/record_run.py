@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
+from tsvllm.engine.features import Features
 from tsvllm.engine.requests.owner import Owner
 from tsvllm.engine.requests.records import Records
 
@@ -18,7 +19,7 @@ def one_wave():
     names = [f"chatcmpl-{number:040}" for number in range(STREAMS)]
     step = [EngineCoreOutput(name, [7]) for name in names]
     last = [EngineCoreOutput(name, [7], finish_reason=FinishReason.LENGTH) for name in names]
-    records, began = Records(), time.thread_time()
+    records, began = Records(Features()), time.thread_time()
     for name in names:
         records.add(SimpleNamespace(request_id=name), Owner(key="a"))
         records.take_next()

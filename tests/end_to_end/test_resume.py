@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -21,7 +22,6 @@ from servers import (
     assert_all_end,
     connect,
     endless,
-    events,
     wait_for,
     wait_for_metric,
     write_config,
@@ -78,6 +78,10 @@ def assert_a_kill_changes_nothing(server, path, body, at=(8,)):
 
 
 CASES = {
+    "equal and overlapping prompts": (
+        "/v1/completions",
+        TEXT | STREAM | {"prompt": ["word " * 120] * 2 + ["word " * 130], "max_tokens": 200},
+    ),
     "max_tokens and usage": ("/v1/completions", TEXT | STREAM),
     "min_tokens": (
         "/v1/completions",
@@ -104,7 +108,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_reply_is_the_same_after_a_kill(server, case):
-    assert_a_kill_changes_nothing(server, *CASES[case])
+    late = "overlapping" in case  # so that a whole block of the reply is in the prefix cache
+    assert_a_kill_changes_nothing(server, *CASES[case], at=[150 if late else 8])
 
 
 def test_logprobs_of_the_prompt_and_the_reply_come_once(server):
@@ -207,26 +212,29 @@ def test_a_rebuild_spares_a_hooks_subprocess_and_needs_no_thread_of_its_pool(ser
         assert_all_end([child])
 
 
-def test_usage_by_key_adds_up_to_vllms_counters_across_a_hang_up_and_a_kill(server):
-    def counts():
-        theirs = [server.metric(f"vllm:{kind}_tokens_total") for kind in ("prompt", "generation")]
-        ours = [server.metric("tsvllm_key_tokens_total", kind=x) for x in ("prompt", "output")]
-        return [*ours, *theirs]
-
-    def settled():
-        now = [after - earlier for after, earlier in zip(counts(), before, strict=True)]
-        return now[:2] == now[2:] and now
-
-    wait_for_metric(server, "tsvllm_in_flight", 0)
-    server.complete()
-    before = counts()
+def test_a_reply_that_outlives_its_engine_is_charged_once_and_its_pause_is_logged(server):
     with killed_at(server, 8):
         reply = server.post("/v1/completions", TEXT, headers={"authorization": f"Bearer {KEYS[1]}"})
-    with server.stream("/v1/completions", endless()) as abandoned:
-        next(events(abandoned))
-    assert wait_for(settled)[1] > 40
-    fields = "client=127.0.0.1 key=api-key-2 prompt=2 cached=0 output=40"
-    wait_for(lambda: fields in server.log.split(f"id={reply.headers['x-request-id']}")[-1])
+    for kind, count in (("prompt", 2), ("output", 40)):
+        assert server.metric("tsvllm_key_tokens_total", key="api-key-2", kind=kind) == count
+    fields = r"key=api-key-2 prompt=2 cached=0 output=40 model_wait_ms=(\S+)"
+    line = wait_for(lambda: re.search(f"{reply.headers['x-request-id']} .* {fields}", server.log))
+    assert float(line[1]) > 0
+
+
+def test_a_crash_that_resuming_causes_turns_it_off_and_blames_no_request(server):
+    """This comes last on its server, whose worker resumes nothing afterwards."""
+    body = TEXT | STREAM | {"n": 2, "temperature": 1, "seed": 5}
+    undisturbed = comparable(server.post("/v1/completions", body))
+    blamed = server.log.count("kills the engine")
+    (server.folder / "no-resuming").touch()
+    (server.folder / "kill-8").touch()
+    assert comparable(server.post("/v1/completions", body)) == undisturbed
+    assert "resume is off: a request crashed the engine when resumed" in server.log
+    assert server.log.count("kills the engine") == blamed
+    assert_a_kill_changes_nothing(server, "/v1/completions", body)
+    (server.folder / "kill-8").touch()
+    assert server.complete(**TEXT | {"temperature": 1}).status_code == 503
 
 
 def test_an_image_and_a_standby(tmp_path):

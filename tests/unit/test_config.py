@@ -190,3 +190,40 @@ def test_names_in_other_scripts_stay_apart():
     names = [Config({"model": "m", "served_model_name": [each]}).name for each in spellings]
     assert len({check_name("name", name) for name in names}) == len(spellings)
     assert names[-1] == "7b"
+
+
+def load_handler(tmp_path, lines):
+    path = tmp_path / "c.yaml"
+    path.write_text(f"handler:\n  model_path: m\n  {lines}\n")
+    return load_config(path)
+
+
+@pytest.mark.parametrize("for_ever", ["-1", "'-1'", ".inf", ".Inf"])
+def test_a_model_may_be_kept_for_ever(tmp_path, for_ever):
+    config = load_handler(tmp_path, f"keep_alive_s: {for_ever}")
+    (tmp_path / "again.yaml").write_text(dump_config(config))
+    assert config.keep_alive_s == load_config(tmp_path / "again.yaml").keep_alive_s == float("inf")
+
+
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        ("presets: {m: {seed: 1}}", "needs a name of its own"),
+        ("presets: {p: {model: m}}", "'p' cannot set the field 'model'"),
+        ("presets: {temperature: 0}", "'temperature' must be a section of keys"),
+    ],
+)
+def test_a_wrong_preset_is_refused_at_its_line(tmp_path, lines, problem):
+    with pytest.raises(ConfigError, match=f"c.yaml:3: .*{problem}"):
+        load_handler(tmp_path, lines)
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [("temprature", "'temperature'"), ("max_tokens", "'max_new_tokens'"), ("stop", "defaults")],
+)
+def test_a_generation_setting_that_vllm_does_not_read_gets_a_warning(tmp_path, key, advice):
+    overrides = f"override_generation_config: {{top_p: 1, {key}: 1}}"
+    [note] = load_handler(tmp_path, f"vllm_engine_config: {{{overrides}}}").notes
+    assert f"'{key}'" in note
+    assert advice in note

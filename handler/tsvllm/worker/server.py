@@ -15,6 +15,7 @@ from tsvllm.worker.pipeline.dispatcher import Dispatcher
 from tsvllm.worker.pipeline.reply import dumps
 from tsvllm.worker.process.setup import log
 from tsvllm.worker.replica import Replica
+from tsvllm.worker.siblings import Siblings
 from tsvllm.worker.torchserve import host, wire
 from tsvllm.worker.torchserve.connection import Connection
 
@@ -45,11 +46,14 @@ class Server:
     async def run(self, front_end: socket.socket) -> None:
         """Serves until the front end closes the socket."""
         loop = asyncio.get_running_loop()
+        siblings = Siblings(self._replica, host.lock_folder(), front_end)
         self._connection = Connection(self._on_job, goes_first=self._usage)
         await loop.connect_accepted_socket(lambda: self._connection, front_end)
         loop.call_later(2, lambda: None if self._has_plugin else log.warning(_NO_PLUGIN))
         supervisor, dispatcher = self._replica.supervisor, self._dispatcher
-        chores = asyncio.gather(supervisor.run(), dispatcher.watch_clocks(), self._beat())
+        chores = asyncio.gather(
+            supervisor.run(), dispatcher.watch_clocks(), siblings.run(), self._beat()
+        )
         # A chore ends only by a fault, and then a new worker is the best remedy.
         waits: list[asyncio.Future[Any]] = [self._connection.closed, chores]
         done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -103,7 +107,7 @@ class Server:
             # A thread outside the interpreter logs the stack, shortly before the plugin kills us.
             faulthandler.dump_traceback_later(0.75 * stall_s, file=2)
             await asyncio.sleep(min(1, stall_s / 8))
-            self._replica.service.keep_reading()
+            self._replica.service.requests.keep_reading()
             self._accounts.charge_open(self._dispatcher.in_flight.values())
             self._send_status()
             if finished := self._accounts.take_finished():

@@ -24,6 +24,8 @@ def status(replica: Replica, backend: Backend) -> Status:
         names=[*config.served_names, *config.presets, *adapters],
         adapters=adapters,
         routes=list(backend.served),
+        admin_routes=backend.app.admin_routes if backend.app else [],
+        features=service.features.verdicts,
         ranks=service.ranks,
         running=supervisor.gate.running,
         waiting=supervisor.gate.waiting,

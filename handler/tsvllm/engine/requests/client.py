@@ -4,13 +4,14 @@ So nothing above it learns of a death: not the detokenizer, a tool parser, `usag
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
+from tsvllm.engine.features import Features
 from tsvllm.engine.inside import notes
 from tsvllm.engine.requests.owner import OWNER, Owner
 from tsvllm.engine.requests.records import Record, Records
@@ -18,77 +19,100 @@ from tsvllm.errors import RequestError
 
 
 class StableClient:
-    def __init__(self, records: Records, on_death: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        records: Records,
+        features: Features,
+        give_up: Callable[[list[Record]], Awaitable[None]],
+    ) -> None:
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
-        # Whether the engine has our scheduler, which takes the notes off again.
-        self.sends_notes = False
-        # vLLM's own client of the latest engine, which answers whatever is not defined here.
+        # vLLM's own client of our latest engine, which answers whatever is not defined here.
         self.latest: Any = None
+        # Each is called with every step of the engine.
+        self.listeners: list[Callable[[Any], None]] = []
         self._records = records
-        self._on_death = on_death
+        self._features = features
+        self._give_up = give_up
+        # Where requests go now: `latest`, a borrowed engine, or nowhere.
+        self._engine: Any = None
         self._attached = asyncio.Event()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.latest, name)
 
     @property
-    def is_attached(self) -> bool:
-        return self._attached.is_set()
+    def has_own_engine(self) -> bool:
+        return self._engine is not None and self._engine is self.latest
 
-    async def attach(self, client: Any) -> None:
+    async def attach(self, engine: Any) -> None:
         """Sends the open requests to this engine, each with the tokens that it has so far."""
-        self.latest = client
+        self._engine = engine
         self._attached.set()
         await self._send_held()
 
     def detach(self) -> None:
         from vllm.v1.engine import EngineCoreOutputs
 
-        if self.is_attached:
-            self._attached.clear()
-            self.latest.outputs_queue.put_nowait(EngineCoreOutputs())  # wakes get_output_async
+        engine, self._engine = self._engine, None
+        self._attached.clear()
+        if engine is not None:
+            engine.outputs_queue.put_nowait(EngineCoreOutputs())  # wakes get_output_async
 
     async def add_request_async(self, request: Any) -> None:
         if request.request_id in self._records.sent:  # more input for a request that streams it
             await self.latest.add_request_async(request)
-            return
-        self._records.add(request, OWNER.get() or Owner())
+        else:
+            await self.add(request, OWNER.get() or Owner())
+
+    async def add(self, request: Any, owner: Owner) -> None:
+        self._records.add(request, owner)
         await self._send_held()
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
-        if sent := [each for each in request_ids if self._records.remove(each)]:
+        sent = [each for each in request_ids if self._records.remove(each)]
+        if sent and self._engine is not None:
             with suppress(Exception):  # a dead engine has dropped them too
-                await self.latest.abort_requests_async(sent)
+                await self._engine.abort_requests_async(sent)
         await self._send_held()
 
     async def get_output_async(self) -> Any:
         while True:
-            if not self._attached.is_set():
+            if (engine := self._engine) is None:
                 await self._attached.wait()
-            client = self.latest
-            try:
-                outputs = await client.get_output_async()
-            except Exception:
-                if client is self.latest and self.is_attached:
-                    self._attached.clear()
-                    self._on_death()
                 continue
-            # What a dying engine says after we have given it up would come twice.
-            if client is self.latest and self._attached.is_set():
-                self._records.note(outputs.outputs)
-                if self._records.holds_any:
-                    await self._send_held()
-                return outputs
+            try:
+                step = await engine.get_output_async()
+            except Exception:
+                if engine is self._engine:
+                    self.detach()  # the supervisor sees the death by itself
+                continue
+            # What an engine says after we have given it up would come twice.
+            if engine is self._engine:
+                break
+        lost: list[Record] = []
+        if self._records.reruns:
+            step.outputs, lost = self._records.drop_repeats(step.outputs)
+        self._records.note(step.outputs)
+        for listener in self.listeners:
+            listener(step)
+        if lost:
+            await self._give_up(lost)
+        if self._records.holds_any:
+            await self._send_held()
+        return step
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Engines end by their supervisor, not with the AsyncLLM."""
 
     async def _send_held(self) -> None:
-        while self._attached.is_set() and (record := self._records.take_next()):
+        # A suspect is not sent to a borrowed engine, which it might kill as well.
+        while (engine := self._engine) is not None and (
+            record := self._records.take_next(with_suspects=engine is self.latest)
+        ):
             try:
-                await self.latest.add_request_async(self._with_note(record))
+                await engine.add_request_async(self._with_note(record))
             except Exception as error:
-                if self.latest.resources.engine_dead:
+                if engine.resources.engine_dead:
                     return  # the request stays on record, and goes to the next engine
                 self._records.remove(record.request.request_id)
                 if record.owner is OWNER.get():
@@ -97,12 +121,13 @@ class StableClient:
 
     def _with_note(self, record: Record) -> Any:
         request, owner = record.request, record.owner
-        if not self.sends_notes:
+        # A borrower has attached its own.
+        if not self._features.engine_reads_notes or owner.is_borrower:
             return request
         note = notes.Note(
-            key=owner.key,
+            key=owner.key if self._features.is_on("fair_share") else "",
             weight=owner.weight,
-            tokens=record.tokens,
+            tokens=record.tokens if record.is_resumed else [],
             batch=owner.batch,
             conversation=owner.conversation,
             wait_s=owner.conversation_wait_s,

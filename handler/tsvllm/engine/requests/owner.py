@@ -1,5 +1,6 @@
 """Ties each request in the engine to the client's request that caused it."""
 
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Owner:
     conversation_wait_s: float = 0
     preset: str = ""  # the name that its reply gives as the model, if it asked for a preset
     is_free: bool = False  # its tokens are in nobody's usage
+    is_borrower: bool = False  # it stands for another replica, which runs its requests here
     # vLLM's RequestState of each sequence, and the counts that `Meter.charge` last read there.
     sequences: list[Any] = field(default_factory=list)
     prompt_tokens: int = 0
@@ -44,6 +46,14 @@ class Owner:
     def has_tokens(self) -> bool:
         """Whether an engine has got through a prompt of it."""
         return not all(each.is_prefilling for each in self.sequences)
+
+    def note_pause(self, since: float) -> None:
+        """It has had no engine from then until now."""
+        seconds = time.monotonic() - max(since, self.sent_at)
+        if self.sequences and self.sequences[0].is_prefilling:
+            self.paused_in_queue_s += seconds
+        else:
+            self.paused_in_output_s += seconds
 
 
 # The worker sets this in each request's task, and vLLM's code inherits it from there.

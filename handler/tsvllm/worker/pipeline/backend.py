@@ -6,7 +6,7 @@ from typing import Any
 from tsvllm import guards
 from tsvllm.engine.app import App
 from tsvllm.engine.exchange import Outgoing
-from tsvllm.engine.fast_path.service import FastPath, make_fast_path
+from tsvllm.engine.fast_path.service import FastPath
 from tsvllm.engine.requests.meter import Meter
 from tsvllm.engine.requests.owner import Owner
 from tsvllm.errors import RequestError
@@ -22,6 +22,7 @@ from tsvllm.worker.replica import Replica
 
 class Backend:
     def __init__(self, replica: Replica) -> None:
+        self.app: App | None = None
         self.fast: FastPath | None = None
         # The known routes that the model can serve, with FastAPI's own object for each.
         self.served: dict[str, Any] = {}
@@ -32,10 +33,14 @@ class Backend:
         self._validator = validation.ForkedValidator()
         self._models = ModelList(replica)
         self._responses = StoredResponses()
-        replica.service.on_app = self._take_app
+        replica.supervisor.lifecycle.listeners.append(self._adopt_app)
 
-    def _take_app(self, app: App) -> None:
+    def _adopt_app(self) -> None:
+        """vLLM's app is built with the first engine, and gets our routes before it serves."""
         replica = self._replica
+        if self.app or not (app := replica.service.app):
+            return
+        self.app, self.fast = app, replica.service.fast
         self.served = {
             path: found
             for path, route in routes.FIXED.items()
@@ -49,9 +54,6 @@ class Backend:
         app.add_routes(["/v2", "/v2/models/{rest:path}"], asgi.InsideVllm(triton))
         app.add_routes([f"{routes.MODELS}/{{name:path}}"], asgi.InsideVllm(self._models.serve))
         app.answer_unknown_paths(asgi.InsideVllm(_not_found))
-        if replica.config.fast_path and not app.is_extended:
-            name = replica.config.served_names[0]
-            self.fast = make_fast_path(app.fastapi, replica.service.llm, name)
 
     def read(self, call: Call) -> None:
         """Parses the body and holds it to the limits, before any hook sees it."""
@@ -61,7 +63,7 @@ class Backend:
         guards.check_size(call.body, self._limits)
         if route.body == "json" or (route is routes.OTHER and call.body[:1] == b"{"):
             call.payload = guards.parse_json(call.body, self._limits)
-        app = self._replica.service.app
+        app = self.app
         encoding = call.headers.get("content-encoding", "identity")
         is_opaque = route.body == "json" and call.payload is None and encoding != "identity"
         if is_opaque and not (app and app.is_extended):  # a user's middleware may unpack it
@@ -87,7 +89,10 @@ class Backend:
         """Waits for an engine if the request needs one, and writes the model's reply."""
         replica, route = self._replica, call.route
         assert route is not None
-        app = replica.service.app
+        app = self.app
+        if app and Header.ADMIN not in call.headers and app.is_for_admins(call.path):
+            problem = "tsvllm does not know this route of vLLM, so it needs an admin's key."
+            raise RequestError(problem, 403)
         if self._models.answers(call):
             return await asgi.run(self._models.serve, call.scope(), b"", reply)
         if route.served_by == "triton" and call.path.endswith("/ready"):
@@ -117,7 +122,7 @@ class Backend:
             supervisor.gate.leave()
 
     async def _run(self, call: Call, reply: Outgoing) -> None:
-        app, route = self._replica.service.app, call.route
+        app, route = self.app, call.route
         assert app is not None
         assert route is not None
         if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in self.served:

@@ -168,5 +168,5 @@ class Dispatcher:
     def _is_anyone_waiting(self) -> bool:
         supervisor = self._replica.supervisor
         is_silent = supervisor.engine is not None and supervisor.engine.is_silent
-        is_held = self._replica.service.records.holds_any
+        is_held = self._replica.service.requests.records.holds_any
         return supervisor.state is not State.READY or is_silent or is_held
