@@ -1,3 +1,0 @@
-from tsvllm.worker.pipeline.call import Handle
-
-__all__ = ["Handle"]
