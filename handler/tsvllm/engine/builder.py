@@ -41,7 +41,7 @@ class Builder:
             self._features.turn_off(
                 "resume", f"vLLM no longer calls {_FACTORY}, so each new engine needs a new worker"
             )
-            # Usage is counted in our client, so that goes in all the same.
+            # Our client also carries the notes for fair shares, so it goes in all the same.
             self._client.latest, llm.engine_core = llm.engine_core, self._client
         return llm
 

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,32 +9,34 @@ from tsvllm.config import Config
 from tsvllm.engine.adapters import Adapters
 from tsvllm.engine.app import App
 from tsvllm.engine.builder import Builder
-from tsvllm.engine.builder import NeedsNewWorker as NeedsNewWorker
 from tsvllm.engine.checks import engine as engine_checks
 from tsvllm.engine.checks import fast_path as fast_path_check
+from tsvllm.engine.checks import usage as usage_check
 from tsvllm.engine.checks.memory import PassedChecks
 from tsvllm.engine.fast_path.service import FastPath, why_not_for
 from tsvllm.engine.features import Features
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 from tsvllm.engine.requests.keeper import Keeper
+from tsvllm.engine.tools import finder
+from tsvllm.engine.tools.app import Paths, WithTools, may_call_tools
 from tsvllm.errors import RequestError
 
 
 class Service:
-    def __init__(self, config: Config, args: argparse.Namespace, has_plugin: bool = True) -> None:
+    def __init__(self, config: Config, args: argparse.Namespace) -> None:
         self.llm: Any = None
         self.app: App | None = None
         self.fast: FastPath | None = None
         self.features = Features()
-        self.on_death: Callable[[], None] = lambda: None
-        self.on_app: Callable[[App], None] = lambda app: None
-        self.requests = Keeper(config.served_names[0], self.features, lambda: self.on_death())  # noqa: PLW0108
+        self.on_death: Any = None
+        self.requests = Keeper(config.served_names[0], self.features)
         self.records = self.requests.records
         self.keep_reading = self.requests.keep_reading
         self.adapters = Adapters(args, self.records)
         self._config = config
         self._args = self._app_args = args
         self._builder = Builder(self.requests.client, self.features)
+        self._with_tools: WithTools | None = None
         self._passed = PassedChecks(config)
 
     @property
@@ -68,8 +69,11 @@ class Service:
         engine.adapter_ids = {each.lora_int_id for each in app.models.lora_requests.values()}
         if self._args.enable_lora:
             self.adapters.keep_caches_apart(self.llm)
-        self.fast = app.fastapi.state.fast_path = await self._checked_fast_path(app)
-        self.on_app(app)
+        with self.features.checking("usage"):
+            await usage_check.check(self.llm)
+        self.fast = await self._checked_fast_path(app)
+        if "generate" in tasks and finder.is_left_to_us(self._config):
+            self._with_tools = WithTools(Paths(app.fastapi, self.fast), self.llm, tasks)
         self.app = app
 
     async def _checked_fast_path(self, app: App) -> FastPath | None:
@@ -84,6 +88,12 @@ class Service:
             fast.install()
             return fast
         return None
+
+    async def paths_for(self, payload: object) -> Paths:
+        assert self.app is not None
+        if self._with_tools and may_call_tools(payload):
+            return await self._with_tools.paths()
+        return Paths(self.app.fastapi, self.fast)
 
     async def attach(self, engine: EngineProcess) -> None:
         assert self.app is not None

@@ -1,31 +1,23 @@
-"""Sends the same requests by vLLM's route and by the fast path, which must give the same bytes.
-
-A stand-in takes the engine's place meanwhile, so the outcome is forced and the model never runs.
-"""
+"""Sends the same requests by vLLM's route and by the fast path, which must give the same bytes."""
 
 import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import msgspec
-from prometheus_client import values
 
+from tsvllm.engine.checks.stand_in import standing_in
 from tsvllm.engine.exchange import CHAT, COMPLETIONS, JSON
 from tsvllm.engine.fast_path.service import FastPath
 from tsvllm.engine.features import Broken
 
 _ANSWER = 'Hi "서울" 🙂'
+_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 _BY_CHANCE = re.compile(rb'"created":\d+| at 0x\w+')
-# vLLM joins two steps into one event unless its route has had these turns of the loop between them.
-_TURNS = 32
 _TIMEOUT_S = 60
-_IS_CHECK = ContextVar("is_check", default=False)
 
 
 @dataclass
@@ -63,49 +55,16 @@ class _Call:
         return self.write
 
 
-def _calls() -> Iterator[_Call]:
+def _calls(has_tool_parser: bool) -> Iterator[_Call]:
     """The second of each kind reuses what the fast path has kept of the first."""
     for options in ({}, {"stream": True, "stream_options": {"include_usage": True}}):
         for text, most in (("Hello", 32), ("Hello again", 3)):
-            body = {"max_tokens": most, "temperature": 0.5, "seed": most, **options}
+            body: dict[str, Any] = {"max_tokens": most, "temperature": 0.5, "seed": most, **options}
             yield _Call(COMPLETIONS, body | {"prompt": text})
-            yield _Call(CHAT, body | {"messages": [{"role": "user", "content": text}]})
-
-
-class _StandIn:
-    """In place of the engine's client. It gives each request the same answer, token by token."""
-
-    def __init__(self, client: Any, answer: list[int]) -> None:
-        self.requests: list[Any] = []
-        self._client = client
-        self._answer = answer
-        self._outputs: asyncio.Queue[Any] = asyncio.Queue()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)
-
-    async def add_request_async(self, request: Any) -> None:
-        from vllm.v1.engine import EngineCoreOutput, FinishReason
-        from vllm.v1.metrics.stats import PrefillStats
-
-        self.requests.append(request)
-        tokens = self._answer[: request.sampling_params.max_tokens]
-        outputs = [EngineCoreOutput(request.request_id, [token]) for token in tokens]
-        outputs[0].prefill_stats = PrefillStats(num_prompt_tokens=2, num_cached_tokens=1)
-        outputs[-1].finish_reason = FinishReason["STOP" if tokens == self._answer else "LENGTH"]
-        for output in outputs:
-            self._outputs.put_nowait(output)
-
-    async def abort_requests_async(self, request_ids: list[str]) -> None:
-        pass
-
-    async def get_output_async(self) -> Any:
-        from vllm.v1.engine import EngineCoreOutputs
-
-        output = await self._outputs.get()
-        for _ in range(_TURNS):
-            await asyncio.sleep(0)
-        return EngineCoreOutputs(outputs=[output])
+            body["messages"] = [{"role": "user", "content": text}]
+            yield _Call(CHAT, dict(body))
+            if has_tool_parser:
+                yield _Call(CHAT, body | {"tools": [_TOOL]})
 
 
 async def check(fast: FastPath, app: Any, llm: Any) -> None:
@@ -115,10 +74,10 @@ async def check(fast: FastPath, app: Any, llm: Any) -> None:
         if not await fast.serve(call, call):
             await _by_route(app, call)
 
-    theirs = await _observe(llm, lambda call: _by_route(app, call))
+    theirs = await _observe(app, llm, lambda call: _by_route(app, call))
     fast.install()
     try:
-        ours = await _observe(llm, by_fast_path)
+        ours = await _observe(app, llm, by_fast_path)
     finally:
         fast.uninstall()
     for (path, their_reply, their_request), (_, reply, request) in zip(theirs, ours, strict=True):
@@ -130,13 +89,13 @@ async def check(fast: FastPath, app: Any, llm: Any) -> None:
 
 
 async def _observe(
-    llm: Any, serve: Callable[[_Call], Awaitable[None]]
+    app: Any, llm: Any, serve: Callable[[_Call], Awaitable[None]]
 ) -> list[tuple[str, bytes, bytes]]:
     """For each call: its path, its reply, and what the engine was asked."""
     answer = llm.renderer.tokenizer.encode(_ANSWER, add_special_tokens=False)
-    engine, seen = _StandIn(llm.engine_core, answer), []
-    with _unrecorded(llm, engine):
-        for call in _calls():
+    seen = []
+    with standing_in(llm, answer) as engine:
+        for call in _calls(bool(app.state.args.tool_call_parser)):
             await asyncio.wait_for(serve(call), _TIMEOUT_S)
             asked = [
                 msgspec.structs.asdict(request) | {"request_id": "", "arrival_time": 0}
@@ -165,29 +124,6 @@ async def _by_route(app: Any, call: _Call) -> None:
     except Exception:
         if not call.written:  # Starlette raises again once it has answered with the error
             raise
-
-
-@contextmanager
-def _unrecorded(llm: Any, engine: _StandIn) -> Iterator[None]:
-    """No logger, trace or metric hears of this task's requests. The worker's other tasks count."""
-    count = values.ValueClass.inc
-
-    def count_unless_check(value: Any, amount: float) -> None:
-        if not _IS_CHECK.get():
-            count(value, amount)
-
-    marked = _IS_CHECK.set(True)
-    with (
-        mock.patch.object(values.ValueClass, "inc", count_unless_check),
-        mock.patch.object(llm.output_processor, "tracing_enabled", False, create=True),
-        mock.patch.multiple(llm, engine_core=engine, logger_manager=None, output_handler=None),
-    ):
-        try:
-            yield
-        finally:
-            _IS_CHECK.reset(marked)
-            if llm.output_handler:
-                llm.output_handler.cancel()
 
 
 def _difference(ours: bytes, theirs: bytes) -> str:

@@ -25,6 +25,7 @@ from tsvllm.engine.fast_path.planner import Planner
 from tsvllm.engine.fast_path.renderer import PromptTokenizer
 from tsvllm.engine.fast_path.stream import Stream
 from tsvllm.engine.fast_path.submit import Submitter
+from tsvllm.engine.features import Broken
 
 _REQUESTS = Counter(
     "tsvllm_fast_path_requests", "Requests that took the fast path.", ["model_name"]
@@ -39,20 +40,27 @@ _SERVER_OPTIONS = (
 
 
 class FastPath:
-    def __init__(self, app: Any, engine: Any, model_name: str) -> None:
-        tokenizer = None
-        if is_vllms(type(engine.renderer), "HfRenderer"):
+    def __init__(
+        self, app: Any, engine: Any, model_name: str, tokenizer: PromptTokenizer | None = None
+    ) -> None:
+        if tokenizer is None and is_vllms(type(engine.renderer), "HfRenderer"):
             tokenizer = PromptTokenizer(engine.renderer, model_name)
+        self._parts = (engine, model_name, tokenizer)
         self._renderer = engine.renderer
         self._replacements = tokenizer.replacements() if tokenizer else {}
         self._routes: dict[str, _Route] = {}
         chat = getattr(app.state, "openai_serving_chat", None)
         if is_vllms(type(chat), "OpenAIServingChat"):
-            self._routes[CHAT] = _Route(Chat(chat), app, engine, tokenizer, model_name)
+            self._routes[CHAT] = _Route(Chat(chat), app, *self._parts)
         completions = getattr(app.state, "openai_serving_completion", None)
         if is_vllms(type(completions), "OpenAIServingCompletion"):
-            endpoint = Completions(completions)
-            self._routes[COMPLETIONS] = _Route(endpoint, app, engine, tokenizer, model_name)
+            self._routes[COMPLETIONS] = _Route(Completions(completions), app, *self._parts)
+        if not self._routes:
+            raise Broken("vLLM's app has no service for chats or completions that we know")
+
+    def for_app(self, app: Any) -> "FastPath":
+        """For another app on the same engine. It shares the token cache, and needs no `install`."""
+        return FastPath(app, *self._parts)
 
     def install(self) -> None:
         """Puts the token cache into vLLM's renderer. Call this before `serve`."""
@@ -83,8 +91,8 @@ class _Route:
         endpoint: Endpoint,
         app: Any,
         engine: Any,
-        tokenizer: PromptTokenizer | None,
         model_name: str,
+        tokenizer: PromptTokenizer | None,
     ) -> None:
         self._endpoint, self._app = endpoint, app
         self._planner = Planner(endpoint, engine, tokenizer, model_name)
@@ -164,10 +172,6 @@ def why_not_for(config: Config, app: App, engine: Any) -> str | None:
     if model.runner_type != "generate" or model.is_encoder_decoder:
         return "it is for decoder-only models that generate text"
     return None
-
-
-def make_fast_path(app: Any, engine: Any, model_name: str) -> FastPath | None:
-    return app.state.fast_path
 
 
 def _write_response(response: Any, reply: Outgoing) -> None:

@@ -34,11 +34,10 @@ def _change_vllm() -> None:
             change()
 
 
-def enable() -> bool:
+def enable() -> None:
     """Call this in the worker, before it imports vLLM."""
     if "VLLM_PLUGINS" in os.environ:
         os.environ["VLLM_PLUGINS"] += f",{_NAME}"
-    return True
 
 
 def extend_scheduler() -> None:

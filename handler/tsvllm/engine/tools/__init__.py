@@ -1,0 +1,1 @@
+"""Lets requests with `tools` work on a server that was not told which parser the model needs."""
