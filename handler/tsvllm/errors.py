@@ -1,7 +1,9 @@
 """Errors whose message is meant for the user."""
 
+import json
 from collections.abc import Mapping
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 KeyPath = tuple[str, ...]
@@ -24,7 +26,9 @@ class ConfigError(TsvllmError):
         self.key = key
 
 
-_ERROR_TYPES = {401: "AuthenticationError", 429: "RateLimitError", 500: "InternalServerError"}
+# The names of errors by their status. The plugin reads this file too.
+_TYPES_FILE = Path(__file__).parent / "frontend" / "java" / "tsvllm" / "error_types.json"
+_TYPES: dict[str, dict[str, str]] = json.loads(_TYPES_FILE.read_bytes())
 
 
 class RequestError(TsvllmError):
@@ -47,10 +51,17 @@ class ModelError(RequestError):
         super().__init__(body.decode(errors="replace"), status, headers=headers)
         self.body = body
 
+    @property
+    def message(self) -> str:
+        try:
+            return json.loads(self.body)["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            return str(self)
 
-def _error_type(status: int) -> str:
-    if status in _ERROR_TYPES:
-        return _ERROR_TYPES[status]
+
+def _error_type(api: str, status: int) -> str:
+    if listed := _TYPES[api].get(str(status)) or _TYPES[api].get(f"{status // 100}xx"):
+        return listed
     try:
         return HTTPStatus(status).phrase.title().replace(" ", "") + "Error"
     except ValueError:
@@ -61,7 +72,7 @@ def openai_body(error: RequestError) -> dict[str, Any]:
     return {
         "error": {
             "message": str(error),
-            "type": _error_type(error.status),
+            "type": _error_type("openai", error.status),
             "param": None,
             "code": error.status,
         }
@@ -69,4 +80,5 @@ def openai_body(error: RequestError) -> dict[str, Any]:
 
 
 def anthropic_body(error: RequestError) -> dict[str, Any]:
-    return {"type": "error", "error": {"type": _error_type(error.status), "message": str(error)}}
+    kind = _error_type("anthropic", error.status)
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}

@@ -24,7 +24,7 @@ def class_path(tmp_path_factory):
     options = [*jar.javac_options(classes), "-Xlint:all", "-Werror"]
     options += [f"-J{flag}" for flag in QUICK_START]
     run("javac", *options, *jar.SOURCES.rglob("*.java"), *HERE.rglob("*.java"))
-    return f"{classes}:{jar.server_jar()}"
+    return f"{classes}:{jar.SOURCES}:{jar.server_jar()}"
 
 
 @pytest.mark.parametrize("name", sorted(CLASSES))

@@ -1,108 +1,63 @@
-"""What `serve`, `add` and `status` decide and show, given the plugin's status."""
+"""What `serve`, `add` and `status` decide and show."""
 
-import http.server
-import json
-import signal
-import threading
-
-import msgspec
 import pytest
 
 from tsvllm.commands import status as report
 from tsvllm.config import Config
-from tsvllm.controller import room, run
-from tsvllm.controller.listen import Listen
-from tsvllm.controller.status import ServerStatus
+from tsvllm.controller.admin import Admin
+from tsvllm.controller.status import KeyUsage, ModelStatus, ReplicaStatus, ServerStatus
 from tsvllm.deploy import conflicts
-from tsvllm.errors import ConfigError, TsvllmError
-from tsvllm.system import machine
-
-
-def model(name, on_demand=False, **replica):
-    worker = {"state": "ready", "started": True, "pid": 1, "open": 0, "waiting": 0, "idle_s": 7.2}
-    worker |= dict.fromkeys(("cause", "step", "last_fault", "standby"), "")
-    worker |= {"key": [], "shares": {"gpu0": 0.9}, "memory_bytes": 3 << 29} | replica
-    return {
-        **{"name": name, "version": "1.0", "url": name, "default": True, "state": worker["state"]},
-        **{"on_demand": on_demand, "names": [f"org/{name}", "tuned"], "adapters": ["tuned"]},
-        **{"routes": [], "open": 0, "drain_timeout_s": 30, "workers": [worker]},
-    }
-
-
-def status(*models, usage=()):
-    fields = {"healthy": True, "unsent": 0, "model_store": "", "on_demand": False, "max_loaded": 0}
-    return msgspec.convert(fields | {"models": models, "usage": usage}, ServerStatus)
+from tsvllm.errors import ConfigError, RequestError, TsvllmError, anthropic_body
+from tsvllm.protocol import State
 
 
 def config(*names, **fields):
     return Config({"model": "m", "served_model_name": list(names)}, **fields)
 
 
-@pytest.mark.parametrize("name", ["a", "org/a", "tuned"])
-def test_no_name_of_a_running_model_can_be_taken(name):
+@pytest.mark.parametrize("name", ["org-a", "org/a", "tuned", "terse"])
+def test_no_name_of_another_model_can_be_taken(name):
+    other = config("org/a", adapters={"tuned": "x"}, presets={"terse": {}})
     with pytest.raises(ConfigError, match=f"two models are named '{name}'"):
-        conflicts.check([config("new", name)], 0, status(model("a")).models)
+        conflicts.check([other, config("new", name)], 0)
 
 
 def test_max_loaded_must_leave_a_place_for_the_models_on_demand():
     configs = [config("b", on_demand=True), config("c", on_demand=True)]
-    conflicts.check(configs, 1, status(model("a", on_demand=True)).models)
-    conflicts.check(configs, 2, status(model("a")).models)
+    conflicts.check([config("a", on_demand=True), *configs], 1)
+    conflicts.check([config("a"), *configs], 2)
     with pytest.raises(ConfigError, match="need 2 places"):
-        conflicts.check(configs, 1, status(model("a")).models)
+        conflicts.check([config("a"), *configs], 1)
 
 
-def test_a_card_that_a_model_on_demand_fills_has_room_for_one_that_is_added(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    monkeypatch.setattr(machine, "runs_on_cpu", lambda: False)
-    monkeypatch.setattr(machine, "gpus", lambda: [machine.Device("card", 100, 9, 9.0)])
-    new = config("new").with_engine(gpu_memory_utilization=0.8, kv_cache_memory_bytes=1)
-    placed = room.place(new, status(model("a", on_demand=True, shares={"gpu3": 0.9})))
-    assert room.shares(placed) == {"gpu3": 0.8}
-    with pytest.raises(ConfigError, match="add up to"):
-        room.place(new, status(model("a", shares={"gpu3": 0.9})))
-
-
-def test_the_table_shows_each_model_and_key_and_no_control_character():
-    usage = [{"key": "ann", "model": "org/a", "prompt": 12, "cached": 3, "output": 45}]
-    text = report.as_text(status(model("a", last_fault="bad\x1b[2J\nnews"), usage=usage))
+def test_the_table_fits_and_shows_who_waits_all_names_and_no_control_character():
+    replica = ReplicaStatus(State.READY, 1, open=100, queued=91, shares={"gpu0": 0.9})
+    replica.memory_bytes, replica.cache_hit_rate = 3 << 29, 0.875
+    replica.last_fault = "bad\x1b[2J\nnews"
+    names = ["org/a", "alias", "tuned"]
+    model = ModelStatus("a", "1.0", True, State.READY, False, names, ["tuned"], [], 100, [replica])
+    text = report.as_text(ServerStatus(True, 0, [model], [KeyUsage("ann", "org/a", 12, 3, 45)]))
     assert text.splitlines() == [
-        "MODEL  STATE  DEVICE  MEMORY   OPEN  IDLE  LAST FAULT",
-        "org/a  ready  gpu0    1.5 GiB  0     7 s   bad [2J news",
+        "MODEL  STATE  DEVICE  MEMORY   RUNNING  WAITING  CACHED  IDLE",
+        "org/a  ready  gpu0    1.5 GiB  9        91       88%     -",
         "",
+        "Other names of org/a: alias",
         "Adapters of org/a: tuned",
+        "Last fault of org/a: bad [2J news",
         "",
         "KEY  MODEL  PROMPT TOKENS  CACHED  OUTPUT",
         "ann  org/a  12             3       45",
     ]
 
 
-def test_serve_outlasts_failed_polls_and_ends_only_when_every_model_has_given_up(
-    tmp_path, monkeypatch
-):
-    failed = model("a", state="failed", cause="no memory")
-    replies = [
-        (500, json.dumps({"error": {"message": "busy"}}).encode()),
-        (200, b"<html>"),
-        (200, msgspec.json.encode(status(failed, model("b", on_demand=True, state="failed")))),
-        (200, msgspec.json.encode(status(failed))),
-    ]
+def test_with_no_server_the_error_names_the_users_port():
+    with pytest.raises(TsvllmError, match="for port 0:"):
+        Admin(1, None).status()
 
-    class Plugin(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            code, body = replies.pop(0)
-            self.send_response(code)
-            self.end_headers()
-            self.wfile.write(body)
 
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(run._Run, "_pause", lambda *_, **__: None)
-    with http.server.HTTPServer(("127.0.0.1", 0), Plugin) as plugin:
-        threading.Thread(target=plugin.serve_forever, daemon=True).start()
-        options = run.Options(Listen(), tmp_path, False, 0, False)
-        serve = run._Run([], options, run.Admin(plugin.server_port, None))
-        serve.server = type("Server", (), {"note_descendants": lambda self: None})()
-        with pytest.raises(TsvllmError, match="gave up: no memory"):
-            serve._watch()
-        plugin.shutdown()
-    assert not replies
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [(429, "rate_limit_error"), (503, "overloaded_error"), (400, "invalid_request_error")],
+)
+def test_anthropics_errors_have_anthropics_names(status, kind):
+    assert anthropic_body(RequestError("No.", status))["error"]["type"] == kind

@@ -1,13 +1,34 @@
 """`tsvllm status`: what a running server's models are doing, as tables or as JSON."""
 
+import argparse
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from tsvllm.commands.connect import add_server_flags, admin_of
+from tsvllm.commands.table import plain, table
 from tsvllm.controller.status import ModelStatus, ReplicaStatus, ServerStatus
+from tsvllm.deploy import arguments
+from tsvllm.system.machine import GIB
 
 FORMAT_VERSION = 1
-_GIB = 1024**3
+_FEATURES = ("fast_path", "resume", "fair_share", "sleep")
+_COLUMNS = ["MODEL", "STATE", "DEVICE", "MEMORY", "RUNNING", "WAITING", "CACHED", "IDLE"]
+
+
+def add_commands(commands: Any) -> None:
+    summary = "Show what a server's models are doing."
+    add = arguments.add_command(commands, "status", _status, summary, loads_model=False)
+    add_server_flags(add)
+    add("--json", action="store_true")
+
+
+def _status(args: argparse.Namespace) -> int:
+    status = admin_of(args).status()
+    print(json.dumps(as_document(status), indent=2) if args.json else as_text(status))
+    return 0
 
 
 def as_document(status: ServerStatus) -> dict[str, Any]:
@@ -22,63 +43,84 @@ def as_document(status: ServerStatus) -> dict[str, Any]:
 def _model(model: ModelStatus) -> dict[str, Any]:
     return {
         "name": model.served_name,
+        "names": model.names,
         "state": model.state.value,
         "version": model.version,
         "on_demand": model.on_demand,
         "adapters": model.adapters,
         "open_requests": model.open,
+        "features": dict.fromkeys(_FEATURES, "it is checked when the model loads") | model.features,
         "replicas": [_replica(replica) for replica in model.workers],
     }
 
 
 def _replica(replica: ReplicaStatus) -> dict[str, Any]:
+    running, waiting = _running_and_waiting(replica)
     return {
         "state": replica.state.value,
         "cause": replica.cause,
         "pid": replica.pid,
+        "host": replica.host,
         "devices": list(replica.shares),
         "memory_bytes": replica.memory_bytes,
         "open_requests": replica.open,
+        "running": running,
+        "waiting": waiting,
+        "cache_hit_rate": replica.cache_hit_rate,
+        "conversations_resident": replica.conversations_resident,
+        "conversations_waiting": replica.conversations_waiting,
         "idle_s": round(replica.idle_s, 1),
         "last_fault": replica.last_fault,
         "standby": replica.standby,
     }
 
 
+def _running_and_waiting(replica: ReplicaStatus) -> tuple[int, int]:
+    """The worker's figures are up to a second older than the count of open requests."""
+    waiting = min(replica.waiting + replica.queued, replica.open)
+    return replica.open - waiting, waiting
+
+
 def as_text(status: ServerStatus) -> str:
-    rows = [["MODEL", "STATE", "DEVICE", "MEMORY", "OPEN", "IDLE", "LAST FAULT"]]
-    notes = []
+    hosts = {replica.host for model in status.models for replica in model.workers}
+    has_hosts = len(hosts - {""}) > 1
+    rows = [[*_COLUMNS, *["HOST"] * has_hosts]]
+    notes: list[str] = []
     for model in status.models:
         name = model.served_name + ("" if model.default else f" (version {model.version})")
-        for replica in model.workers:
-            rows.append([name, replica.state.value, *_figures(replica)])
-            notes += [f"{name}: {replica.step}"] if replica.step else []
-            notes += [f"Standby of {name}: {replica.standby}"] if replica.standby else []
-        rows += [] if model.workers else [[name, "no workers", *"-----"]]
-        notes += [f"Adapters of {name}: {', '.join(model.adapters)}"] if model.adapters else []
-    parts = [_table(rows), "\n".join(map(_plain, notes))]
+        rows += [[name, *_figures(r), *[r.host or "-"] * has_hosts] for r in model.workers]
+        notes += dict.fromkeys(map(plain, _notes(name, model)))
+    parts = [table(rows), "\n".join(notes)]
     if status.usage:
         usage = [[u.key, u.model, *map(str, (u.prompt, u.cached, u.output))] for u in status.usage]
-        parts.append(_table([["KEY", "MODEL", "PROMPT TOKENS", "CACHED", "OUTPUT"], *usage]))
+        parts.append(table([["KEY", "MODEL", "PROMPT TOKENS", "CACHED", "OUTPUT"], *usage]))
     return "\n\n".join(filter(None, parts))
 
 
 def _figures(replica: ReplicaStatus) -> list[str]:
     return [
+        replica.state.value,
         ",".join(replica.shares) or "-",
-        f"{replica.memory_bytes / _GIB:.1f} GiB" if replica.memory_bytes else "-",
-        str(replica.open),
+        f"{replica.memory_bytes / GIB:.1f} GiB" if replica.memory_bytes else "-",
+        *map(str, _running_and_waiting(replica)),
+        "-" if replica.cache_hit_rate is None else f"{replica.cache_hit_rate:.0%}",
         "-" if replica.open else f"{replica.idle_s:.0f} s",
-        replica.cause or replica.last_fault or "-",
     ]
 
 
-def _table(rows: list[list[str]]) -> str:
-    rows = [list(map(_plain, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _plain(text: str) -> str:
-    """A fault can quote anything, and a terminal obeys control characters."""
-    return "".join(each if each.isprintable() else " " for each in text)
+def _notes(name: str, model: ModelStatus) -> Iterator[str]:
+    """What would not fit in a column."""
+    if aliases := [other for other in model.names[1:] if other not in model.adapters]:
+        yield f"Other names of {name}: {', '.join(aliases)}"
+    if model.adapters:
+        yield f"Adapters of {name}: {', '.join(model.adapters)}"
+    for replica in model.workers:
+        if replica.step:
+            yield f"{name}: {replica.step}"
+        if replica.standby:
+            yield f"Standby of {name}: {replica.standby}"
+        if replica.conversations_waiting:
+            counts = replica.conversations_resident, replica.conversations_waiting
+            yield f"Conversations of {name}: {counts[0]} resident, {counts[1]} waiting"
+        if fault := replica.cause or replica.last_fault:
+            yield f"Last fault of {name}: {fault}"

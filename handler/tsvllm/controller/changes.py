@@ -1,129 +1,216 @@
-"""`tsvllm add`, `upgrade` and `remove`: they change a running server, and drop no request."""
+"""Adds, upgrades, removes, loads and unloads models. None of these fails a request."""
 
+import asyncio
 import re
 import time
-from contextlib import suppress
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 
 from tsvllm.config import Config
-from tsvllm.controller import room
-from tsvllm.controller.admin import FIRST_VERSION, Admin, has_started
-from tsvllm.controller.progress import Progress
-from tsvllm.controller.signals import Signals
-from tsvllm.controller.status import ModelStatus
+from tsvllm.controller.change import Change
+from tsvllm.controller.controller import Controller
+from tsvllm.controller.model import AWAY, Model
+from tsvllm.controller.room import Claim, Use
 from tsvllm.deploy import conflicts
-from tsvllm.deploy.check import model_folder
 from tsvllm.deploy.package import packaging
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import State
 
-_POLL_S = 0.2
+FIRST_VERSION = "1.0"
+UPGRADE_ADVICE = " Add a new model with `tsvllm add`, or say with --name which one this replaces."
 
 
-class Change:
-    """One command's work on a server. If it fails or is interrupted, it leaves nothing behind."""
+class Changes:
+    """The changes to one model take turns. Each returns what has come of it, in words."""
 
-    def __init__(self, admin: Admin, verbose: bool = False) -> None:
-        self.status = admin.status()
-        self._admin = admin
-        self._store = Path(self.status.model_store)
-        self._progress = Progress(self._store.parent / "logs" / "tsvllm.log", verbose)
-        self._signals = Signals()
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._catalog = controller.catalog
+        self._registrar = controller.registrar
+        self._settings = controller.settings
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def add(self, config: Config) -> None:
-        if any(config.name == model.name for model in self.status.models):
-            advice = "Replace it with `tsvllm upgrade`, or give this one another --name."
-            raise ConfigError(f"the server has a model '{config.name}' already. {advice}")
-        conflicts.check([config], self.status.max_loaded, self.status.models)
-        self._progress.step(f"{'checking' if config.on_demand else 'loading'} {config.name}")
-        self._start(config, config.name, FIRST_VERSION)
-        self.status = self._admin.status()
+    async def add(self, change: Change, config: Config) -> str:
+        config = self._settings.apply(config)
+        async with self._turns[config.name]:
+            if any(config.name == model.name for model in self._catalog):
+                advice = "Replace it with `tsvllm upgrade`, or give this one another --name."
+                raise ConfigError(f"the server has a model '{config.name}' already. {advice}")
+            model = Model(config.name, FIRST_VERSION, config)
+            change.step(f"{'checking' if config.on_demand else 'loading'} {model.name}")
+            await self._bring_in(change, model, old=None)
+            return f"{model.served_name} {_how_it_serves(model)}"
 
-    def upgrade(self, config: Config, old: ModelStatus, version: str | None) -> str:
-        """Returns the new version. If it does not load, the old one goes on serving."""
-        taken = [model.version for model in self.status.models if model.name == old.name]
-        numbers = [int(match[0]) for each in taken if (match := re.match(r"\d+", each))]
-        version = version or f"{max(numbers, default=1) + 1}.0"
-        if version in taken:
-            raise ConfigError(f"{old.name} has a version {version} already")
-        others = [model for model in self.status.models if model.name != old.name]
-        conflicts.check([config], self.status.max_loaded, others)
-        self._progress.step(f"loading {old.name} {version} beside {old.version}")
-        try:
-            self._start(config, old.name, version, replaces=True)
-        except BaseException:
-            self._progress.step(f"{old.version} is still serving")
-            raise
-        self._progress.step(f"switched to {version}; draining {old.version}")
-        self._drain(old, signals_borne=1)
-        self._unregister(old.name, old.version, old.url)
-        return version
+    async def upgrade(
+        self, change: Change, config: Config, name: str, version: str | None = None
+    ) -> str:
+        """If the new version does not load, the old one goes on serving."""
+        async with self._turns[self._catalog.find(name, UPGRADE_ADVICE).name]:
+            old = self._catalog.find(name, UPGRADE_ADVICE)
+            new = Model(old.name, self._next_version(old, version), self._settings.apply(config))
+            new.adapter_changes = {n: body for n, body in old.adapter_changes.items() if body}
+            change.step(f"loading {new.name} {new.version} beside {old.version}")
+            try:
+                await self._bring_in(change, new, old)
+            except BaseException:
+                change.step(f"{old.version} is still serving")
+                raise
+            outcome = f"{new.name} {new.version} {_how_it_serves(new)}"
+            change.step(f"switched to {new.version}; draining {old.version}")
+            # Requests that only wait for the old version move to the new one when it is gone.
+            await self._drain(change, old, lambda: old.state in (*AWAY, State.LOADING))
+            await self._registrar.unregister(old)
+            return outcome
 
-    def remove(self, versions: list[ModelStatus]) -> None:
-        name = versions[0].name
-        self._admin.call("POST", "/tsvllm/retire", model=name)
-        try:
+    async def remove(self, change: Change, name: str) -> str:
+        async with self._turns[self._catalog.find(name).name]:
+            versions = self._catalog.versions(self._catalog.find(name).name)
+            self._set_taking_requests(versions, False)
+            try:
+                for model in versions:
+                    await self._drain(change, model, lambda: False)
+            except BaseException:
+                self._set_taking_requests(versions, True)
+                change.step(f"{name} is still serving")
+                raise
+            change.commit()
             for model in versions:
-                self._drain(model, signals_borne=0)
-            self._signals.check()
-        except BaseException:
-            self._admin.call("DELETE", "/tsvllm/retire", model=name)
-            self._progress.step(f"{name} is still serving")
-            raise
-        for model in versions:
-            self._unregister(name, model.version, model.url)
+                await self._registrar.unregister(model)
+            return f"{name} is removed"
 
-    def _start(self, config: Config, name: str, version: str, replaces: bool = False) -> None:
-        model_folder.check_files(config)
-        config = room.place(config, self.status)
-        folder = f"{name}-{packaging.check_name('version', version)}"
-        packaging.package(config, self._store / folder, name, version)
+    async def load(self, name: str) -> str:
+        async with self._turns[self._catalog.find(name).name]:
+            model = self._catalog.find(name)
+            model.rests_until = 0
+            await self._wait_for(model, lambda: not model.failure)
+            await self.wait_until_loaded(model)
+            return f"{name} is loaded"
+
+    async def unload(self, name: str) -> str:
+        """Open requests finish first, and the next request loads the model again."""
+        async with self._turns[self._catalog.find(name).name]:
+            model = self._catalog.find(name)
+            await self._controller.learn_card(model)
+            model.is_pinned, model.is_unloading = False, True
+
+            def is_away() -> bool:
+                replicas = model.replicas
+                return not replicas or (model.open > 0 and all(r.state in AWAY for r in replicas))
+
+            try:
+                await self._wait_for(model, is_away)
+            finally:
+                model.is_unloading = False
+            return f"{name} is unloaded" + (", but requests want it back" if model.open else "")
+
+    async def wait_for_turn(self, name: str) -> None:
+        """Returns once the changes to this model that are under way have ended."""
+        async with self._turns[name]:
+            await self._controller.look()
+
+    async def wait_until_loaded(self, model: Model) -> None:
+        """Raises with the worker's cause, at the line of the user's own file."""
+
+        def is_loaded() -> bool:
+            raise_if_failed(model)
+            states = [replica.state for replica in model.replicas]
+            if model.is_pinned:
+                return bool(states) and all(replica.has_loaded for replica in model.replicas)
+            return State.READY in states and State.LOADING not in states
+
+        model.is_pinned = not model.config.on_demand
+        model.loads_asked += 1
         try:
-            while not self._reserve(config, name, version):
-                self._pause()
-            self._signals.check()
-            self._admin.register(folder)
-            while not self._has_started(config, name, version):
-                self._pause()
-            self._signals.check()
-            if replaces:
-                self._admin.call("PUT", f"/models/{name}/{version}/set-default")
+            await self._wait_for(model, is_loaded)
+        finally:
+            model.loads_asked -= 1
+
+    async def _bring_in(self, change: Change, model: Model, old: Model | None) -> None:
+        """It gets no request until it is whole. If it fails, nothing of it is left."""
+        others = [
+            replace(m.config, adapters=m.adapters) for m in self._catalog if m.name != model.name
+        ]
+        conflicts.check([*others, model.config], self._settings.max_loaded)
+        self._catalog.add(model)
+        try:
+            await self._registrar.package([model])
+            await self._registrar.describe([model])
+            await self._registrar.register(model)
+            model.is_checked = True
+            if not model.config.on_demand or (old and await self._fits_beside(model, old)):
+                await self.wait_until_loaded(model)
         except BaseException:
-            with suppress(TsvllmError):
-                self._admin.call("DELETE", f"/models/{name}/{version}")
-            packaging.remove(self._store / folder)
+            change.commit()
+            await self._registrar.unregister(model)
             raise
+        change.commit()
+        self._set_taking_requests([model], True)
+        await self._controller.plugin.call("set_default", **model.address)
+        await self._controller.look()
 
-    def _reserve(self, config: Config, name: str, version: str) -> bool:
-        """Has models that are on demand step aside for one that is not. True once they have."""
-        return config.on_demand or self._admin.reserve(name, version, room.shares(config))
+    async def _fits_beside(self, new: Model, old: Model) -> bool:
+        """Whether a model on demand can be warm from its first request, at no other's cost."""
+        if old.state is not State.READY:
+            return False
 
-    def _has_started(self, config: Config, name: str, version: str) -> bool:
-        self._reserve(config, name, version)  # it would lapse
-        return has_started(self._admin.model(name, version), config, self._progress)
+        new.keeps_workers = True
+        try:
+            await self._wait_for(new, lambda: has_answered(new))
+        finally:
+            new.keeps_workers = False
+        wanted = Claim(new.name, new.last_status.shares, Use.WANTING)
+        return self._controller.loader.room.is_free_for(wanted)
 
-    def _pause(self) -> None:
-        time.sleep(_POLL_S)
-        self._progress.follow(loading=True)
-        self._signals.check()
-
-    def _drain(self, model: ModelStatus, signals_borne: int) -> None:
+    async def _drain(self, change: Change, model: Model, is_pointless: Callable[[], bool]) -> None:
         """Its `drain_timeout_s` does not run while its requests wait for it to load."""
-        left_s = model.drain_timeout_s
-        time.sleep(0.3)  # a request that was routed just now may not be counted yet
-        while len(self._signals.received) <= signals_borne:
-            model = self._admin.model(model.name, model.version)
-            if not model.open:
-                return
+        left_s = model.config.limits.drain_timeout_s
+        await asyncio.sleep(0.3)  # a request that was routed just now may not be counted yet
+        await self._controller.look()
+        while model.open and model in self._catalog and not (change.is_hurried or is_pointless()):
             if left_s <= 0:
-                self._progress.step(f"{model.open} requests outlast limits.drain_timeout_s")
+                change.step(f"{model.open} requests outlast limits.drain_timeout_s")
                 return
-            time.sleep(_POLL_S)
-            if any(each.state in (State.READY, State.DRAINING) for each in model.workers):
-                left_s -= _POLL_S
+            began = time.monotonic()
+            await self._controller.next_look()
+            if model.state in (State.READY, State.DRAINING):
+                left_s -= time.monotonic() - began
 
-    def _unregister(self, name: str, version: str, folder: str) -> None:
-        self._admin.call("DELETE", f"/models/{name}/{version}")
-        if folder == f"{name}-{version}":  # `add` or `upgrade` made it
-            with suppress(ConfigError):
-                packaging.remove(self._store / folder)
+    async def _wait_for(self, model: Model, condition: Callable[[], bool]) -> None:
+        await self._controller.look()
+        while not condition():
+            if model not in self._catalog:
+                raise TsvllmError(f"{model.name} {model.version} is no longer registered")
+            await self._controller.next_look()
+
+    def _set_taking_requests(self, models: list[Model], takes_requests: bool) -> None:
+        for model in models:
+            model.takes_requests, model.is_leaving = takes_requests, not takes_requests
+        self._catalog.publish()
+
+    def _next_version(self, old: Model, asked: str | None) -> str:
+        taken = [model.version for model in self._catalog.versions(old.name)]
+        numbers = [int(match[0]) for each in taken if (match := re.match(r"\d+", each))]
+        if asked in taken:
+            raise ConfigError(f"{old.name} has a version {asked} already")
+        return packaging.check_name("version", asked or f"{max(numbers, default=1) + 1}.0")
+
+
+def has_answered(model: Model) -> bool:
+    """Whether its workers have checked its options, and said how much room it takes."""
+    raise_if_failed(model)
+    return bool(model.replicas) and all(replica.report.status for replica in model.replicas)
+
+
+def raise_if_failed(model: Model) -> None:
+    for replica in model.replicas:
+        if replica.state is State.FAILED:
+            if key := replica.status.key or replica.report.death_key:
+                raise model.config.error(replica.cause, *key)
+            raise TsvllmError(f"{model.name} did not load: {replica.cause}")
+    if cause := model.failure or model.no_room:
+        raise TsvllmError(f"{model.name} did not load: {cause}")
+
+
+def _how_it_serves(model: Model) -> str:
+    return "is serving" if model.state is State.READY else "loads on demand"

@@ -4,11 +4,9 @@ import argparse
 import ipaddress
 import json
 import os
-import secrets
 import shlex
 import socket
 from dataclasses import dataclass, fields
-from functools import cached_property
 from pathlib import Path
 from typing import Any, get_type_hints
 from urllib.parse import quote
@@ -80,11 +78,6 @@ class Listen:
             words += ['-H "Authorization: Bearer ${VLLM_API_KEY%%,*}"']
         return " ".join([*words, shlex.quote(self.url)])
 
-    @cached_property
-    def admin_key(self) -> str | None:
-        """The key with which `serve` manages its own server. Nobody can revoke it."""
-        return secrets.token_urlsafe(32) if self._has_keys else None
-
     def check(self) -> None:
         if not 1 <= self.port <= 65535:
             raise ConfigError(f"the port must be from 1 to 65535, not {self.port}")
@@ -126,7 +119,6 @@ class Listen:
             "grpc_management_port": others.grpc_management,
             "tsvllm_root_path": self._prefix,
             "tsvllm_keys_file": self.keys,
-            "tsvllm_serve_key_sha256": self.admin_key and keys.digest(self.admin_key),
             **{name: getattr(self, option) for option, name in _COUNTS.items()},
             **self.tls.properties(),
         }
@@ -156,7 +148,12 @@ def add_flags(add: Any) -> None:
     add("--grpc-port", help="and the next one; default 7070, or free ports if --port is set")
     add("--api-key", nargs="+", action="extend", metavar="KEY", help="or set VLLM_API_KEY")
     add("--keys", metavar="FILE", help="named keys, as `tsvllm keys` writes them")
-    add("--allow-no-key", action="store_true", help="serve beyond loopback with no key")
+    add(
+        "--allow-no-key",
+        action="store_true",
+        default=None,
+        help="serve beyond loopback with no key",
+    )
     add("--ssl-certfile", metavar="FILE", help="turns TLS on")
     add("--ssl-keyfile", metavar="FILE", help="default: the key in --ssl-certfile")
     add("--ssl-ca-certs", metavar="FILE", help="the authorities of clients' certificates")

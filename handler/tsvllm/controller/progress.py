@@ -1,8 +1,10 @@
-"""Follows the server's log, and shows the lines that a person at the terminal wants."""
+"""Shows a person at the terminal what the server does: its events, and some lines of its log."""
 
+import logging
 import os
 import re
 import shutil
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -14,11 +16,14 @@ from tsvllm.errors import TsvllmError
 
 _QUIET_S = 15
 _LINE = re.compile(r"\S+ (?P<level>[A-Z]+) (?P<text>.*)")
+_OF_A_WORKER = re.compile(r"tsvllm (?P<level>[A-Z]+) (?P<text>.*)")
 _VLLM_PREFIX = re.compile(r"\| (\(\w+ pid=\d+\) )*(\w+ [\d-]+ [\d:]+ \[\S+\] )?")
 _MILESTONES = re.compile(
     r"Resolved architecture|Starting to load model|downloading weights|Loading weights took"
     r"|torch.compile t|KV cache size|Graph capturing finished|init engine"
 )
+_LEVELS = {"INFO": "", "WARN": "warning: ", "WARNING": "warning: "}
+_OURS = "serve: "
 
 
 def say(text: str, to: TextIO | None = None) -> None:
@@ -32,25 +37,54 @@ def say(text: str, to: TextIO | None = None) -> None:
             os.dup2(nowhere.fileno(), to.fileno())
 
 
-class Progress:
+def stop_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, *([] if is_under_nohup else [signal.SIGHUP])]
+
+
+class Progress(logging.Handler):
+    """As a context manager, it also takes this process's own log records."""
+
     def __init__(self, log: Path, verbose: bool) -> None:
+        super().__init__()
         self._log = log
         self._verbose = verbose
+        self._is_loading = True
         self._has_warned = False
         self._offset = log.stat().st_size if log.exists() else 0
         self._began = self._last_said = time.monotonic()
 
+    def __enter__(self) -> "Progress":
+        for name in ("tsvllm", "uvicorn", "asyncio"):
+            logging.getLogger(name).addHandler(self)
+        logging.getLogger("tsvllm").setLevel(logging.INFO)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for name in ("tsvllm", "uvicorn", "asyncio"):
+            logging.getLogger(name).removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.record(self.format(record), record.levelname)
+        self._show(record.levelname, record.getMessage())
+
     def step(self, text: str) -> None:
         self._last_said = time.monotonic()
-        say(f"[{self._last_said - self._began:4.0f} s] {text}")
+        seconds = f"[{self._last_said - self._began:4.0f} s]"
+        plain = "".join(each if each.isprintable() else " " for each in text[:600])
+        say(f"{seconds if self._is_loading else time.strftime('%H:%M:%S')} {plain}")
 
-    def record(self, text: str) -> None:
+    def finish_loading(self) -> None:
+        self.follow()
+        self._is_loading = False
+
+    def record(self, text: str, level: str = "INFO") -> None:
         """Writes a line of our own to the log, as the server would."""
         stamp = datetime.now().isoformat(timespec="milliseconds").replace(".", ",")
         try:
             self._log.parent.mkdir(exist_ok=True)
             with self._log.open("a", encoding="utf-8", errors="replace") as file:
-                file.write(f"{stamp} INFO serve: {' '.join(text.splitlines())}\n")
+                file.write(f"{stamp} {level} {_OURS}{' '.join(text.splitlines())}\n")
         except OSError as error:
             self._warn_of_log(error.strerror)
 
@@ -66,26 +100,28 @@ class Progress:
             say(f"warning: the log {self._log} cannot be written ({why}), so its lines are lost")
 
     def error(self, cause: str) -> TsvllmError:
-        self.follow(loading=True)
         return TsvllmError(f"{cause}\nThe log is {self._log}" if self._log.exists() else cause)
 
-    def follow(self, loading: bool) -> None:
+    def follow(self) -> None:
         for line in self._new_lines():
-            match = _LINE.match(line)
-            text = match["text"] if match else line
-            plain = _VLLM_PREFIX.sub("", text, count=1)
+            if not (match := _LINE.match(line)) or match["text"].startswith(_OURS):
+                continue
+            level, text = (_OF_A_WORKER.match(match["text"]) or match).group("level", "text")
             if self._verbose:
                 say(line)
-            elif not loading:
-                is_warning = match and match["level"] != "INFO" and not text.startswith("| ")
-                if is_warning or text.startswith(("tsvllm ", "access ", "change ")):
-                    say(line[:500])
-            elif text.startswith("tsvllm INFO access "):
-                continue
-            elif text.startswith("tsvllm INFO ") or _MILESTONES.search(plain):
-                self.step(plain.removeprefix("tsvllm INFO ")[:160])
-        if loading and time.monotonic() - self._last_said > _QUIET_S:
+            elif not text.startswith("| "):
+                is_ours = match["text"].startswith(("tsvllm ", "access ", "change "))
+                # While a model loads, TorchServe's warnings only repeat what a worker has said.
+                if is_ours or (level != "INFO" and not self._is_loading):
+                    self._show(level, text)
+            elif self._is_loading and _MILESTONES.search(text):
+                self.step(_VLLM_PREFIX.sub("", text, count=1)[:160])
+        if self._is_loading and time.monotonic() - self._last_said > _QUIET_S:
             self.step("still loading (a first run also downloads and compiles)")
+
+    def _show(self, level: str, text: str) -> None:
+        if not (self._is_loading and "access id=" in text):
+            self.step(_LEVELS.get(level, "error: ") + text)
 
     def _new_lines(self) -> list[str]:
         try:

@@ -1,36 +1,126 @@
-"""Finds room on a running server for one more model, counting what models on demand can give up."""
+"""Decides which replicas may load, and which must step aside for them. It keeps no state."""
 
-import os
-from dataclasses import replace
+import enum
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from tsvllm.config import Config
-from tsvllm.controller.status import ServerStatus
-from tsvllm.deploy.check import placement
-from tsvllm.protocol import State
-from tsvllm.system import machine
-
-_AWAY = (State.UNLOADED, State.ASLEEP, State.FAILED)
-
-
-def place(config: Config, status: ServerStatus) -> Config:
-    replicas = [replica for model in status.models if model.on_demand for replica in model.workers]
-    gpus = []
-    for index, gpu in enumerate(machine.gpus()):
-        lent = sum(r.shares.get(_device(index), 0) for r in replicas if r.state not in _AWAY)
-        free_bytes = min(gpu.total_bytes, gpu.free_bytes + int(lent * gpu.total_bytes))
-        gpus.append(replace(gpu, free_bytes=free_bytes))
-    return placement.place([config], gpus)[0]
+# A client that sends one request after another leaves shorter gaps than this.
+IDLE_S = 0.5
+# A batch takes the place only of a model that nobody has used for this long.
+IDLE_FOR_A_BATCH_S = 60
+_ROUNDING = 1e-6
 
 
-def shares(placed: Config) -> dict[str, float]:
-    """What its workers will report together as `Status.shares`, as far as the config tells."""
-    if machine.runs_on_cpu():
-        return {"cpu": placed.workers * placed.engine.get("gpu_memory_utilization", 0)}
-    cards = placement.named_devices(placed) or list(range(placed.devices_per_worker))
-    return {_device(card): cards.count(card) * placement.share_of(placed) for card in cards}
+class Use(enum.Enum):
+    """How one replica stands towards the memory that it takes when it is loaded."""
+
+    PINNED = "it is not on demand, and keeps its memory"
+    RESTING = "it holds none and wants none"
+    WANTING = "it waits for room"
+    ARRIVING = "it is loading for someone, and cannot step aside yet"
+    UNWANTED = "it is loading for requests that have all left"
+    SERVING = "it is loaded"
+    LEAVING = "it is about to free its memory"
 
 
-def _device(index: int) -> str:
-    """A worker names a card as the machine does, not by its place among the visible ones."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return f"gpu{visible[index].strip() if visible[0] and index < len(visible) else index}"
+@dataclass(eq=False)
+class Claim:
+    model: str
+    shares: dict[str, float]  # of each device
+    use: Use
+    age_s: float = 0  # how long it has had this use
+    idle_s: float = 0  # how long no person has had a request open
+    turn_s: float = 0  # how long it may go on serving while others wait
+    will_pin: bool = False  # it is wanted for good
+    for_batch: bool = False  # only a batch wants it, and that has time
+
+
+@dataclass
+class Plan:
+    load: list[Claim] = field(default_factory=list)
+    step_aside: list[Claim] = field(default_factory=list)
+
+
+class Room:
+    def __init__(self, claims: Iterable[Claim], max_loaded: int) -> None:
+        """`max_loaded` counts models, not replicas. 0 is no limit."""
+        self._claims = list(claims)
+        self._max_loaded = max_loaded
+
+    def plan(self) -> Plan:
+        """Those that want room get it in the order in which they asked."""
+        plan = Plan()
+        # Room that an earlier claim waits for is not there for a later one to take.
+        fixed = self._having(Use.PINNED)
+        movable = self._having(Use.LEAVING, Use.UNWANTED, Use.SERVING, Use.ARRIVING)
+        wanting = self._having(Use.WANTING)
+        for wanted in sorted(wanting, key=lambda c: (not c.will_pin, c.for_batch, -c.age_s)):
+            if self.why_never(wanted):
+                # Shares can be estimates, so vLLM has the last word on a model that was asked for.
+                plan.load += [wanted] if wanted.will_pin else []
+                continue
+            if self._fits(wanted, fixed + movable):
+                plan.load.append(wanted)
+            elif self._fits(wanted, fixed):
+                plan.step_aside += self._in_the_way(wanted, fixed, movable)
+            fixed.append(wanted)
+        # A model's other replicas load with it, if that costs no other model its place.
+        loading = {claim.model for claim in plan.load}
+        for resting in self._having(Use.RESTING):
+            if resting.model in loading and self._fits(resting, fixed + movable):
+                plan.load.append(resting)
+                fixed.append(resting)
+        return plan
+
+    def is_free_for(self, wanted: Claim) -> bool:
+        """Whether it fits with nobody stepping aside."""
+        return self._fits(wanted, [c for c in self._claims if c.use is not Use.RESTING])
+
+    def why_never(self, wanted: Claim) -> str:
+        """Empty if it fits once every replica that is on demand has stepped aside."""
+        pinned = self._having(Use.PINNED)
+        if self._fits(wanted, pinned):
+            return ""
+        names = ", ".join(dict.fromkeys(claim.model for claim in pinned))
+        limit = "the places of --max-loaded" if _fits_in_memory(wanted, pinned) else "the memory"
+        return f"models that are not on demand ({names}) hold {limit} that it needs"
+
+    def _in_the_way(self, wanted: Claim, fixed: list[Claim], movable: list[Claim]) -> list[Claim]:
+        staying = list(fixed)
+        going: list[Claim] = []
+        for claim in reversed(movable):
+            (staying if self._fits(wanted, [*staying, claim]) else going).append(claim)
+        # None goes before all can: it would stand idle for nothing, or ask for its place again.
+        if all(_can_go(claim, wanted) for claim in going):
+            return [claim for claim in going if claim.use is not Use.LEAVING]
+        return []
+
+    def _fits(self, wanted: Claim, others: list[Claim]) -> bool:
+        models = {claim.model for claim in others} | {wanted.model}
+        return not 0 < self._max_loaded < len(models) and _fits_in_memory(wanted, others)
+
+    def _having(self, *uses: Use) -> list[Claim]:
+        """In the order of `uses`, and then the longest idle and the longest in place first."""
+        found = [claim for claim in self._claims if claim.use in uses]
+        return sorted(found, key=lambda c: (uses.index(c.use), -c.idle_s, -c.age_s))
+
+
+def _can_go(claim: Claim, wanted: Claim) -> bool:
+    if claim.use is not Use.SERVING:
+        return claim.use is not Use.ARRIVING
+    if wanted.for_batch:
+        return claim.idle_s >= IDLE_FOR_A_BATCH_S and claim.age_s >= IDLE_FOR_A_BATCH_S
+    return claim.idle_s >= IDLE_S or claim.age_s >= claim.turn_s
+
+
+def _fits_in_memory(wanted: Claim, others: list[Claim]) -> bool:
+    """Alone on a device it may always try: a share can be an estimate, and vLLM decides."""
+    taken: Counter[str] = Counter()
+    for claim in others:
+        taken.update(claim.shares)
+    return all(
+        taken[device] + share <= 1 + _ROUNDING
+        for device, share in wanted.shares.items()
+        if device in taken
+    )

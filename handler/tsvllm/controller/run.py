@@ -1,233 +1,273 @@
-"""`tsvllm serve`: packages, starts TorchServe, waits, and drains when told to stop."""
+"""`tsvllm serve`: starts TorchServe and the controller's parts, and drains when told to stop."""
 
-import fcntl
-import json
-import multiprocessing
-import shlex
+import asyncio
+import logging
 import shutil
+import signal
 import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from tsvllm import keys
 from tsvllm.config import Config
-from tsvllm.controller import ports
-from tsvllm.controller.admin import FIRST_VERSION, Admin, Unreachable, has_started
+from tsvllm.config.server_file import ServerFile
+from tsvllm.controller import ports, routes, welcome
+from tsvllm.controller.app import serve_routes
+from tsvllm.controller.batches.anthropic_routes import AnthropicRoutes
+from tsvllm.controller.batches.openai_routes import OpenAIRoutes
+from tsvllm.controller.batches.service import DEFAULT_QUOTA_GB, Batches
+from tsvllm.controller.changes import FIRST_VERSION, Changes, has_answered
+from tsvllm.controller.controller import Controller
+from tsvllm.controller.database import Database
+from tsvllm.controller.file_follower import FileFollower
+from tsvllm.controller.keys.table import KeyTable
 from tsvllm.controller.listen import Listen
-from tsvllm.controller.progress import Progress, say
-from tsvllm.controller.signals import Interrupted, Signals
-from tsvllm.controller.status import ServerStatus
+from tsvllm.controller.management import Management
+from tsvllm.controller.model import Model
+from tsvllm.controller.page import routes as page_routes
+from tsvllm.controller.plugin import PluginError, PluginGone
+from tsvllm.controller.progress import Progress, say, stop_signals
+from tsvllm.controller.settings import Settings
 from tsvllm.controller.torchserve import TorchServe
+from tsvllm.controller.usage import routes as usage_routes
+from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.deploy import conflicts
-from tsvllm.deploy.check import model_folder, placement
-from tsvllm.deploy.package import packaging
-from tsvllm.engine import vllm_args
-from tsvllm.errors import TsvllmError
+from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import State
-from tsvllm.system import machine
+
+log = logging.getLogger("tsvllm")
 
 _LAST_REPLIES_S = 5  # for the errors of cut requests to leave; only a stalled reader takes it all
-_JSON = "application/json"
-_EXAMPLES: dict[str, dict[str, Any]] = {
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32},
-    "/v1/embeddings": {"input": "Hello"},
-    "/v1/rerank": {"query": "a pet", "documents": ["a cat", "a car"]},
-    "/classify": {"input": "Hello"},
-}
 
 
 @dataclass(frozen=True)
 class Options:
     listen: Listen
     state: Path
-    on_demand: bool
-    max_loaded: int
-    verbose: bool
+    on_demand: bool = False
+    access_log: bool = False
+    max_loaded: int = 0
+    verbose: bool = False
+    ray: str | None = None
+    batch_quota_gb: float = DEFAULT_QUOTA_GB
+    file: ServerFile | None = None
+    read_file_again: Callable[[], ServerFile] | None = None
 
 
 def serve(configs: list[Config], options: Options) -> None:
     listen, state = options.listen, options.state
     listen.check()
-    conflicts.check(configs, options.max_loaded)
-    for config in configs:
-        model_folder.check_files(config)
-    configs = placement.place(configs, machine.gpus())
-    settings = listen.properties() | {
-        "tsvllm_models": len(configs),
-        "tsvllm_on_demand": options.on_demand,
-        "tsvllm_max_loaded": options.max_loaded,
-        "max_request_size": min(max(c.limits.max_body_bytes for c in configs), 2**31 - 1),
-    }
-    if after_a_load := list(dropwhile(lambda config: config.on_demand, configs))[1:]:
-        _check_options(after_a_load)
-    state.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with (state / "lock").open("w") as lock:
+    with ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="tsvllm-")))
+        settings = Settings(state / "model_store", folder, options.on_demand, options.access_log)
+        settings.max_loaded, settings.ray = options.max_loaded, options.ray
+        settings.file, settings.log = options.file, state / "logs" / "tsvllm.log"
+        configs = [settings.apply(config) for config in configs]
+        conflicts.check(configs, options.max_loaded)
+        properties = listen.properties() | {"tsvllm_controller": folder}
+        state.mkdir(parents=True, exist_ok=True, mode=0o700)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            held.enter_context(filelock.FileLock(state / "lock", blocking=False))
+        except filelock.Timeout:
             raise TsvllmError(f"another server uses {state}; pass --state-dir") from None
-        management = _port(settings, "management")
-        with ports.publish_management_port(listen.port, management):
-            _Run(configs, options, Admin(management, listen.admin_key)).run(settings)
-
-
-def _port(settings: dict[str, object], use: str) -> int:
-    return int(str(settings[f"{use}_address"]).rpartition(":")[2])
-
-
-def _parse(config: Config) -> None:
-    vllm_args.parse(config)
-
-
-def _check_options(configs: list[Config]) -> None:
-    """A worker checks its own, but only once the models before it have loaded."""
-    # In a child, so that we do not carry vLLM's memory for as long as we run.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        list(child.map(_parse, configs))
-
-
-class _Run:
-    def __init__(self, configs: list[Config], options: Options, admin: Admin) -> None:
-        self.configs = {config.name: config for config in configs}
-        self.listen = options.listen
-        self.state = options.state
-        self.progress = Progress(self.state / "logs" / "tsvllm.log", options.verbose)
-        self.admin = admin
-        self.signals = Signals()
-
-    def run(self, settings: dict[str, object]) -> None:
-        self.progress.step(f"state and logs: {self.state}")
-        self.progress.record(f"starting with {', '.join(self.configs)}")
-        for stale in self.state.glob("tmp-????????"):
+        management = welcome.port_of(properties, "management")
+        held.enter_context(ports.publish_management_port(listen.port, management))
+        for stale in state.glob("tmp-????????"):
             if any(stale.glob(".ts.sock.*")):
                 shutil.rmtree(stale, ignore_errors=True)
-        digests = ",".join(map(keys.digest, self.listen.api_key))
-        environment = {keys.DIGESTS_VARIABLE: digests, "TSVLLM_URL": self.listen.url}
-        self.server = TorchServe(self.state, settings, environment)
+        progress = held.enter_context(Progress(settings.log, options.verbose))
+        progress.step(f"state and logs: {state}")
+        progress.record(f"starting with {', '.join(config.name for config in configs)}")
+        digests = ",".join(map(keys.digest, listen.api_key))
+        environment = {keys.DIGESTS_VARIABLE: digests, "TSVLLM_URL": listen.url}
+        environment |= {"TSVLLM_RAY_ADDRESS": options.ray} if options.ray else {}
+        torchserve = TorchServe(state, properties, environment)
+        held.callback(torchserve.stop)
+        database = held.enter_context(closing(Database(state)))
+        ledger = held.enter_context(closing(Ledger(database)))
+        server = _Server(options, settings, torchserve, database, ledger, progress)
+        asyncio.run(server.run(configs, properties))
+    say("Stopped.")
+    progress.record("Stopped.")
+
+
+class _Server:
+    def __init__(
+        self,
+        options: Options,
+        settings: Settings,
+        torchserve: TorchServe,
+        database: Database,
+        ledger: Ledger,
+        progress: Progress,
+    ) -> None:
+        self._options = options
+        self._torchserve = torchserve
+        self._ledger = ledger
+        self._progress = progress
+        self._controller = Controller(settings, ledger, torchserve.in_fork)
+        self._catalog, self._plugin = self._controller.catalog, self._controller.plugin
+        self._changes = Changes(self._controller)
+        keys_file = Path(options.listen.keys) if options.listen.keys else None
+        self._keys = KeyTable(keys_file, ledger.spending, self._publish_keys)
+        controller, files = self._controller, options.state / "files"
+        self._batches = Batches(
+            database, files, controller.ask, controller.status, self._keys, options.batch_quota_gb
+        )
+        self._signals: list[signal.Signals] = []
+
+    async def run(self, configs: list[Config], properties: dict[str, object]) -> None:
+        """Until a signal comes, or a part fails."""
+        folder = self._controller.settings.private_folder
+        for number in stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.append, number)
+        await self._plugin.listen(folder / "link")
+        served = routes.routes(self._controller) + usage_routes.routes(self._ledger)
+        changes = self._changes
+        served += page_routes.routes(
+            self._ledger, self._keys, self._controller.status, changes.load, changes.unload
+        )
+        served += OpenAIRoutes(self._batches).routes + AnthropicRoutes(self._batches).routes
+        served += Management(self._controller, self._changes).routes
+        work: list[Coroutine[Any, Any, None]] = [
+            self._start_and_follow(configs, properties),
+            serve_routes(served, folder / "http"),
+            self._controller.run(),
+            self._ledger.run(),
+            self._publish_keys_once_connected(),
+        ]
+        parts = list(map(asyncio.ensure_future, work))
         try:
-            self._load()
-            self._announce(settings)
-            self._watch()
-        except Interrupted as stop:
-            self._drain(stop.by.name)
-        except Exception as error:
-            self.progress.record(f"stopping: {error}")
+            await self._watch(parts)
+            parts[0].cancel()
+            await self._drain()
+        except TsvllmError as error:
+            self._progress.record(f"stopping: {error}")
             raise
         finally:
-            self.server.stop()
-        self._tell("Stopped.")
+            # Threads that wait for a fork would hold up the end of the loop.
+            self._torchserve.stop()
+
+    def _publish_keys(self, entries: list[dict[str, Any]]) -> None:
+        self._plugin.send("keys", keys=entries)
+
+    async def _publish_keys_once_connected(self) -> None:
+        await self._plugin.connected.wait()
+        await self._keys.run()
+
+    async def _start_and_follow(self, configs: list[Config], properties: dict[str, object]) -> None:
+        models = [Model(config.name, FIRST_VERSION, config) for config in configs]
+        await self._register(models)
+        try:
+            await self._load(models)
+        except ConfigError:
+            raise
+        except TsvllmError as error:
+            raise self._progress.error(str(error)) from None
+        await self._plugin.call("ready")
+        await self._controller.look()
+        self._progress.finish_loading()
+        say(welcome.text(self._options.listen, properties, self._catalog), sys.stdout)
+        work = [self._batches.run()]
+        if read := self._options.read_file_again:
+            work.append(FileFollower(self._controller, self._changes, read).run())
+        await asyncio.gather(*work)
+
+    async def _register(self, models: list[Model]) -> None:
+        """From here on, a request for one of them waits for it."""
+        registrar = self._controller.registrar
+        await registrar.package(models)
+        await self._plugin.connected.wait()
+        for model in models:
+            model.takes_requests = True
+            # So that a wrong option of the last model is named before the first has loaded.
+            model.keeps_workers = not model.config.on_demand
+            self._catalog.add(model)
+            await registrar.register(model)
+        await self._plugin.call("open")
+
+    async def _load(self, models: list[Model]) -> None:
+        pinned = [model for model in models if not model.config.on_demand]
+        if on_demand := [model for model in models if model.config.on_demand]:
+            self._progress.step(f"checking {', '.join(model.name for model in on_demand)}")
+            await self._controller.registrar.describe(on_demand)
+        while not all(has_answered(model) for model in pinned if model in self._catalog):
+            await self._controller.next_look()
+        for model in pinned:
+            if model in self._catalog:  # or someone has removed it already
+                self._progress.step(f"loading {model.name}")
+                await self._changes.wait_until_loaded(model)
+                self._require_usage(model)
+        for model in models:
+            model.is_checked, model.keeps_workers = True, False
+
+    def _require_usage(self, model: Model) -> None:
+        limited = [e["name"] for e in self._keys.entries() if e["tokens_per_minute"] or e["budget"]]
+        if limited and (why := model.last_status.features.get("usage", True)) is not True:
+            problem = f"the key '{limited[0]}' has a limit on tokens"
+            raise TsvllmError(f"{problem}, and those of {model.name} cannot be counted: {why}")
+
+    async def _watch(self, parts: list["asyncio.Task[None]"]) -> None:
+        """Returns at a signal."""
+        checked_at = 0.0
+        while not self._signals:
+            await asyncio.sleep(0.1)
+            self._progress.follow()
+            if self._torchserve.process.poll() is not None:
+                raise TsvllmError(self._torchserve.last_words())
+            for part in parts:
+                if part.done() and not isinstance(part.exception(), PluginGone):
+                    part.result()
+            if time.monotonic() - checked_at > 1:
+                checked_at = time.monotonic()
+                self._torchserve.note_descendants()
+                self._progress.check_log()
+                self._exit_if_all_gave_up()
+
+    def _exit_if_all_gave_up(self) -> None:
+        """Whatever started us may do better. A model that `add` could not load is no reason."""
+        models = [model for model in self._catalog if model.is_serving]
+        if models and all(m.is_pinned and m.has_served and m.state is State.FAILED for m in models):
+            raise self._progress.error(f"gave up: {models[0].replicas[0].cause}")
+
+    async def _drain(self) -> None:
+        name = self._signals[0].name
+        # Before the server has started, there is nobody to tell.
+        with suppress(PluginError):
+            await self._plugin.call("drain")
+            await self._controller.look()
+        timeout_s = max((m.config.limits.drain_timeout_s for m in self._catalog), default=0)
+        if waiting := self._open():
+            said = f"{waiting} requests get {timeout_s:g} s. Signal again to cut them."
+            self._tell(f"Stopping: {said} ({name})")
+        else:
+            self._tell(f"Stopping on {name}.")
+        with suppress(PluginError):
+            await self._wait_until_idle(timeout_s, signals=1)
+            if left := self._open():
+                self._tell(f"Cutting {left} requests.")
+            await self._plugin.call("drain", cut=True)
+            self._torchserve.end_workers()
+            await self._wait_until_idle(_LAST_REPLIES_S, len(self._signals))
+
+    async def _wait_until_idle(self, timeout_s: float, signals: int) -> None:
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline and len(self._signals) == signals:
+            await asyncio.sleep(0.1)
+            await self._controller.look()
+            if not (self._open() or self._catalog.report.unsent):
+                return
+
+    def _open(self) -> int:
+        return sum(model.open for model in self._catalog)
 
     def _tell(self, text: str) -> None:
         say(text)
-        self.progress.record(text)
-
-    def _pause(self, seconds: float, loading: bool) -> None:
-        time.sleep(seconds)
-        self.progress.follow(loading)
-        self.signals.check()
-        if self.server.process.poll() is not None:
-            raise TsvllmError(self.server.last_words())
-
-    def _poll(self) -> ServerStatus | None:
-        """One failure says nothing: a busy server may refuse or be slow, and a dead one exits."""
-        with suppress(TsvllmError):
-            return self.admin.status()
-        return None
-
-    def _load(self) -> None:
-        for name, config in self.configs.items():
-            packaging.package(config, self.state / "model_store" / name, name, FIRST_VERSION)
-        while True:
-            self._pause(0.05, loading=True)
-            with suppress(Unreachable):
-                self.admin.status()
-                break
-        for name, config in self.configs.items():
-            self.progress.step(f"{'checking' if config.on_demand else 'loading'} {name}")
-            self.admin.register(name)
-            # The plugin lists the models in the order in which it first sees them, as here.
-            while not self._has_started(name) and not config.on_demand:
-                self._pause(0.2, loading=True)
-        while not all(map(self._has_started, self.configs)):
-            self._pause(0.2, loading=True)
-        self.progress.follow(loading=True)
-
-    def _has_started(self, name: str) -> bool:
-        if (status := self._poll()) is None:
-            return False
-        models = [model for model in status.models if model.name == name and model.default]
-        # If there is none, someone has removed it already.
-        return all(has_started(model, self.configs[name], self.progress) for model in models)
-
-    def _announce(self, settings: dict[str, object]) -> None:
-        listen = self.listen
-        others = ", ".join(f"{use} {_port(settings, use)}" for use in ("management", "metrics"))
-        lines = [f"Ready: {listen.url}/v1 ({others}, gRPC {settings['grpc_inference_port']})"]
-        while (status := self._poll()) is None:
-            self._pause(0.2, loading=False)
-        for model in status.models:
-            # What a model on demand can do is known only once it has loaded.
-            if path := next((path for path in _EXAMPLES if path in model.routes), None):
-                request = {"model": model.served_name, **_EXAMPLES[path]}
-                body = shlex.quote(json.dumps(request, ensure_ascii=False))
-                lines.append(f"{listen.curl}{path} -H 'Content-Type: {_JSON}' -d {body}")
-            else:
-                lines.append(f"{listen.curl}/v1/models")
-        if resting := [model.served_name for model in status.models if model.on_demand]:
-            lines.append(f"Each loads with its first request: {', '.join(resting)}")
-        say("\n".join(dict.fromkeys(lines)), sys.stdout)
-
-    def _watch(self) -> None:
-        while True:
-            self.server.note_descendants()
-            self.progress.check_log()
-            for _ in range(10):
-                self._pause(0.1, loading=False)
-            status = self._poll()
-            models = status.models if status else []
-            workers = [worker for model in models for worker in model.workers]
-            # Whatever started us may do better. A model that `add` could not load is no reason.
-            all_failed = all(worker.state is State.FAILED for worker in workers)
-            gave_up = [worker for worker in workers if worker.started]
-            if all_failed and gave_up and not any(model.on_demand for model in models):
-                raise self.progress.error(f"gave up: {gave_up[0].cause}")
-
-    def _drain(self, signal_name: str) -> None:
-        signals = len(self.signals.received)
-        # Before the server has started, there is nobody to tell.
-        status = self._poll() if self._ask_to_drain() else None
-        models = status.models if status else []
-        timeout_s = max((model.drain_timeout_s for model in models), default=0)
-        if waiting := sum(model.open for model in models):
-            said = f"{waiting} requests get {timeout_s:g} s. Signal again to cut them."
-            self._tell(f"Stopping: {said} ({signal_name})")
-        else:
-            self._tell(f"Stopping on {signal_name}.")
-        self._wait_until_idle(timeout_s, signals)
-        if status and (status := self._poll()) and (left := sum(m.open for m in status.models)):
-            self._tell(f"Cutting {left} requests.")
-        if self._ask_to_drain(cut="true"):
-            self.server.end_workers()
-            self._wait_until_idle(_LAST_REPLIES_S, len(self.signals.received))
-
-    def _ask_to_drain(self, **query: str) -> bool:
-        for _ in range(3):
-            with suppress(TsvllmError):
-                self.admin.call("POST", "/tsvllm/drain", **query)
-                return True
-            time.sleep(0.2)
-        return False
-
-    def _wait_until_idle(self, timeout_s: float, signals: int) -> None:
-        deadline = time.monotonic() + timeout_s
-        while time.monotonic() < deadline and len(self.signals.received) == signals:
-            time.sleep(0.1)
-            status = self._poll()
-            is_idle = status and not status.unsent and not any(m.open for m in status.models)
-            if is_idle or self.server.process.poll() is not None:
-                return
+        self._progress.record(text)

@@ -1,28 +1,32 @@
-"""The reply of `GET /tsvllm/status`. The plugin's side is the Java class `StatusReport`."""
+"""The reply of `GET /tsvllm/status`, which the commands and the page show."""
+
+import time
 
 from msgspec import Struct
 
-from tsvllm.protocol import State
+from tsvllm.controller.model import Model, Replica
+from tsvllm.protocol import State, Status
 
 
 class ReplicaStatus(Struct):
     state: State
-    started: bool  # a worker of it has answered
-    pid: int
-    open: int
-    waiting: int  # of the open requests, those that wait for `ready`
-    idle_s: float
-    cause: str
-    key: list[str]  # the YAML key at fault, if one is
-    step: str
-    last_fault: str
-    shares: dict[str, float]
-    memory_bytes: int
-    standby: str
-    host: str = ""
+    pid: int | None = None  # None while it has no process
+    open: int = 0
+    waiting: int = 0  # of the open requests, those that wait for `ready`
     running: int = 0
+    max_in_flight: int = 0
     queued: int = 0  # of the running requests, those that wait in the engine's own queue
+    idle_s: float = 0
+    cause: str = ""
+    step: str = ""
+    last_fault: str = ""
+    shares: dict[str, float] = {}
+    memory_bytes: int = 0
+    standby: str = ""
+    host: str = ""
     cache_hit_rate: float | None = None
+    conversations_resident: int = 0
+    conversations_waiting: int = 0
 
 
 class ModelStatus(Struct):
@@ -30,7 +34,6 @@ class ModelStatus(Struct):
 
     name: str  # as TorchServe has it
     version: str
-    url: str  # its folder in the model store
     default: bool
     state: State
     on_demand: bool
@@ -38,8 +41,8 @@ class ModelStatus(Struct):
     adapters: list[str]
     routes: list[str]
     open: int
-    drain_timeout_s: float
     workers: list[ReplicaStatus]
+    features: dict[str, bool | str] = {}  # empty until its first load
 
     @property
     def served_name(self) -> str:
@@ -57,17 +60,60 @@ class KeyUsage(Struct):
 class ServerStatus(Struct):
     healthy: bool
     unsent: int  # requests whose replies have not yet left
-    model_store: str
-    on_demand: bool
-    max_loaded: int  # 0 is no limit
     models: list[ModelStatus]
     usage: list[KeyUsage]
+    # Where a command leaves a config, and where it finds the log.
+    private_folder: str = ""
+    log: str = ""
 
     def versions(self, name: str) -> list[ModelStatus]:
         """Those of the model that has this name, with the one that serves last."""
         having = {model.name for model in self.models if name in (model.name, *model.names)}
-        found = [model for model in self.models if model.name in having]
-        return sorted(found, key=lambda model: model.default)
+        return sorted((m for m in self.models if m.name in having), key=lambda m: m.default)
 
-    def listing(self) -> str:
-        return ", ".join(model.served_name for model in self.models if model.default) or "none"
+
+def model_status(model: Model) -> ModelStatus:
+    assert model.report is not None
+    replicas = [_replica_status(model, each) for each in model.replicas]
+    replicas = replicas or [_replica_status(model, None)]
+    replicas[0].open += model.report.held
+    replicas[0].waiting += model.report.held
+    return ModelStatus(
+        name=model.name,
+        version=model.version,
+        default=model.report.default,
+        state=State.DRAINING if model.is_leaving else model.state,
+        on_demand=model.config.on_demand,
+        names=model.names,
+        adapters=list(model.adapters),
+        routes=model.last_status.routes,
+        open=model.open,
+        workers=replicas,
+        features=model.last_status.features,
+    )
+
+
+def _replica_status(model: Model, replica: Replica | None) -> ReplicaStatus:
+    """A model with no worker is shown with one replica."""
+    now = replica.status if replica else Status(model.state)
+    has_process = replica is not None and replica.report.status is not None
+    return ReplicaStatus(
+        state=now.state,
+        pid=replica.report.pid if replica and has_process else None,
+        open=replica.report.open if replica else 0,
+        waiting=now.waiting,
+        running=now.running,
+        queued=now.queued,
+        max_in_flight=model.config.limits.max_in_flight,
+        idle_s=replica.report.idle_s if replica else time.monotonic() - model.used_at,
+        cause=model.failure or model.no_room or (replica.cause if replica else ""),
+        step=now.step,
+        last_fault=(now.last_fault or replica.report.death) if replica else model.last_fault,
+        shares=now.shares or model.last_status.shares,
+        memory_bytes=now.memory_bytes,
+        standby=now.standby,
+        host=now.host,
+        cache_hit_rate=now.cache_hit_rate,
+        conversations_resident=now.conversations_resident,
+        conversations_waiting=now.conversations_waiting,
+    )

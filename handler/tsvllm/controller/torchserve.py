@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,6 @@ from typing import TypeVar
 import psutil
 
 from tsvllm import keys
-from tsvllm.controller.keys import follow
 from tsvllm.deploy import java
 from tsvllm.frontend import jar
 from tsvllm.system.processes import kill_all, wait_until_gone
@@ -52,6 +50,7 @@ class TorchServe:
     ) -> None:
         runtime, plugins = java.find_java(), java.plugin_folder()
         self._started: set[psutil.Process] = set()
+        self._is_stopped = False
         self.output = state / "logs" / "java.log"
         # The JVM looks for a model in its working folder before the store, so that stays empty.
         for name in ("logs", "model_store", "run"):
@@ -89,16 +88,6 @@ class TorchServe:
                 start_new_session=True,
             )
         self._jvm = psutil.Process(self.process.pid)
-        if keys_file := settings.get("tsvllm_keys_file"):
-            path = Path(str(keys_file))
-            threading.Thread(target=self._send_keys, args=(path,), daemon=True).start()
-
-    def _send_keys(self, path: Path) -> None:
-        assert self.process.stdin
-        with suppress(BrokenPipeError):
-            for update in follow.updates(path):
-                self.process.stdin.write(f"{update}\n".encode())
-                self.process.stdin.flush()
 
     async def in_fork(self, function: Callable[..., T], *arguments: object) -> T:
         """Runs a picklable function in a new process that has imported vLLM.
@@ -128,6 +117,9 @@ class TorchServe:
             kill_all(self._jvm.children())
 
     def stop(self) -> None:
+        if self._is_stopped:
+            return
+        self._is_stopped = True
         self.note_descendants()
         self.process.kill()
         self.process.wait()

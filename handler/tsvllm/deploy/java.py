@@ -49,7 +49,7 @@ def plugin_folder() -> Path:
     shipped = jar.SOURCES.parent / "plugins"
     if (shipped / jar.JAR_NAME).exists():
         return shipped
-    sources = b"".join(file.read_bytes() for file in sorted(jar.SOURCES.rglob("*.java")))
+    sources = b"".join(file.read_bytes() for file in sorted(jar.SOURCES.rglob("*.j*")))
     folder = cache_folder() / f"plugin-{hashlib.sha256(sources).hexdigest()[:16]}"
     if not (folder / jar.JAR_NAME).exists():
         if (javac := jar.java_tool("javac")) is None:

@@ -13,6 +13,7 @@ JAR_NAME = "tsvllm-plugin.jar"
 SOURCES = Path(__file__).parent / "java"
 # Where `tsvllm java --install` puts a JDK.
 OWN_JAVA = Path(sys.prefix, "share", "tsvllm-java")
+ERROR_TYPES = "tsvllm/error_types.json"
 _SERVICE = "META-INF/services/org.pytorch.serve.servingsdk.ModelServerEndpoint"
 
 
@@ -49,5 +50,6 @@ def build_jar(javac: str, jar: Path) -> None:
             raise RuntimeError(f"the plugin did not compile:\n{result.stderr}")
         with zipfile.ZipFile(jar, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(_SERVICE, "tsvllm.torchserve.Plugin\n")
+            archive.write(SOURCES / ERROR_TYPES, ERROR_TYPES)
             for file in sorted(Path(classes).rglob("*.class")):
                 archive.write(file, file.relative_to(classes))

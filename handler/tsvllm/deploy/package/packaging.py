@@ -4,19 +4,22 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+
+from model_archiver import ModelArchiverConfig
+from model_archiver.model_packaging_utils import ModelExportUtils
 
 import tsvllm
 from tsvllm.config import ENGINE, Config, dump_config
 from tsvllm.config.text import read_json_object
-from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.errors import ConfigError
 
 MARKER = "tsvllm-package.json"
 FORMAT_VERSION = 1
+_CONFIG_FILE = "model_config.yaml"
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9](?!.*\.\.)[\w.-]{0,199}", re.ASCII)
 _STOCK_ENTRY = Path(tsvllm.__file__).parent.parent / "openai_handler.py"
 # Names such as handler.py and vllm_handler.py trip TorchServe up, so a user's file gets this one.
@@ -54,9 +57,18 @@ def with_torchserve_keys(config: Config) -> Config:
 
 
 def package(
-    config: Config, target: Path, name: str, version: str = "1.0", *, copy: bool = False
+    config: Config,
+    target: Path,
+    name: str,
+    version: str = "1.0",
+    *,
+    copy: bool = False,
+    marks: Sequence[str] = (),
 ) -> None:
-    """Writes the folder `target`. Until it is whole, an earlier one stays as it is."""
+    """Writes the folder `target`, with an empty file for each of `marks`.
+
+    Until it is whole, an earlier one stays as it is.
+    """
     check_name("name", name)
     check_name("version", version)
     _check_replaceable(target)
@@ -64,9 +76,11 @@ def package(
     with tempfile.TemporaryDirectory(prefix=".tsvllm-", dir=target.parent) as scratch_name:
         scratch = Path(scratch_name).resolve()
         files = _Files(with_torchserve_keys(config))
-        built = _archive(
-            files.portable_config(copy), _entry(config, scratch), name, version, scratch
-        )
+        built = scratch / "built"
+        (built / "MAR-INF").mkdir(parents=True)
+        _write_archive(built, files.portable_config(copy), _entry(config, built), name, version)
+        for mark in marks:
+            (built / mark).touch()
         files.place(built, target, copy)
         marker = {"format_version": FORMAT_VERSION, "files": sorted(_contents(built))}
         (built / MARKER).write_text(json.dumps(marker, indent=1))
@@ -110,35 +124,24 @@ def _check_replaceable(target: Path) -> None:
         raise ConfigError(f"{target} holds files that tsvllm did not make ({listed}). Move them.")
 
 
-def _entry(config: Config, scratch: Path) -> Path:
+def _entry(config: Config, built: Path) -> str:
+    """Puts the handler's files in place, and returns the name of the one that TorchServe loads."""
     if config.entry is None:
-        return _STOCK_ENTRY
+        shutil.copyfile(_STOCK_ENTRY, built / _STOCK_ENTRY.name)
+        return _STOCK_ENTRY.name
     source = config.find(config.entry)
     if source is None or not source.is_file():
         raise config.error(f"there is no handler file '{config.entry}'", "handler", "entry")
-    shutil.copyfile(source, scratch / f"{USER_MODULE}.py")
-    (scratch / "tsvllm_entry.py").write_text(_LOADER)
-    return scratch / "tsvllm_entry.py"
+    shutil.copyfile(source, built / f"{USER_MODULE}.py")
+    (built / "tsvllm_entry.py").write_text(_LOADER)
+    return "tsvllm_entry.py"
 
 
-def _archive(config: Config, entry: Path, name: str, version: str, scratch: Path) -> Path:
-    yaml_file = scratch / "model_config.yaml"
-    yaml_file.write_text(dump_config(config), encoding="utf-8")
-    # The archiver empties $TMPDIR/NAME unasked.
-    staging, output = scratch / "staging", scratch / "output"
-    staging.mkdir()
-    output.mkdir()
-    command = [sys.executable, "-m", "model_archiver.model_packaging", f"--model-name={name}"]
-    command += [f"--version={version}", f"--handler={entry}", f"--config-file={yaml_file}"]
-    command += ["--archive-format=no-archive", f"--export-path={output}"]
-    command += [f"--extra-files={USER_MODULE}.py"] if entry != _STOCK_ENTRY else []
-    environment = os.environ | {"TMPDIR": str(staging)}
-    result = subprocess.run(
-        command, cwd=scratch, env=environment, capture_output=True, text=True, check=False
-    )
-    if result.returncode:
-        raise TsvllmError(f"torch-model-archiver failed: {result.stderr.strip().splitlines()[-1]}")
-    return output / name
+def _write_archive(built: Path, config: Config, entry: str, name: str, version: str) -> None:
+    (built / _CONFIG_FILE).write_text(dump_config(config), encoding="utf-8")
+    settings = ModelArchiverConfig(name, entry, version, config_file=_CONFIG_FILE)
+    manifest = ModelExportUtils.generate_manifest_json(settings)
+    (built / "MAR-INF" / "MANIFEST.json").write_text(manifest)
 
 
 class _Files:

@@ -1,8 +1,8 @@
 package tsvllm.auth;
 
 import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertThrows;
 
-import java.util.Set;
 import java.util.concurrent.TimeUnit;
 import org.junit.Test;
 import tsvllm.http.Refusal;
@@ -12,7 +12,9 @@ public class AllowanceTest {
     private final Allowance allowance = new Allowance(() -> TimeUnit.SECONDS.toNanos(seconds));
 
     private String take(long maxInFlight, long tokensPerMinute) {
-        Caller caller = new Caller("ann", Role.USER, 1, Set.of(), maxInFlight, tokensPerMinute);
+        Caller caller = new Caller("ann", Role.USER);
+        caller.maxInFlight = maxInFlight;
+        caller.tokensPerMinute = tokensPerMinute;
         try {
             return allowance.take(caller).getOrDefault("x-ratelimit-remaining-tokens", "taken");
         } catch (Refusal refusal) {
@@ -28,6 +30,16 @@ public class AllowanceTest {
         assertEquals("key_tokens_per_minute", take(0, 60));
         seconds += 1;
         assertEquals("1", take(0, 60));
+    }
+
+    @Test
+    public void aLongLockOutSaysHowLong() {
+        take(0, 60);
+        allowance.spend(60 * 14);
+        Caller caller = new Caller("ann", Role.USER);
+        caller.tokensPerMinute = 60;
+        String said = assertThrows(Refusal.class, () -> allowance.take(caller)).getMessage();
+        assertEquals("Try again in 14 minutes.", said.substring(said.indexOf("Try")));
     }
 
     @Test

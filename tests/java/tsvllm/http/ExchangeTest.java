@@ -50,7 +50,7 @@ public class ExchangeTest {
         exchange.receive(part(200, "text/event-stream", "data: 1\n\n"), false);
         assertTrue(exchange.hasBegun());
         exchange.receive(part(200, "", "data: 2\n\n"), true);
-        assertTrue(sent(), sent().endsWith("\r\n\r\n: waiting\n\ndata: 1\n\ndata: 2\n\n"));
+        assertTrue(sent(), sent().endsWith("\r\n\r\n: waiting\ndata: 1\n\ndata: 2\n\n"));
     }
 
     @Test
@@ -60,7 +60,7 @@ public class ExchangeTest {
         exchange.receive(part(400, "application/json", "{\"error\":\n"), false);
         exchange.receive(part(200, "", "1}"), true);
         assertEquals("HTTP/1.1 200", sent().substring(0, 12));
-        assertTrue(sent(), sent().endsWith(": waiting\n\nevent: error\ndata: {\"error\": 1}\n\n"));
+        assertTrue(sent(), sent().endsWith(": waiting\nevent: error\ndata: {\"error\": 1}\n\n"));
     }
 
     @Test

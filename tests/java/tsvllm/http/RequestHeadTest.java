@@ -14,6 +14,13 @@ public class RequestHeadTest {
     }
 
     @Test
+    public void doubledSlashesCountOnceExceptInAModelsNameAndTheQuery() {
+        assertEquals("/v1/models", RequestHead.singleSlashes("//v1//models"));
+        assertEquals("/v1/models//data/m", RequestHead.singleSlashes("/v1//models//data/m"));
+        assertEquals("/a/b?to=http://c", RequestHead.singleSlashes("/a//b?to=http://c"));
+    }
+
+    @Test
     public void anAbsoluteUrlLosesItsHost() {
         assertEquals("/x", RequestHead.target("http://[::1]:80/llm/x", "/llm"));
         assertEquals("/?to=http://b/c", RequestHead.target("HTTPS://a?to=http://b/c", ""));

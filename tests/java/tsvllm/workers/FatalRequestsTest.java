@@ -60,10 +60,12 @@ public class FatalRequestsTest {
     }
 
     @Test
-    public void whatAWorkerFoundHoldsForAnHour() {
-        fatal.killsEngines(request("bad"));
+    public void aVerdictHoldsForAnHour() {
+        for (int death = 0; death < 3; death++) {
+            workerDiesWith("bad");
+        }
         fatal.answered(request("bad"));
-        assertEquals("500 kills_engines", verdict("bad"));
+        assertEquals("500 kills_workers", verdict("bad"));
         assertEquals("fine", verdict("bed"));
         now += 3601;
         assertEquals("fine", verdict("bad"));

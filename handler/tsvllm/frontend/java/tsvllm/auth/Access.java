@@ -4,21 +4,30 @@ import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpUtil;
 import io.netty.handler.codec.http.QueryStringDecoder;
+import java.time.Instant;
+import java.util.List;
 import java.util.Set;
+import java.util.TreeSet;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.TokenAuthorization;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
 import tsvllm.http.Cors;
 import tsvllm.http.Refusal;
+import tsvllm.torchserve.Jvm;
+import tsvllm.workers.Deployment;
 
-/** Which routes need a key, and of which role. */
+/** Decides who may do what: by the route, and by the model that will run the request. */
 public final class Access {
     private static final Set<String> PROBES =
             Set.of("/health", "/live", "/ping", "/v2/health/live", "/v2/health/ready");
+    private static final String OF_A_MODEL = "(/(predictions|explanations)/[^/]+/[^/]+)?/+";
     /** vLLM answers with its metrics on every path that starts with /metrics. */
-    private static final Pattern ANY_METRICS =
-            Pattern.compile("(/(predictions|explanations)/[^/]+/[^/]+)?/+metrics");
+    private static final Pattern ANY_METRICS = Pattern.compile(OF_A_MODEL + "metrics");
+    private static final Pattern ADAPTERS =
+            Pattern.compile(OF_A_MODEL + "(v1/)?(un)?load_lora_adapter/*");
+    /** The page's own files hold no data, and are how a person comes to enter a key. */
+    private static final Pattern PAGE = Pattern.compile("/|/ui(/(?!api)[\\w./-]*)?");
 
     private Access() {}
 
@@ -35,31 +44,61 @@ public final class Access {
         return mayBeOther ? Keys.identify(bearer, null, TokenType.MANAGEMENT) : caller;
     }
 
-    public static void checkRole(Caller caller, HttpRequest head, ConnectorType port)
+    /** All that the head of a request can decide, so that a refusal comes before the body. */
+    public static void checkHead(Caller caller, HttpRequest head, ConnectorType port)
             throws Refusal {
-        if (caller.role == Role.ADMIN) {
-            return;
-        }
-        if (port == ConnectorType.MANAGEMENT_CONNECTOR) {
-            if (!isOpenListing(head)) {
+        String path = new QueryStringDecoder(head.uri()).path();
+        if (port == ConnectorType.MANAGEMENT_CONNECTOR
+                || port == ConnectorType.ALL && isOurManagement(head)) {
+            if (!isOpenListing(head, path)) {
                 require(caller, Role.ADMIN);
             }
-        } else if (!isProbe(head) && !(isBodyless(head) && Cors.isPreflight(head))) {
-            require(caller, roleFor(new QueryStringDecoder(head.uri()).path(), caller));
+        } else if (!isProbe(head) && !(isBodyless(head) && Cors.isPreflight(head))
+                && !isPage(head, path)) {
+            require(caller, roleFor(path, caller));
         }
+    }
+
+    /** Each request for one of our models passes here, however it came, and again after a wait. */
+    public static void authorize(Caller caller, String route, Deployment model) throws Refusal {
+        if (caller == Caller.VISITOR && PROBES.contains(route)) {
+            return;
+        }
+
+        require(Keys.isRevoked(caller) ? Caller.VISITOR : caller,
+                model.isAdminRoute(route) ? Role.ADMIN : roleFor(route, caller));
+        checkModel(caller, model.ownNames());
+    }
+
+    /** Also for a model that another handler serves. */
+    public static void checkModel(Caller caller, List<String> modelNames) throws Refusal {
+        if (!caller.mayUse(modelNames)) {
+            String allowed = String.join(", ", new TreeSet<>(caller.models));
+            throw new Refusal(403, "key_models",
+                    "The key '" + caller + "' may use only these models: " + allowed + ".");
+        }
+    }
+
+    public static boolean changesAdapters(String path) {
+        return ADAPTERS.matcher(path).matches();
     }
 
     /** The metrics name every key and model, so a user gets them neither whole nor of one model. */
     private static Role roleFor(String path, Caller caller) {
         boolean scrape = path.equals("/metrics") || path.equals("/metrics/")
                 || caller.role == Role.USER && ANY_METRICS.matcher(path).lookingAt();
-        return scrape ? Role.METRICS : Role.USER;
+        return scrape ? Role.METRICS : changesAdapters(path) ? Role.ADMIN : Role.USER;
     }
 
     static void require(Caller caller, Role role) throws Refusal {
         if (caller == Caller.VISITOR) {
             throw new Refusal(401, "key",
                     "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.");
+        }
+        if (caller.expiresAt > 0 && caller.expiresAt * 1000 <= System.currentTimeMillis()) {
+            Instant end = Instant.ofEpochSecond((long) caller.expiresAt);
+            throw new Refusal(
+                    401, "key_expired", "The key '" + caller + "' expired at " + end + ".");
         }
         if (caller.role != role && caller.role != Role.ADMIN) {
             String problem = "The key '%s' has the role %s, and this needs a key with the role %s.";
@@ -75,9 +114,19 @@ public final class Access {
      * Without a keys file, anyone on the machine may list the models. TorchServe checks its tokens
      * on its own routes, but never sees ours.
      */
-    private static boolean isOpenListing(HttpRequest head) {
-        return isRead(head) && !Keys.haveFile()
-                && !(TokenAuthorization.isEnabled() && isOurManagement(head));
+    private static boolean isOpenListing(HttpRequest head, String path) {
+        boolean isStatus = path.equals("/tsvllm/status") && !TokenAuthorization.isEnabled();
+        return isRead(head) && !Keys.haveFile() && (isStatus || !isOurManagement(head));
+    }
+
+    private static boolean isPage(HttpRequest head, String path) {
+        return isRead(head) && PAGE.matcher(path).matches()
+                && (!path.equals("/") || isBrowser(head));
+    }
+
+    /** Whether a request for `/` is to be led to the page, which only `tsvllm serve` has. */
+    public static boolean isBrowser(HttpRequest head) {
+        return Jvm.SUPERVISED && head.headers().get("accept", "").contains("text/html");
     }
 
     private static boolean isOurManagement(HttpRequest head) {

@@ -20,6 +20,8 @@ public final class Allowance {
     private long inFlight;
     private long tokensPerMinute;
     private double spent;
+    private long total;
+    private boolean isNew = true;
     private long drainedAt;
 
     Allowance(LongSupplier nanoClock) {
@@ -35,17 +37,45 @@ public final class Allowance {
     public synchronized Map<String, String> take(Caller caller) throws Refusal {
         drain();
         tokensPerMinute = caller.tokensPerMinute;
+        spent += isNew ? caller.spent : 0;
+        isNew = false;
+        checkBudget(caller);
         if (tokensPerMinute > 0 && spent >= tokensPerMinute) {
             long wait = Math.max(1, secondsToDrain(spent - tokensPerMinute + 1));
-            String limit = tokensPerMinute + " tokens a minute (tokens_per_minute).";
-            throw refusal(caller, "key_tokens_per_minute", "has used its " + limit, wait);
+            String problem = "has used its " + tokensPerMinute
+                    + " tokens a minute (tokens_per_minute). Try again in " + inWords(wait) + ".";
+            throw refusal(
+                    caller, "key_tokens_per_minute", "The key '" + caller + "' " + problem, wait);
         }
         if (caller.maxInFlight > 0 && inFlight >= caller.maxInFlight) {
             String limit = caller.maxInFlight + " requests open (max_in_flight).";
-            throw refusal(caller, "key_max_in_flight", "already has its " + limit, 1);
+            throw refusal(caller, "key_max_in_flight",
+                    "The key '" + caller + "' already has its " + limit, 1);
         }
         inFlight++;
         return headers(caller);
+    }
+
+    /** A batch's line is held to this alone. */
+    public synchronized void checkBudget(Caller caller) throws Refusal {
+        if (caller.budget != null && total >= caller.budget.stopAt) {
+            long wait =
+                    Math.max(1, (long) caller.budget.resetsAt - System.currentTimeMillis() / 1000);
+            String problem = caller.budget.problem + " Try again in " + inWords(wait) + ".";
+            throw refusal(caller, "key_budget", problem, wait).with("x-should-retry", false);
+        }
+    }
+
+    /** What the key's limits allow now, or Long.MAX_VALUE if it has none. */
+    public synchronized long tokensLeft(Caller caller) {
+        long ofMinute = tokensPerMinute > 0 ? tokensPerMinute - (long) spent : Long.MAX_VALUE;
+        return caller.budget == null ? ofMinute : Math.min(ofMinute, caller.budget.stopAt - total);
+    }
+
+    private static String inWords(long seconds) {
+        return seconds < 120     ? seconds + " s"
+                : seconds < 7200 ? (seconds + 59) / 60 + " minutes"
+                                 : (seconds + 3599) / 3600 + " hours";
     }
 
     public synchronized void release() {
@@ -55,6 +85,7 @@ public final class Allowance {
     synchronized void spend(long tokens) {
         drain();
         spent += tokens;
+        total += tokens;
     }
 
     private void drain() {
@@ -69,7 +100,7 @@ public final class Allowance {
     }
 
     private Refusal refusal(Caller caller, String reason, String problem, long waitSeconds) {
-        Refusal refusal = new Refusal(429, reason, "The key '" + caller.name + "' " + problem);
+        Refusal refusal = new Refusal(429, reason, problem);
         headers(caller).forEach(refusal::with);
         return refusal.with("retry-after", waitSeconds);
     }

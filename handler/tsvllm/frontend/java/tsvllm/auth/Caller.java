@@ -1,56 +1,51 @@
 package tsvllm.auth;
 
 import java.util.Collection;
-import java.util.List;
 import java.util.Map;
 import java.util.Set;
-import java.util.TreeSet;
-import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
+import tsvllm.protocol.Message;
 import tsvllm.torchserve.Jvm;
 
-/** Who sent a request, as far as its key tells. The fields are those of the keys file. */
+/** Who sent a request, as far as its key tells. The controller fills in a named key's fields. */
 public final class Caller {
     /** Everyone, on a server that has no keys; also whoever holds a token of TorchServe's. */
     public static final Caller ANYONE = new Caller(null, Role.ADMIN);
     /** Someone with no good key. */
     public static final Caller VISITOR = new Caller(null, Role.USER);
 
-    /** The key's name, or null if there is no key. */
-    public final String name;
-    public final Role role;
-    public final double weight;
-    /** Empty for all. */
-    private final Set<String> models;
-    /** 0 for no limit. */
-    final long maxInFlight;
-    final long tokensPerMinute;
-
-    Caller(String name, Role role) {
-        this(name, role, 1, Set.of(), 0, 0);
+    /** The tighter of the key's budgets for the day and the month. */
+    static final class Budget {
+        /** It is used up once the key has spent this many tokens since the server started. */
+        long stopAt;
+        String problem;
+        double resetsAt;
     }
 
-    Caller(String name, Role role, double weight, Set<String> models, long maxInFlight,
-            long tokensPerMinute) {
+    /** The key's name, or null if there is no key. */
+    public String name;
+    Role role;
+    /** Null unless the key is from the keys file. */
+    String sha256;
+    double weight = 1;
+    /** Empty for all. */
+    Set<String> models = Set.of();
+    // For each of these, 0 or null is no limit.
+    long maxInFlight;
+    long tokensPerMinute;
+    double expiresAt;
+    Budget budget;
+    /** What it still owed of `tokensPerMinute` when the server last stopped. */
+    double spent;
+
+    Caller(String name, Role role) {
         this.name = name;
         this.role = role;
-        this.weight = weight;
-        this.models = models;
-        this.maxInFlight = maxInFlight;
-        this.tokensPerMinute = tokensPerMinute;
     }
 
     /** A model has several names, and a key may list any of them. Its adapters come with it. */
     public boolean mayUse(Collection<String> modelNames) {
         return models.isEmpty() || modelNames.stream().anyMatch(models::contains);
-    }
-
-    public void checkModel(List<String> modelNames) throws Refusal {
-        if (!mayUse(modelNames)) {
-            String allowed = String.join(", ", new TreeSet<>(models));
-            throw new Refusal(403, "key_models",
-                    "The key '" + name + "' may use only these models: " + allowed + ".");
-        }
     }
 
     /** Tells the worker whose request this is. */
@@ -59,6 +54,12 @@ public final class Caller {
             headers.put(Header.KEY, name);
             headers.put(Header.KEY_WEIGHT, String.valueOf(weight));
         }
+    }
+
+    /** Tells the controller whose request this is. */
+    public String json() {
+        return Message.JSON.toJson(Map.of("name", name == null ? "" : name, "role",
+                this == VISITOR ? "visitor" : role, "models", models));
     }
 
     /** Logs a change to the set of models, under the key's name. */

@@ -24,7 +24,7 @@ public final class ClosedRoutes {
         if (first.equals("workflows")) {
             throw closed("Workflows are turned off.");
         }
-        if (!first.equals("models") && !first.equals("tsvllm")) {
+        if (!first.equals("models")) {
             return;
         }
         if (request.headers().contains("origin")) {

@@ -13,15 +13,15 @@ import java.util.Set;
 import java.util.function.Supplier;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
-import tsvllm.http.HttpMetrics;
 import tsvllm.http.Refusal;
+import tsvllm.torchserve.Counters;
 import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
 
 /** One gRPC call, held to the same checks as a request to the HTTP ports. */
 public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
-    private static final Map<Integer, Status> STATUSES = Map.of(401, Status.UNAUTHENTICATED, 403,
-            Status.PERMISSION_DENIED, 429, Status.RESOURCE_EXHAUSTED, 503, Status.UNAVAILABLE);
+    private static final Map<Integer, Status> STATUSES = Map.of(
+            401, Status.UNAUTHENTICATED, 403, Status.PERMISSION_DENIED, 503, Status.UNAVAILABLE);
     private static final Set<String> CHANGES =
             Set.of("RegisterModel", "UnregisterModel", "ScaleWorker", "SetDefault");
 
@@ -29,7 +29,7 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
     private final boolean management;
     private final String method;
     private volatile Caller caller;
-    private Allowance counted;
+
     private String model = "";
     private boolean refused;
 
@@ -59,12 +59,6 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
                     super.onHalfClose();
                 }
             }
-
-            @Override
-            public void onCancel() {
-                release();
-                super.onCancel();
-            }
         };
     }
 
@@ -76,7 +70,7 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
             }
         } catch (Refusal refusal) {
             refused = true;
-            HttpMetrics.refused(refusal.reason);
+            Counters.add("refusals", refusal.reason);
             close(STATUSES.get(refusal.status).withDescription(refusal.getMessage()),
                     new Metadata());
         }
@@ -95,32 +89,20 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
         }
     }
 
-    private synchronized void checkMessage(MessageOrBuilder message) throws Refusal {
+    private void checkMessage(MessageOrBuilder message) throws Refusal {
         FieldDescriptor field = message.getDescriptorForType().findFieldByName("model_name");
         if (field == null) {
             return;
         }
         model = (String) message.getField(field);
-        if (management || caller.name == null) {
-            return;
-        }
-        caller.checkModel(Registry.namesOf(model));
-        release(); // a stream of messages is one request, checked anew for each
-        Allowance allowance = Allowance.of(caller.name);
-        allowance.take(caller);
-        counted = allowance;
-    }
-
-    private synchronized void release() {
-        if (counted != null) {
-            counted.release();
-            counted = null;
+        if (!management) {
+            Access.checkModel(caller, Registry.namesOf(model));
+            Registry.startWorkersOf(model);
         }
     }
 
     @Override
     public void close(Status status, Metadata trailers) {
-        release();
         if (CHANGES.contains(method) && !refused) {
             caller.logChange("gRPC " + method + " " + model + " status=" + status.getCode());
         }

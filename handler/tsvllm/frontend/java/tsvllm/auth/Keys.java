@@ -11,30 +11,13 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
-import java.util.Set;
+import java.util.stream.Stream;
 import org.pytorch.serve.util.TokenAuthorization;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
-import tsvllm.protocol.Message;
 import tsvllm.torchserve.Jvm;
 
 /** Finds the caller for a key: a fixed one, one from the keys file, or a token of TorchServe's. */
 public final class Keys {
-    /** A line from `tsvllm serve`, which reads the keys file for us. It has one of the two. */
-    private static final class Update {
-        List<Entry> keys;
-        String problem;
-    }
-
-    private static final class Entry {
-        String name;
-        String sha256;
-        String role;
-        double weight;
-        Set<String> models;
-        long maxInFlight;
-        long tokensPerMinute;
-    }
-
     private static final String FILE = Jvm.setting("tsvllm_keys_file", "");
     /** Both maps are by the key's SHA-256, in hex. */
     private static final Map<String, Caller> FIXED = fixedKeys();
@@ -51,28 +34,31 @@ public final class Keys {
             Caller caller = new Caller("api-key-" + (i + 1), Role.ADMIN);
             fixed.putIfAbsent(digests.get(i).toLowerCase(Locale.ROOT), caller);
         }
-        String ofServe = Jvm.setting("tsvllm_serve_key_sha256", "");
-        if (!ofServe.isEmpty()) {
-            fixed.put(ofServe, new Caller("serve", Role.ADMIN));
-        }
         return fixed;
     }
 
-    public static void update(String json) {
-        Update update = Message.JSON.fromJson(json, Update.class);
-        if (update.keys == null) {
-            Jvm.LOG.error("the last good keys stay in force: {}", update.problem);
-            return;
-        }
+    public static void update(List<Caller> keys) {
         Map<String, Caller> callers = new HashMap<>();
-        for (Entry key : update.keys) {
-            Role role = Role.valueOf(key.role.toUpperCase(Locale.ROOT));
-            callers.put(key.sha256,
-                    new Caller(key.name, role, key.weight, key.models, key.maxInFlight,
-                            key.tokensPerMinute));
-        }
+        keys.forEach(key -> callers.put(key.sha256, key));
         named = callers;
-        Jvm.LOG.info("keys in force from {}: {}", FILE, callers.size());
+    }
+
+    /** The caller for a key's name, which is empty on a server that has no keys. */
+    public static Caller named(String name) {
+        if (name.isEmpty() && FIXED.isEmpty() && !haveFile()) {
+            return Caller.ANYONE;
+        }
+        return Stream
+                .concat(FIXED.values().stream(),
+                        haveFile() ? named.values().stream() : Stream.empty())
+                .filter(each -> each.name.equals(name))
+                .findFirst()
+                .orElse(Caller.VISITOR);
+    }
+
+    /** Whether the key has left the keys file since it was presented. */
+    public static boolean isRevoked(Caller caller) {
+        return caller.sha256 != null && !named.containsKey(caller.sha256);
     }
 
     static boolean haveFile() {

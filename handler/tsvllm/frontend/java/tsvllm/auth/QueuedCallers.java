@@ -16,12 +16,9 @@ public final class QueuedCallers {
 
     private QueuedCallers() {}
 
-    /** Adds the key's name and weight to the job's headers. */
-    public static void writeHeaders(Job job) {
+    public static Caller of(Job job) {
         Caller caller = job instanceof GRPCJob ? ofGrpc(job) : ofHttp(job);
-        if (caller != null) {
-            caller.writeHeaders(job.getPayload().getHeaders());
-        }
+        return caller != null ? caller : Caller.ANYONE; // a workflow's job has no client
     }
 
     private static Caller ofHttp(Job job) {

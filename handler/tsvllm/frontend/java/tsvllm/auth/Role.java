@@ -1,15 +1,16 @@
 package tsvllm.auth;
 
+import com.google.gson.annotations.SerializedName;
 import java.util.Locale;
 
 /** What a key may do. */
 public enum Role {
     /** Call models. */
-    USER,
+    @SerializedName("user") USER,
     /** Everything. */
-    ADMIN,
+    @SerializedName("admin") ADMIN,
     /** Read /metrics. */
-    METRICS;
+    @SerializedName("metrics") METRICS;
 
     @Override
     public String toString() {

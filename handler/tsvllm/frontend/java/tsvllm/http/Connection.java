@@ -16,7 +16,6 @@ import java.io.IOException;
 import java.util.ArrayDeque;
 import java.util.Queue;
 import org.pytorch.serve.util.ConnectorType;
-import tsvllm.admin.AdminRoutes;
 import tsvllm.auth.Access;
 import tsvllm.auth.Caller;
 import tsvllm.auth.ClosedRoutes;
@@ -37,7 +36,7 @@ final class Connection extends ChannelDuplexHandler {
     private int bodyBytes;
     private boolean leftToTorchServe;
     private boolean headWritten;
-    private boolean inputEnded;
+    private Runnable atEnd;
     private boolean closing;
 
     Connection(Client client, BodyBudget budget) {
@@ -71,7 +70,12 @@ final class Connection extends ChannelDuplexHandler {
 
     /** The client will send no more. */
     void closeWhenIdle() {
-        inputEnded = true;
+        afterLastReply(this::closeAfterReplies);
+    }
+
+    /** No more requests will come here. */
+    void afterLastReply(Runnable action) {
+        atEnd = action;
         takeNext();
     }
 
@@ -99,9 +103,11 @@ final class Connection extends ChannelDuplexHandler {
                 take((FullHttpRequest) message);
             }
         }
-        client.channel.config().setAutoRead(waiting.size() < MAX_PIPELINED);
-        if (inputEnded && current == null) {
-            closeAfterReplies();
+        client.channel.config().setAutoRead(atEnd == null && waiting.size() < MAX_PIPELINED);
+        if (atEnd != null && current == null) {
+            Runnable action = atEnd;
+            atEnd = null;
+            action.run();
         }
     }
 
@@ -112,7 +118,7 @@ final class Connection extends ChannelDuplexHandler {
         Exchange exchange = new Exchange(client, request, caller, this::finished);
         current = exchange;
         try {
-            Access.checkRole(caller, request, client.port);
+            Access.checkHead(caller, request, client.port);
             if (!claim(exchange, request)) {
                 leftToTorchServe = true;
                 exchange.settle();
@@ -137,9 +143,6 @@ final class Connection extends ChannelDuplexHandler {
         }
         if (port != ConnectorType.INFERENCE_CONNECTOR) {
             ClosedRoutes.check(request, uri);
-            if (AdminRoutes.claim(exchange, request, uri)) {
-                return true;
-            }
         }
         return port != ConnectorType.MANAGEMENT_CONNECTOR
                 && new Router(exchange, request, uri).claim(port == ConnectorType.ALL);
@@ -172,7 +175,7 @@ final class Connection extends ChannelDuplexHandler {
         current = null;
         leftToTorchServe = false;
         budget.release(bodyBytes);
-        if (inputEnded || !waiting.isEmpty()) {
+        if (atEnd != null || !waiting.isEmpty()) {
             context.executor().execute(this::takeNext);
         }
     }

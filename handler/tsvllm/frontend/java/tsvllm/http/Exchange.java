@@ -20,11 +20,9 @@ import io.netty.handler.codec.http.HttpVersion;
 import io.netty.handler.codec.http.LastHttpContent;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.io.ByteArrayOutputStream;
-import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.Objects;
-import java.util.Set;
 import java.util.concurrent.Executor;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
@@ -32,11 +30,9 @@ import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
-import tsvllm.auth.Access;
-import tsvllm.auth.Allowance;
 import tsvllm.auth.Caller;
-import tsvllm.auth.Role;
 import tsvllm.protocol.Header;
+import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 import tsvllm.torchserve.StockMetrics;
 import tsvllm.workers.Registry;
@@ -52,14 +48,8 @@ public final class Exchange {
     private static final AtomicInteger UNSENT = new AtomicInteger();
     private static final Pattern PLAIN_ID = Pattern.compile("[\\w.:-]{1,128}");
     private static final int LINGER_S = 30;
-    /** With this set, vLLM lets its clients load adapters. */
-    private static final boolean CLIENTS_LOAD_ADAPTERS =
-            Set.of("1", "true")
-                    .contains(System.getenv()
-                                    .getOrDefault("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
-                                    .trim()
-                                    .toLowerCase(Locale.ROOT));
-    private static final byte[] COMMENT = ": waiting\n\n".getBytes(UTF_8);
+    /** A blank line after it would end an event with no data, on which some clients fail. */
+    private static final byte[] COMMENT = ": waiting\n".getBytes(UTF_8);
 
     /** The id under which a worker knows the request. */
     public final String jobId = WorkerChannel.newJobId();
@@ -72,9 +62,7 @@ public final class Exchange {
     private final Channel channel;
     private final Runnable finished;
     private Runnable onClientLeft = () -> {};
-    /** Null unless the request counts against its key's limits. */
-    private Allowance counted;
-    private Map<String, String> limitHeaders = Map.of();
+    private Map<String, String> addedHeaders = Map.of();
     private boolean keepAlive;
     private boolean lingering;
     private boolean headSent;
@@ -107,19 +95,9 @@ public final class Exchange {
         return channel.eventLoop();
     }
 
-    /**
-     * Checks that the caller may use the model with these names now, and counts the request against
-     * its limits until the reply ends. Calling it again counts nothing more.
-     */
-    public void admit(List<String> modelNames) throws Refusal {
-        caller.checkModel(modelNames);
-        // A key that is over its limits can still list the models, or cancel a Response.
-        boolean free = Access.isBodyless(request) && !request.uri().contains("?");
-        if (caller.name != null && counted == null && !done && !free) {
-            Allowance allowance = Allowance.of(caller.name);
-            limitHeaders = allowance.take(caller);
-            counted = allowance;
-        }
+    /** Sets headers for the reply, whoever gives it. */
+    public void addHeaders(Map<String, String> headers) {
+        addedHeaders = headers;
     }
 
     /** Writes the client's headers and all of ours but the path, which routing chooses. */
@@ -137,9 +115,6 @@ public final class Exchange {
         }
         client.writeHeaders(request, headers);
         caller.writeHeaders(headers);
-        if (caller.role == Role.ADMIN && (isManagement() || CLIENTS_LOAD_ADAPTERS)) {
-            headers.put(Header.ADMIN, "true");
-        }
     }
 
     private boolean isManagement() {
@@ -189,10 +164,6 @@ public final class Exchange {
 
     void end() {
         done = true;
-        if (counted != null) {
-            counted.release();
-            counted = null;
-        }
     }
 
     boolean keepsAlive() {
@@ -254,7 +225,7 @@ public final class Exchange {
         if (done) {
             return;
         }
-        HttpMetrics.refused(refusal.reason);
+        Counters.add("refusals", refusal.reason);
         if (Registry.logsAccess()) {
             String address = Objects.requireNonNullElse(client.address(request), "-").split(" ")[0];
             Jvm.LOG.info("access id={} status={} refused={} key={} client={}", id, refusal.status,
@@ -298,7 +269,7 @@ public final class Exchange {
                 head.headers().set(name, value);
             }
         });
-        limitHeaders.forEach(head.headers()::set);
+        addedHeaders.forEach(head.headers()::set);
         head.headers().remove(RequestInput.TS_STREAM_NEXT).set("x-request-id", id);
         if (!contentType.isEmpty()) {
             head.headers().set("content-type", contentType);
@@ -312,9 +283,7 @@ public final class Exchange {
             HttpUtil.setTransferEncodingChunked(head, true);
         }
         HttpUtil.setKeepAlive(head.headers(), request.protocolVersion(), keepAlive);
-        if (!request.uri().startsWith("/tsvllm/")) {
-            StockMetrics.answered(code);
-        }
+        StockMetrics.answered(code);
         if (whole) {
             finish((LastHttpContent) head);
         } else {

@@ -14,6 +14,7 @@ import io.netty.util.concurrent.DefaultEventExecutorGroup;
 import io.netty.util.concurrent.DefaultThreadFactory;
 import io.netty.util.concurrent.EventExecutorGroup;
 import org.pytorch.serve.util.ConnectorType;
+import tsvllm.torchserve.Counters;
 
 /** Adds our handlers to a client's connection. */
 public final class Pipeline {
@@ -44,7 +45,7 @@ public final class Pipeline {
         }
         ConnectionLimit.Place place = limit.add(channel);
         if (place == ConnectionLimit.Place.FAR_OVER) {
-            HttpMetrics.refused("connections");
+            Counters.add("refusals", "connections");
             channel.close();
             return;
         }

@@ -1,18 +1,24 @@
 package tsvllm.http;
 
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import com.google.gson.JsonElement;
 import com.google.gson.JsonObject;
+import com.google.gson.JsonParser;
 import io.netty.handler.codec.http.HttpResponseStatus;
+import java.io.InputStreamReader;
 import java.util.HashMap;
 import java.util.Map;
 
 /** An error that the front end gives by itself. `reason` labels it in the metrics. */
 public final class Refusal extends Exception {
     private static final long serialVersionUID = 1;
-    private static final Map<Integer, String> TYPES =
-            Map.of(401, "AuthenticationError", 429, "RateLimitError", 500, "InternalServerError");
-    private static final Map<Integer, String> ANTHROPIC_TYPES =
-            Map.of(401, "authentication_error", 403, "permission_error", 404, "not_found_error",
-                    413, "request_too_large", 429, "rate_limit_error", 503, "overloaded_error");
+    /** The names of errors by their status, from the file that `errors.py` reads too. */
+    private static final JsonObject TYPES =
+            JsonParser
+                    .parseReader(new InputStreamReader(
+                            Refusal.class.getResourceAsStream("/tsvllm/error_types.json"), UTF_8))
+                    .getAsJsonObject();
 
     public final int status;
     public final String reason;
@@ -36,7 +42,7 @@ public final class Refusal extends Exception {
     }
 
     /** In Triton's and Anthropic's shapes on their routes, and OpenAI's on all others. */
-    String json(String path) {
+    public String json(String path) {
         JsonObject body = new JsonObject();
         if (path.matches("/v2(/health/.*|/models/.*(?<!/infer|/explain))?")) {
             body.addProperty("error", getMessage());
@@ -44,19 +50,24 @@ public final class Refusal extends Exception {
         }
         JsonObject error = new JsonObject();
         error.addProperty("message", getMessage());
-        if (path.matches(".*/messages(/count_tokens)?/?")) {
-            String other = status < 500 ? "invalid_request_error" : "api_error";
-            error.addProperty("type", ANTHROPIC_TYPES.getOrDefault(status, other));
+        if (path.matches(".*/messages(/count_tokens|/batches.*)?/?")) {
+            error.addProperty("type", type("anthropic"));
             body.addProperty("type", "error");
             body.add("error", error);
             return body.toString();
         }
-        String phrase = HttpResponseStatus.valueOf(status).reasonPhrase();
-        error.addProperty("type", TYPES.getOrDefault(status, phrase.replace(" ", "") + "Error"));
-        error.add("param", null);
+        error.addProperty("type", type("openai"));
+        error.addProperty("param", reason.equals("unknown_model") ? "model" : null);
         error.addProperty("code", status);
         body.add("error", error);
         return body.toString();
+    }
+
+    private String type(String api) {
+        JsonObject types = TYPES.getAsJsonObject(api);
+        JsonElement listed = types.get(types.has("" + status) ? "" + status : status / 100 + "xx");
+        String phrase = HttpResponseStatus.valueOf(status).reasonPhrase();
+        return listed != null ? listed.getAsString() : phrase.replace(" ", "") + "Error";
     }
 
     /** The same error, for a stream that has begun. */

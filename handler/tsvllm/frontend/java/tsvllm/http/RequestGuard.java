@@ -12,6 +12,7 @@ import java.util.concurrent.TimeUnit;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.auth.Access;
 import tsvllm.auth.Caller;
+import tsvllm.torchserve.Counters;
 
 /** Checks a request's key before any of its body is kept, and its size and pace as it comes. */
 final class RequestGuard extends ChannelInboundHandlerAdapter {
@@ -76,7 +77,7 @@ final class RequestGuard extends ChannelInboundHandlerAdapter {
             return;
         }
         if (head == null) {
-            HttpMetrics.refused("slow_sender");
+            Counters.add("refusals", "slow_sender");
         }
         ctx.close();
     }
@@ -87,8 +88,15 @@ final class RequestGuard extends ChannelInboundHandlerAdapter {
         inBody = !(message instanceof LastHttpContent);
         if (!refused) {
             try {
-                check(message);
-                ctx.fireChannelRead(message);
+                if (message instanceof HttpRequest) {
+                    checkHead((HttpRequest) message);
+                }
+                if (message == head && ControllerProxy.claims(head, client.port)) {
+                    ControllerProxy.takeOver(ctx, connection, client, head, caller);
+                } else {
+                    checkSize(message);
+                    ctx.fireChannelRead(message);
+                }
                 return;
             } catch (Refusal refusal) {
                 refuse(ctx, refusal);
@@ -104,9 +112,9 @@ final class RequestGuard extends ChannelInboundHandlerAdapter {
         ctx.fireChannelRead(new Refused(head, caller, refusal));
     }
 
-    private void check(Object message) throws Refusal {
-        if (message instanceof HttpRequest) {
-            checkHead((HttpRequest) message);
+    private void checkSize(Object message) throws Refusal {
+        if (message == head) {
+            BodyBudget.checkSize(HttpUtil.getContentLength(head, 0L));
         }
         if (message instanceof HttpContent) {
             HttpContent piece = (HttpContent) message;
@@ -131,7 +139,6 @@ final class RequestGuard extends ChannelInboundHandlerAdapter {
             HttpUtil.setKeepAlive(head, false);
         }
         caller = Access.identify(head, client.port);
-        Access.checkRole(caller, head, client.port);
-        BodyBudget.checkSize(HttpUtil.getContentLength(head, 0L));
+        Access.checkHead(caller, head, client.port);
     }
 }

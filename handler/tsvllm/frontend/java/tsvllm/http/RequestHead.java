@@ -11,9 +11,9 @@ import java.util.regex.Pattern;
 import tsvllm.torchserve.Jvm;
 
 /** Checks the head of a request, and brings its target into the one form that later code reads. */
-final class RequestHead {
+public final class RequestHead {
     /** With no slash at its end, and %-escaped as a client would send it. */
-    static final String ROOT_PATH = Jvm.setting("tsvllm_root_path", "");
+    public static final String ROOT_PATH = Jvm.setting("tsvllm_root_path", "");
     private static final int MAX_HEADERS =
             Integer.parseInt(Jvm.setting("tsvllm_max_headers", "65536"));
     private static final Pattern SCHEME_AND_HOST = Pattern.compile("(?i)https?://[^/?#]*/?");
@@ -33,7 +33,7 @@ final class RequestHead {
             String limit = MAX_HEADERS + " headers (--h11-max-header-count).";
             throw new Refusal(431, "bad_http", "The request has over " + limit);
         }
-        head.setUri(target(head.uri(), rootPath));
+        head.setUri(singleSlashes(target(head.uri(), rootPath)));
         checkPath(new QueryStringDecoder(head.uri()));
         if (!HttpUtil.is100ContinueExpected(head)) {
             head.headers().remove("expect"); // Netty would answer any other one out of turn
@@ -59,6 +59,15 @@ final class RequestHead {
             return codings.isEmpty() && length.chars().allMatch(Character::isDigit);
         }
         return codings.isEmpty() || String.join(",", codings).equalsIgnoreCase("chunked");
+    }
+
+    /** For a base URL that ends in a slash. A model's name may begin with one, and keeps it. */
+    static String singleSlashes(String target) {
+        if (!target.contains("//")) {
+            return target;
+        }
+        String[] parts = target.split("(?=\\?)|(?<=/models/)", 2);
+        return parts[0].replaceAll("//+", "/") + (parts.length > 1 ? parts[1] : "");
     }
 
     static String target(String uri, String rootPath) {

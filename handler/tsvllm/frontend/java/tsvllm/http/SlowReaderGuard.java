@@ -6,6 +6,7 @@ import io.netty.channel.ChannelInboundHandlerAdapter;
 import io.netty.channel.ChannelOutboundBuffer;
 import java.util.concurrent.Future;
 import java.util.concurrent.TimeUnit;
+import tsvllm.torchserve.Counters;
 
 /** Hangs up on a client that has stopped reading, since the engine cannot be slowed for it. */
 final class SlowReaderGuard extends ChannelInboundHandlerAdapter {
@@ -42,7 +43,7 @@ final class SlowReaderGuard extends ChannelInboundHandlerAdapter {
         stuckSeconds = moved ? 0 : stuckSeconds + 1;
         boolean backlog = unsent.totalPendingWriteBytes() > BACKLOG_BYTES;
         if (stuckSeconds >= (backlog ? PATIENCE_WITH_BACKLOG_S : PATIENCE_S)) {
-            HttpMetrics.refused("slow_reader");
+            Counters.add("refusals", "slow_reader");
             // From the head of the pipeline: TLS would wait to say goodbye.
             channel.pipeline().firstContext().close();
         }

@@ -5,8 +5,7 @@ public final class Control {
     public static final String HELLO = "hello";
     public static final String CANCEL = "cancel";
     public static final String WITHDRAW = "withdraw";
-    public static final String LOAD = "load";
-    public static final String STEP_ASIDE = "step-aside";
+    public static final String REVOKED = "revoked";
 
     private Control() {}
 }

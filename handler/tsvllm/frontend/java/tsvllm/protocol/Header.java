@@ -13,7 +13,9 @@ public final class Header {
     public static final String ROOT_PATH = ":root-path";
     public static final String KEY = ":key";
     public static final String KEY_WEIGHT = ":key-weight";
+    public static final String TOKENS_LEFT = ":tokens-left";
     public static final String ADMIN = ":admin";
+    public static final String BATCH = ":batch";
     public static final String DEATHS = ":deaths";
     public static final String WAITED_S = ":waited-s";
     public static final String GRPC_STREAM = ":grpc-stream";
@@ -21,7 +23,6 @@ public final class Header {
     public static final String METRICS_MODE = ":metrics-mode";
     public static final String CUT_SHORT = ":cut-short";
     public static final String KEEP_ALIVE = ":keep-alive";
-    public static final String KILLS_ENGINES = ":kills-engines";
 
     private Header() {}
 }

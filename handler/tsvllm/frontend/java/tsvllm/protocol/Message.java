@@ -4,14 +4,21 @@ import com.google.gson.FieldNamingPolicy;
 import com.google.gson.Gson;
 import com.google.gson.GsonBuilder;
 import com.google.gson.JsonObject;
+import java.util.Map;
 
 /** What a worker says in the message of its load reply, or of a frame with no predictions. */
-public abstract class Message {
+public class Message {
     public static final Gson JSON =
             new GsonBuilder()
                     .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
                     .create();
     private static final String MARK = "tsvllm ";
+    /** The others are for the controller alone. */
+    private static final Map<String, Class<? extends Message>> KINDS =
+            Map.of("status", Status.class, "usage", Usage.class);
+
+    /** All that the worker said, for the controller. */
+    public transient JsonObject json;
 
     /** Null if the text is not a message of ours. */
     public static Message parse(String text) {
@@ -19,13 +26,9 @@ public abstract class Message {
             return null;
         }
         JsonObject json = JSON.fromJson(text.substring(MARK.length()), JsonObject.class);
-        switch (json.get("type").getAsString()) {
-            case "usage":
-                return JSON.fromJson(json, Usage.class);
-            case "status":
-                return JSON.fromJson(json, Status.class);
-            default:
-                return null;
-        }
+        String type = json.get("type").getAsString();
+        Message message = JSON.fromJson(json, KINDS.getOrDefault(type, Message.class));
+        message.json = json;
+        return message;
     }
 }

@@ -23,7 +23,7 @@ final class BodyFields {
     // Each is null if the body has none.
     String model;
     String previousResponseId;
-    String loraName;
+
     boolean stream;
 
     private String cacheKey;
@@ -60,8 +60,7 @@ final class BodyFields {
                 model = json.nextString();
             } else if (text && name.equals("previous_response_id")) {
                 previousResponseId = json.nextString();
-            } else if (text && name.equals("lora_name")) {
-                loraName = json.nextString();
+
             } else if (name.equals("stream") && json.peek() == JsonToken.BOOLEAN) {
                 stream = json.nextBoolean();
             } else if (text && name.equals("prompt_cache_key")) {

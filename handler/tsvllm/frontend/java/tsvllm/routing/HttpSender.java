@@ -1,8 +1,10 @@
 package tsvllm.routing;
 
+import java.util.Map;
+import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
-import java.util.function.BooleanSupplier;
+import java.util.function.Supplier;
 import org.pytorch.serve.util.messages.Predictions;
 import tsvllm.http.Exchange;
 import tsvllm.http.Pipeline;
@@ -12,13 +14,15 @@ import tsvllm.workers.Sender;
 /** The sender of a request that the plugin took from HTTP itself. */
 final class HttpSender implements Sender {
     private final Exchange exchange;
-    private final BooleanSupplier asksForStream;
+    private final Supplier<BodyFields> fields;
+    private final boolean alwaysStreams;
     /** Most requests never wait, so the body is read for this only once one does. */
     private CompletableFuture<Boolean> streams;
 
-    HttpSender(Exchange exchange, BooleanSupplier asksForStream) {
+    HttpSender(Exchange exchange, Supplier<BodyFields> fields, boolean alwaysStreams) {
         this.exchange = exchange;
-        this.asksForStream = asksForStream;
+        this.fields = fields;
+        this.alwaysStreams = alwaysStreams;
     }
 
     @Override
@@ -28,7 +32,19 @@ final class HttpSender implements Sender {
 
     @Override
     public void receive(Predictions part, boolean last) {
-        exchange.receive(part, last);
+        String name = part.getStatusCode() == 404 && last ? fields.get().model : null;
+        Optional<String> near =
+                name == null ? Optional.empty() : ModelChoice.nearest(name, exchange.caller);
+        if (near.isPresent() && !near.get().equals(name)) {
+            exchange.fail(ModelChoice.unknown(name, exchange.caller)); // vLLM's 404 has no hint
+        } else {
+            exchange.receive(part, last);
+        }
+    }
+
+    @Override
+    public void addHeaders(Map<String, String> headers) {
+        exchange.addHeaders(headers);
     }
 
     @Override
@@ -49,8 +65,8 @@ final class HttpSender implements Sender {
     @Override
     public void keepWaiting() {
         if (streams == null) {
-            streams =
-                    CompletableFuture.supplyAsync(asksForStream::getAsBoolean, Pipeline.SLOW_WORK);
+            streams = CompletableFuture.supplyAsync(
+                    () -> alwaysStreams || fields.get().stream, Pipeline.SLOW_WORK);
         }
         streams.thenAcceptAsync(yes -> {
             if (yes) {

@@ -1,45 +1,94 @@
 package tsvllm.routing;
 
+import java.util.Comparator;
 import java.util.List;
+import java.util.Locale;
 import java.util.Optional;
 import java.util.function.Predicate;
+import java.util.stream.IntStream;
+import tsvllm.auth.Caller;
 import tsvllm.http.Refusal;
+import tsvllm.torchserve.VllmSwitch;
 import tsvllm.workers.Deployment;
+import tsvllm.workers.Refusals;
+import tsvllm.workers.Registry;
 
 /** Chooses among the models for a request to a root route. */
-final class ModelChoice {
+public final class ModelChoice {
     /** As in vLLM, this lets a request name any model. */
     private static final boolean ANY_NAME = VllmSwitch.isOn("VLLM_SKIP_MODEL_NAME_VALIDATION");
+    private static final int SHOWN_CHARS = 200;
 
     private ModelChoice() {}
 
-    static Deployment choose(List<Deployment> serving, String name, String path, boolean posts)
-            throws Refusal {
-        Predicate<Deployment> hasRoute = each -> each.routes.contains(path);
-        Predicate<Deployment> ready = each -> !each.readySlots().isEmpty();
-        Predicate<Deployment> starting = each -> !each.started;
-        if (name != null && !name.isEmpty()) {
-            // A model that is starting may be the one. Any other words vLLM's own 404, but none is
-            // loaded for that.
-            Predicate<Deployment> pinned = each -> !each.status.onDemand || ANY_NAME;
-            return first(serving,
-                    List.of(each
-                            -> each.status.names.contains(name),
-                            starting, pinned.and(ready).and(hasRoute), pinned.and(ready), pinned))
-                    .orElseThrow(() -> unknown(name));
-        }
-        // A model that has never been loaded may have the route.
-        Predicate<Deployment> untried = each -> each.routes.isEmpty();
-        Predicate<Deployment> answers = each -> !each.answering().isEmpty();
-        List<Predicate<Deployment>> wishes = posts
-                ? List.of(hasRoute, untried, ready, answers)
-                : List.of(hasRoute.and(ready), hasRoute, ready, answers);
-        return first(serving, wishes).orElse(serving.get(0));
+    /** The models that take requests. Those that the caller may use come first. */
+    static List<Deployment> serving(Caller caller) {
+        List<Deployment> serving = Registry.ours(true);
+        serving.sort(Comparator.comparing(each -> !caller.mayUse(each.ownNames())));
+        return serving;
     }
 
-    static Refusal unknown(String name) {
-        String shown = name.substring(0, Math.min(name.length(), 200));
-        return new Refusal(404, "unknown_model", "The model `" + shown + "` does not exist.");
+    public static Deployment choose(Caller caller, String name, String path, boolean posts)
+            throws Refusal {
+        List<Deployment> serving = serving(caller);
+        Predicate<Deployment> hasRoute = each -> each.routes.contains(path);
+        Predicate<Deployment> ready = each -> !each.readySlots().isEmpty();
+        if (name != null && !name.isEmpty()) {
+            Predicate<Deployment> named = each -> each.status.names.contains(name);
+            Predicate<Deployment> unknownYet = each -> !each.started;
+            // vLLM may resolve a name that we do not know, but no model is loaded to find that out.
+            Predicate<Deployment> mayResolve = each
+                    -> ANY_NAME
+                    || !each.status.onDemand && !each.replicas.isEmpty()
+                            && caller.mayUse(each.ownNames());
+            return first(serving,
+                    List.of(named, unknownYet, mayResolve.and(ready).and(hasRoute),
+                            mayResolve.and(ready), mayResolve))
+                    .orElseThrow(() -> unknown(name, caller));
+        }
+        Predicate<Deployment> routesUnknown = each -> each.routes.isEmpty();
+        Predicate<Deployment> answers = each -> !each.answering().isEmpty();
+        List<Predicate<Deployment>> wishes = posts
+                ? List.of(hasRoute, routesUnknown, ready, answers, any -> true)
+                : List.of(hasRoute.and(ready), hasRoute, ready, answers, any -> true);
+        return first(serving, wishes).orElseThrow(Refusals::noModels);
+    }
+
+    static Refusal unknown(String name, Caller caller) {
+        String shown = name.substring(0, Math.min(name.length(), SHOWN_CHARS));
+        String hint = nearest(name, caller).map(near -> " Did you mean `" + near + "`?").orElse("");
+        return new Refusal(
+                404, "unknown_model", "The model `" + shown + "` does not exist." + hint);
+    }
+
+    /** Of the names that the caller may use, the one most like this, if any is like it. */
+    static Optional<String> nearest(String name, Caller caller) {
+        return Registry.ours(true)
+                .stream()
+                .filter(each -> caller.mayUse(each.ownNames()) && name.length() <= SHOWN_CHARS)
+                .flatMap(each -> each.status.names.stream())
+                .filter(known -> distance(name, known) <= name.length() / 4)
+                .min(Comparator.comparing(known -> distance(name, known)));
+    }
+
+    /** In edits, leaving aside case, punctuation and an organization that is left out. */
+    private static int distance(String typed, String known) {
+        String from = plain(typed);
+        String to = plain(typed.contains("/") ? known : known.replaceFirst(".*/", ""));
+        int[] edits = IntStream.rangeClosed(0, to.length()).toArray();
+        for (char letter : from.toCharArray()) {
+            int[] before = edits.clone();
+            edits[0]++;
+            for (int i = 1; i < edits.length; i++) {
+                int replacing = before[i - 1] + (letter == to.charAt(i - 1) ? 0 : 1);
+                edits[i] = Math.min(replacing, 1 + Math.min(before[i], edits[i - 1]));
+            }
+        }
+        return edits[to.length()];
+    }
+
+    private static String plain(String name) {
+        return name.toLowerCase(Locale.ROOT).replaceAll("[\\p{Punct} ]", "");
     }
 
     /** The first model that meets the first wish that any meets. */

@@ -7,20 +7,23 @@ import io.netty.buffer.ByteBufUtil;
 import io.netty.handler.codec.http.FullHttpRequest;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.QueryStringDecoder;
-import java.util.Comparator;
 import java.util.List;
 import java.util.Locale;
+import java.util.Map;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
+import java.util.concurrent.TimeUnit;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.InputParameter;
 import org.pytorch.serve.util.messages.RequestInput;
+import tsvllm.auth.Access;
 import tsvllm.http.Exchange;
 import tsvllm.http.Pipeline;
 import tsvllm.http.Refusal;
+import tsvllm.http.RequestHead;
 import tsvllm.protocol.Header;
 import tsvllm.torchserve.Jvm;
-import tsvllm.workers.Adapters;
 import tsvllm.workers.Deployment;
 import tsvllm.workers.Destination;
 import tsvllm.workers.Forwarding;
@@ -33,8 +36,7 @@ import tsvllm.workers.WorkerChannel;
 /** Finds the model and the replica for one request to the inference port. */
 public final class Router {
     private static final int INLINE_BYTES = 128 << 10;
-    private static final boolean ADAPTERS_OPEN =
-            VllmSwitch.isOn("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
+    private static final int RETRY_MS = 50;
     private static final String ONE_MODEL = "/v1/models/";
     private static final Pattern ONE_RESPONSE = Pattern.compile("/v1/responses/([^/]+)(/cancel)?");
 
@@ -71,18 +73,23 @@ public final class Router {
                 }
                 exchange.reply(200, "", "");
                 return true;
+            case "/load":
+                int open = Registry.ours(false).stream().mapToInt(Deployment::open).sum();
+                exchange.reply(200, "application/json", "{\"server_load\":" + open + "}");
+                return true;
             case "/ping":
                 if (Registry.healthy() || !Jvm.SUPERVISED && Registry.ours(true).isEmpty()) {
                     return false;
                 }
                 exchange.reply(503, "application/json", "{\n  \"status\": \"Unhealthy\"\n}\n");
                 return true;
-            case "/metrics":
-            case "/metrics/":
-                MergedPages.metrics(exchange);
-                return true;
             default:
                 break;
+        }
+        if (path.equals("/") && Access.isBrowser(request)) {
+            exchange.addHeaders(Map.of("location", RequestHead.ROOT_PATH + "/ui/"));
+            exchange.reply(302, "", "");
+            return true;
         }
         if (Registry.draining) {
             throw Refusals.draining();
@@ -93,51 +100,50 @@ public final class Router {
     }
 
     private boolean claimStock() throws Refusal {
-        List<Deployment> candidates = serving();
+        List<Deployment> candidates = ModelChoice.serving(exchange.caller);
         if (stock != StockRoute.BY_BODY) {
-            if (stock.name != null) {
-                exchange.admit(Registry.namesOf(stock.name));
-            }
             Deployment named = stock.deployment();
-            if (named != null && named.retiring) {
-                throw ModelChoice.unknown(stock.name);
+            if (stock.name != null) {
+                Access.checkModel(exchange.caller, Registry.namesOf(stock.name));
+            }
+            if (named != null && named.isHidden()) {
+                throw ModelChoice.unknown(stock.name, exchange.caller);
             }
             candidates = named == null ? List.of() : List.of(named);
         }
         // During the first load, TorchServe's queue holds the request, as its users expect.
         if (candidates.stream().noneMatch(each -> each.started)
                 || request.method() == HttpMethod.OPTIONS) {
-            return leaveToTorchServe(candidates);
+            return false;
         }
         int sniffed = Math.min(5, request.content().readableBytes());
         String start = request.content().toString(0, sniffed, ISO_8859_1);
         if (multipart && !route.contains("audio/") || start.matches("(body|data)=")) {
-            if (candidates.get(0).answering().isEmpty()) {
-                throw Refusals.notReady(candidates.get(0));
-            }
-            return leaveToTorchServe(candidates); // a real form, which TorchServe takes apart
+            // TorchServe takes a real form apart, and queues it only for a model that has workers.
+            candidates.stream()
+                    .filter(each -> stock.name != null || namesInForm(each))
+                    .forEach(Deployment::startWorkers);
+            return false;
         }
         read(candidates);
         return true;
     }
 
-    /** On `/invocations`, TorchServe takes a model by itself if it has only one. */
-    private boolean leaveToTorchServe(List<Deployment> candidates) throws Refusal {
-        if (stock == StockRoute.BY_BODY && candidates.size() == 1) {
-            exchange.admit(candidates.get(0).ownNames());
-        }
-        return false;
+    private boolean namesInForm(Deployment deployment) {
+        return request.content().toString(ISO_8859_1).contains(deployment.name());
     }
 
     private boolean claimRoot() throws Refusal {
-        List<Deployment> serving = serving();
-        if (serving.isEmpty()) {
-            throw new Refusal(503, "not_ready", "No tsvllm model is loaded yet.");
+        if (path.equals("/v1/models") && !Registry.hasStarted()) {
+            throw new Refusal(503, "not_ready", "The server is starting.");
         }
-        if (path.equals("/v1/models") && request.method() == HttpMethod.GET && serving.size() > 1) {
-            serving.removeIf(each -> !exchange.caller.mayUse(each.ownNames()));
-            MergedPages.models(exchange, serving);
+        if (Registry.opening) {
+            routeAgainSoon();
             return true;
+        }
+        List<Deployment> serving = ModelChoice.serving(exchange.caller);
+        if (serving.isEmpty()) {
+            throw Refusals.noModels();
         }
         String[] segments = path.split("/");
         if (path.startsWith("/v2/models/") && segments.length > 3) {
@@ -147,11 +153,20 @@ public final class Router {
         return true;
     }
 
-    /** Those that the caller may use come first, for a request that names no model. */
-    private List<Deployment> serving() {
-        List<Deployment> serving = Registry.ours(true);
-        serving.sort(Comparator.comparing(each -> !exchange.caller.mayUse(each.ownNames())));
-        return serving;
+    private void routeAgainSoon() {
+        request.retain();
+        CompletableFuture.delayedExecutor(RETRY_MS, TimeUnit.MILLISECONDS, exchange.executor())
+                .execute(() -> {
+                    try {
+                        if (!exchange.isDone()) {
+                            claimRoot();
+                        }
+                    } catch (Refusal refusal) {
+                        exchange.fail(refusal);
+                    } finally {
+                        request.release();
+                    }
+                });
     }
 
     private static Deployment byTritonName(List<Deployment> serving, String name) throws Refusal {
@@ -166,8 +181,8 @@ public final class Router {
     /** Reads the body, off the network's thread if it is large, and goes on to `forward`. */
     private void read(List<Deployment> candidates) {
         Deployment first = candidates.get(0);
-        boolean needsFields = candidates.size() > 1 || first.status.onDemand || changesAdapters()
-                || first.replicas.size() * first.status.ranks > 1;
+        boolean needsFields = candidates.size() > 1 || first.status.onDemand
+                || first.replicas.isEmpty() || first.replicas.size() * first.status.ranks > 1;
         ByteBuf content = request.content().retain();
         boolean large = content.readableBytes() > INLINE_BYTES;
         Executor reader = large ? Pipeline.SLOW_WORK : Runnable::run;
@@ -186,25 +201,21 @@ public final class Router {
         });
     }
 
-    private boolean changesAdapters() {
-        return ADAPTERS_OPEN && (route.equals(Adapters.LOAD) || route.equals(Adapters.UNLOAD));
-    }
-
     private void forward(List<Deployment> candidates, byte[] body, BodyFields fields) {
         try {
             Matcher response = ONE_RESPONSE.matcher(route);
             WorkerChannel home = StoredResponses.makerOf(
                     response.matches() ? response.group(1) : fields.previousResponseId);
             Deployment chosen = choose(candidates, fields, home);
-            exchange.admit(chosen.ownNames());
-
-            RequestInput input = new RequestInput(exchange.jobId);
-            exchange.writeHeaders(input.getHeaders());
-            if (changesAdapters() && fields.loraName != null) {
-                AdapterChange.make(
-                        exchange, chosen, route, fields.loraName, input.getHeaders(), body);
+            String page =
+                    request.method() == HttpMethod.GET ? chosen.pageWithoutWorker(route) : null;
+            if (page != null) {
+                Access.authorize(exchange.caller, route, chosen);
+                exchange.reply(200, "application/json", page);
                 return;
             }
+            RequestInput input = new RequestInput(exchange.jobId);
+            exchange.writeHeaders(input.getHeaders());
             input.getHeaders().put(
                     stock == null ? Header.PATH : Header.REST, stock == null ? path : stock.rest);
             input.addParameter(new InputParameter("body", body));
@@ -213,10 +224,8 @@ public final class Router {
             destination.conversation = fields.conversation();
             destination.home = home;
             Sender sender = new HttpSender(exchange,
-                    ()
-                            -> path.endsWith("/generate_stream")
-                            || new BodyFields(body, multipart).stream);
-            Forwarding forwarding = new Forwarding(sender, input, destination);
+                    () -> new BodyFields(body, multipart), path.endsWith("/generate_stream"));
+            Forwarding forwarding = new Forwarding(sender, exchange.caller, input, destination);
             exchange.onClientLeft(forwarding::end);
             forwarding.place();
         } catch (Refusal refusal) {
@@ -233,15 +242,12 @@ public final class Router {
         }
         String name =
                 path.startsWith(ONE_MODEL) ? path.substring(ONE_MODEL.length()) : fields.model;
-        for (Deployment each : name == null ? candidates : List.<Deployment>of()) {
-            if (home != null && home.replica.deployment == each
-                    || fields.loraName != null && each.status.adapters.contains(fields.loraName)) {
-                return each;
-            }
+        if (name == null && home != null && candidates.contains(home.replica.deployment)) {
+            return home.replica.deployment;
         }
-        if (name == null && (stock != null || changesAdapters())) {
+        if (name == null && (stock != null || candidates.size() == 1)) {
             return candidates.get(0);
         }
-        return ModelChoice.choose(candidates, name, path, request.method() == HttpMethod.POST);
+        return ModelChoice.choose(exchange.caller, name, path, request.method() == HttpMethod.POST);
     }
 }

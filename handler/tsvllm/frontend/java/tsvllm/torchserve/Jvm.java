@@ -10,6 +10,9 @@ public final class Jvm {
     /** Whether `tsvllm serve` started it. */
     public static final boolean SUPERVISED = System.getenv("TSVLLM_SUPERVISED") != null;
 
+    /** The folder with the sockets of `tsvllm serve`, or empty. */
+    public static final String CONTROLLER = setting("tsvllm_controller", "");
+
     private Jvm() {}
 
     /** A key of config.properties. Unit tests have no such file, and get the fallback. */

@@ -1,12 +1,11 @@
 package tsvllm.torchserve;
 
-import static java.nio.charset.StandardCharsets.UTF_8;
-
-import java.io.BufferedReader;
-import java.io.InputStreamReader;
+import java.io.IOException;
+import java.nio.file.Path;
 import org.pytorch.serve.servingsdk.ModelServerEndpoint;
 import org.pytorch.serve.util.ConfigManager;
-import tsvllm.auth.Keys;
+import tsvllm.controller.ChildController;
+import tsvllm.controller.Link;
 import tsvllm.workers.Registry;
 
 /** TorchServe loads this before it opens a port. It claims no endpoint: those cannot stream. */
@@ -19,17 +18,18 @@ public final class Plugin extends ModelServerEndpoint {
         ClassReplacer.install();
         Registry.watch();
         if (Jvm.SUPERVISED) {
-            Jvm.daemon("tsvllm-supervisor-watch", Plugin::followSupervisor);
+            Link.keepOpen(Path.of(Jvm.CONTROLLER));
+            Jvm.daemon("tsvllm-supervisor-watch", Plugin::exitWithSupervisor);
+        } else {
+            Jvm.daemon("tsvllm-controller", ChildController::run);
         }
     }
 
-    /** `tsvllm serve` sends the keys on our standard input, which closes when it dies. */
-    private static void followSupervisor() {
+    /** Our standard input closes when `tsvllm serve` dies. */
+    private static void exitWithSupervisor() {
         try {
-            new BufferedReader(new InputStreamReader(System.in, UTF_8))
-                    .lines()
-                    .forEach(Keys::update);
-        } catch (RuntimeException e) {
+            System.in.readAllBytes();
+        } catch (IOException e) {
             Jvm.LOG.error("lost the supervisor", e);
         }
         Runtime.getRuntime().halt(1);

@@ -5,17 +5,23 @@ import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.LinkedHashSet;
 import java.util.List;
+import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.CopyOnWriteArrayList;
+import org.pytorch.serve.archive.model.ModelVersionNotFoundException;
 import org.pytorch.serve.wlm.Model;
 import org.pytorch.serve.wlm.ModelManager;
 import org.pytorch.serve.wlm.ModelVersionedRefs;
+import org.pytorch.serve.wlm.WorkerInitializationException;
 import org.pytorch.serve.wlm.WorkerThread;
 import tsvllm.http.Refusal;
+import tsvllm.protocol.Listing;
 import tsvllm.protocol.State;
 import tsvllm.protocol.Status;
+import tsvllm.torchserve.Counters;
+import tsvllm.torchserve.Jvm;
 
 /** One version of one model, with its replicas. */
 public final class Deployment {
@@ -26,16 +32,14 @@ public final class Deployment {
 
     public final Model model;
     public final List<Replica> replicas = new CopyOnWriteArrayList<>();
-    public final Adapters adapters = new Adapters(this);
-    /** Whether a worker has ever answered. Until then, nothing is known of the model. */
-    public volatile boolean started;
-    /** Whether it is being removed: it finishes its requests, and gets no more. */
-    public volatile boolean retiring;
-    /** The last word of any worker. It outlives the worker, so that routing does too. */
-    public volatile Status status = new Status();
-    /** Empty until the first load. */
-    public volatile List<String> routes = List.of();
 
+    /** Whether a worker or the controller has said what the model is. */
+    public volatile boolean started;
+    /** The controller's word on the model, or else the last word of any worker. */
+    public volatile Status status = new Status();
+    /** Empty until they are known. */
+    public volatile List<String> routes = List.of();
+    private volatile List<String> adminRoutes = List.of();
     /** Whether the handler is tsvllm's. Other models are left to TorchServe. */
     volatile boolean ours;
     final Balancer balancer = new Balancer();
@@ -44,6 +48,8 @@ public final class Deployment {
     private final ModelVersionedRefs versions;
     private final long maxRetryMs;
     private final Set<Forwarding> held = new LinkedHashSet<>();
+    /** Null until the controller has listed the model. */
+    private volatile Listing listing;
     private volatile boolean registered = true;
     private double polledAt;
 
@@ -65,6 +71,9 @@ public final class Deployment {
             }
         }
         replicas.forEach(Replica::refresh);
+        if (model.getPendingRequestsInJobQueue() > 0) {
+            startWorkers();
+        }
         // TorchServe would give a worker up for good, and nobody restarts a server that serves.
         boolean keepsTrying = started && (serverIsHealthy || status.onDemand);
         model.setMaxRetryTimeoutInMill(keepsTrying ? Long.MAX_VALUE : maxRetryMs);
@@ -79,9 +88,81 @@ public final class Deployment {
     }
 
     void onStatus(Status news) {
-        status = news;
-        routes = news.routes.isEmpty() ? routes : news.routes;
+        status = listing != null ? listing.status : news;
+        if (!news.routes.isEmpty()) {
+            routes = news.routes;
+            adminRoutes = news.adminRoutes;
+        }
         started = true;
+    }
+
+    void onListing(Listing news) {
+        listing = news;
+        onStatus(news.status);
+    }
+
+    /** Does nothing if it has workers, or cannot be loaded. */
+    public void startWorkers() {
+        if (listing != null && model.getMinWorkers() == 0 && refusal() == null) {
+            scale(listing.replicas);
+        }
+    }
+
+    /** A request may have come since the controller last looked. */
+    public void stopWorkersIfUnused() {
+        if (open() == 0) {
+            scale(0);
+        }
+    }
+
+    private void scale(int workers) {
+        synchronized (model.getModelVersionName()) {
+            try {
+                if (registered) {
+                    ModelManager.getInstance().updateModel(
+                            name(), model.getVersion(), workers, workers);
+                }
+            } catch (ModelVersionNotFoundException | WorkerInitializationException
+                    | AssertionError e) {
+                Jvm.LOG.warn("{}: cannot have {} workers: {}", name(), workers, e.getMessage());
+            }
+        }
+    }
+
+    /** Whether it has no workers yet but new ones. Their start is a part of the model's load. */
+    boolean isStartingWorkers() {
+        return listing != null
+                && replicas.stream().allMatch(
+                        each -> !each.started && each.state() != State.FAILED);
+    }
+
+    /** Whether this is a route of vLLM's that we do not know to be harmless. */
+    public boolean isAdminRoute(String route) {
+        return adminRoutes.stream().anyMatch(route::matches);
+    }
+
+    boolean needsOrder() {
+        return listing != null && listing.needsOrder;
+    }
+
+    public boolean isHidden() {
+        return listing != null && listing.hidden;
+    }
+
+    /** Null unless the controller says that the model cannot be loaded now. */
+    Refusal refusal() {
+        Listing now = listing;
+        return now == null || now.refusal.isEmpty() ? null : Refusals.cannotLoad(this, now);
+    }
+
+    /** The controller's reply to a GET, or null if it has none or a worker has vLLM's app. */
+    public String pageWithoutWorker(String route) {
+        Map<String, String> pages = listing == null ? Map.of() : listing.pages;
+        String page =
+                pages.getOrDefault(route, pages.get("/v1" + route)); // a version may be named v1
+        return page == null || answering().stream().anyMatch(each -> !each.status.routes.isEmpty())
+                ? null
+                : page;
     }
 
     public String name() {
@@ -115,10 +196,7 @@ public final class Deployment {
 
     /** Whether a request would be served, if only after a load. */
     boolean canServe() {
-        return answering().stream().anyMatch(worker
-                -> worker.status.state == State.READY
-                        || status.onDemand && worker.status.state != State.FAILED
-                                && worker.replica.whyNoRoom == null);
+        return !readySlots().isEmpty() || (listing == null ? status.onDemand : listing.wakes);
     }
 
     public List<WorkerChannel> answering() {
@@ -146,12 +224,17 @@ public final class Deployment {
         if (!slots.isEmpty()) {
             return slots.size() == 1 ? slots.get(0) : balancer.pick(slots, conversation);
         }
+        Refusal cannotLoad = refusal();
+        if (cannotLoad != null) {
+            throw cannotLoad;
+        }
         // A worker has a gate of its own, and knows best what to answer if it has failed.
         Optional<WorkerChannel> soonest = answering().stream().min(Comparator
                         .<WorkerChannel, Integer>comparing(
                                 worker -> SOONEST.indexOf(worker.status.state))
                         .thenComparing(worker -> - worker.open()));
-        boolean mayWait = status.holdS > 0 && !replicas.isEmpty() && state() != State.FAILED;
+        boolean mayWait = isStartingWorkers()
+                || status.holdS > 0 && !replicas.isEmpty() && state() != State.FAILED;
         if (soonest.isPresent() && (soonest.get().status.state != State.FAILED || !mayWait)) {
             return soonest.get().slots.get(0);
         }
@@ -163,11 +246,11 @@ public final class Deployment {
 
     /** A request that a worker had admitted keeps its place, however many wait. */
     synchronized void hold(Forwarding request, boolean admitted) throws Refusal {
-        if (!admitted && held.size() >= (long) status.maxInFlight * replicas.size()) {
+        if (!admitted && held.size() >= (long) status.maxInFlight * Math.max(1, replicas.size())) {
             throw Refusals.full(status.maxInFlight);
         }
         held.add(request);
-        WorkerMetrics.held(this);
+        Counters.add("held", name());
         if (!registered) {
             request.poll();
         }
@@ -186,8 +269,9 @@ public final class Deployment {
         return held.size();
     }
 
-    /** Requests with its workers, and those that wait in the plugin. */
+    /** Requests with its workers, and those that wait in the plugin or in TorchServe's queue. */
     public int open() {
-        return held() + answering().stream().mapToInt(WorkerChannel::open).sum();
+        return held() + model.getPendingRequestsInJobQueue()
+                + answering().stream().mapToInt(WorkerChannel::open).sum();
     }
 }

@@ -1,6 +1,5 @@
 package tsvllm.workers;
 
-import java.util.List;
 import tsvllm.http.Refusal;
 
 /** Where a request is to go, as far as the request itself says. */
@@ -21,9 +20,12 @@ public final class Destination {
         return deployment;
     }
 
-    /** A request that has to start again does so on the version that has replaced its own. */
+    /** A request that is not with a worker goes to the version that has replaced its own. */
     void followUpgrade() {
-        for (Deployment each : namesVersion ? List.<Deployment>of() : Registry.ours(true)) {
+        if (namesVersion || deployment.isDefault()) {
+            return;
+        }
+        for (Deployment each : Registry.ours(true)) {
             if (each.name().equals(deployment.name())) {
                 deployment = each;
             }

@@ -10,8 +10,8 @@ import java.util.function.DoubleSupplier;
 import tsvllm.http.Refusal;
 
 /**
- * Finds the requests that end or hang a model's workers, and refuses those and the ones that a
- * worker found to kill engines.
+ * Finds the requests that end or hang a model's workers, and refuses them. Only the plugin can,
+ * since it alone outlives a worker. A worker finds those that kill its engines.
  *
  * <p>One death says little, so all who were there carry on. A request that was there for two is a
  * suspect, and a worker runs one suspect at a time. So the third death shows which it is.
@@ -23,8 +23,7 @@ final class FatalRequests {
 
     private static final class History {
         int workerDeaths;
-        /** What it was found to kill, or null. */
-        String kills;
+        boolean kills;
         double updatedAt;
     }
 
@@ -38,14 +37,10 @@ final class FatalRequests {
     /** Returns whether the request must wait until its worker runs no other suspect. */
     synchronized boolean check(Fingerprint request) throws Refusal {
         History history = find(request);
-        if (history != null && history.kills != null) {
-            throw Refusals.fatal(history.kills);
+        if (history != null && history.kills) {
+            throw Refusals.killsWorkers();
         }
         return history != null && history.workerDeaths >= SUSPECT_AT;
-    }
-
-    synchronized void killsEngines(Fingerprint request) {
-        update(request).kills = "engine";
     }
 
     synchronized void workerDied(Collection<Fingerprint> open) {
@@ -57,13 +52,13 @@ final class FatalRequests {
             }
         }
         if (suspects.size() == 1) {
-            suspects.get(0).kills = "worker";
+            suspects.get(0).kills = true;
         }
     }
 
     synchronized void answered(Fingerprint request) {
         History history = find(request);
-        if (history != null && history.kills == null) {
+        if (history != null && !history.kills) {
             known.remove(request);
         }
     }

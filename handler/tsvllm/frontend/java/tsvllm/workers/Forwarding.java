@@ -9,12 +9,17 @@ import java.util.concurrent.Executor;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
+import tsvllm.auth.Access;
+import tsvllm.auth.Allowance;
+import tsvllm.auth.Caller;
+import tsvllm.auth.Keys;
 import tsvllm.http.BodyBudget;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Control;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.State;
 import tsvllm.protocol.Status;
+import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 import tsvllm.torchserve.StockMetrics;
 
@@ -31,6 +36,7 @@ public final class Forwarding {
     private static final Pattern PROBE = Pattern.compile("(.*/)?(health|live|ready|metrics)");
 
     private final Sender sender;
+    private final Caller caller;
     private final RequestInput input;
     private final Destination destination;
     private final String path;
@@ -41,6 +47,8 @@ public final class Forwarding {
     private Attempt attempt;
     /** Null unless the request waits in the plugin. */
     private Deployment heldBy;
+    /** Null unless the request counts against its key's limits. */
+    private Allowance counted;
     private boolean ended;
     private boolean sentBefore;
     private int engineDeaths;
@@ -48,12 +56,16 @@ public final class Forwarding {
     private double countedUntil;
     private double nextCommentAt;
 
-    public Forwarding(Sender sender, RequestInput input, Destination destination) {
+    public Forwarding(Sender sender, Caller caller, RequestInput input, Destination destination) {
         this.sender = sender;
+        this.caller = caller;
         this.input = input;
         this.destination = destination;
         Map<String, String> headers = input.getHeaders();
-        this.path = headers.getOrDefault(Header.PATH, headers.getOrDefault(Header.REST, ""));
+        // TorchServe's own routes give the rest of a path as `url_path`, and so may their clients.
+        String rest = headers.getOrDefault(Header.REST, headers.getOrDefault("url_path", ""));
+        this.path = headers.getOrDefault(Header.PATH, "/" + rest);
+        caller.writeHeaders(headers);
         List<byte[]> parts = new ArrayList<>(List.of(path.getBytes(UTF_8)));
         input.getParameters().forEach(parameter -> parts.add(parameter.getValue()));
         this.fingerprint = new Fingerprint(parts);
@@ -69,8 +81,13 @@ public final class Forwarding {
             if (Registry.cutting) {
                 throw Refusals.cutByShutdown();
             }
-            if (sentBefore || heldBy != null) {
-                destination.followUpgrade();
+            destination.followUpgrade();
+            Access.authorize(caller, path, destination.deployment());
+            if (destination.deployment().isAdminRoute(path)) {
+                input.getHeaders().put(Header.ADMIN, "true");
+            }
+            if (!sentBefore && heldBy == null) {
+                countAgainstKey();
             }
             boolean suspect = isSuspect();
             Slot slot = destination.pick();
@@ -87,6 +104,10 @@ public final class Forwarding {
     /** Takes the request from wherever it is, and tells the client nothing. */
     public void end() {
         ended = true;
+        if (counted != null) {
+            counted.release();
+            counted = null;
+        }
         stopHolding();
         leaveWorker(Control.CANCEL);
     }
@@ -98,6 +119,28 @@ public final class Forwarding {
                 place();
             }
         });
+    }
+
+    private void countAgainstKey() throws Refusal {
+        Map<String, String> headers = input.getHeaders();
+        // A key that is over its limits can still list the models, or cancel a Response.
+        boolean isFree =
+                input.getParameters().stream().allMatch(each -> each.getValue().length == 0)
+                && headers.getOrDefault(Header.QUERY, "").isEmpty();
+        if (caller.name == null || isFree) {
+            return;
+        }
+        Allowance allowance = Allowance.of(caller.name);
+        if (headers.containsKey(Header.BATCH)) {
+            allowance.checkBudget(caller);
+            return;
+        }
+        sender.addHeaders(allowance.take(caller));
+        counted = allowance;
+        long left = allowance.tokensLeft(caller);
+        if (left != Long.MAX_VALUE) {
+            headers.put(Header.TOKENS_LEFT, String.valueOf(left));
+        }
     }
 
     private void fail(Refusal refusal) {
@@ -112,7 +155,7 @@ public final class Forwarding {
             if (sentBefore) {
                 String id = input.getHeaders().getOrDefault(Header.ID, input.getRequestId());
                 Jvm.LOG.warn("request {} is refused from now on: {}", id, fatal.getMessage());
-                WorkerMetrics.gaveUp(destination.deployment());
+                Counters.add("given_up", destination.deployment().name());
             }
             throw fatal;
         }
@@ -132,10 +175,13 @@ public final class Forwarding {
             countedUntil = now;
             nextCommentAt = now + COMMENT_EVERY_S;
         }
-        waitedS += forWorker ? now - countedUntil : 0;
+        if (forWorker) {
+            deployment.startWorkers();
+            waitedS += now - countedUntil;
+        }
         countedUntil = now;
-        if (forWorker && waitedS >= deployment.status.holdS) {
-            WorkerMetrics.gaveUp(deployment);
+        if (forWorker && !deployment.isStartingWorkers() && waitedS >= deployment.status.holdS) {
+            Counters.add("given_up", deployment.name());
             throw Refusals.notReady(deployment);
         }
         if (now >= nextCommentAt) {
@@ -167,7 +213,7 @@ public final class Forwarding {
             sent.getHeaders().putIfAbsent(RANK, String.valueOf(slot.rank));
         }
         if (sentBefore) {
-            WorkerMetrics.moved(destination.deployment());
+            Counters.add("moved", destination.deployment().name());
         }
         sentBefore = true;
         slot.connection.send(sent, attempt, slot);
@@ -192,6 +238,7 @@ public final class Forwarding {
         final double sentAt = Clock.now();
         /** A worker that gets the request a second time must not mix the two up. */
         final String jobId = sentBefore ? WorkerChannel.newJobId() : input.getRequestId();
+        boolean toldOfRevocation;
         boolean seeksResponseId = path.endsWith("responses");
 
         Attempt(WorkerChannel worker) {
@@ -216,9 +263,6 @@ public final class Forwarding {
             }
             Deployment deployment = destination.deployment();
             Map<String, String> headers = part.getHeaders();
-            if (headers.containsKey(Header.KILLS_ENGINES)) {
-                deployment.fatalRequests.killsEngines(fingerprint);
-            }
             if (seeksResponseId && part.getResp().length > 0
                     && !headers.containsKey(Header.KEEP_ALIVE)) {
                 seeksResponseId = false;
@@ -247,6 +291,10 @@ public final class Forwarding {
 
         @Override
         public void poll(boolean stranded) {
+            if (!toldOfRevocation && Keys.isRevoked(caller)) {
+                toldOfRevocation = true;
+                worker.tell(jobId, Map.of(Header.CONTROL, Control.REVOKED));
+            }
             if (sender.hasLeft() || stranded && !sender.hasBegun()) {
                 executor().execute(this::reconsider);
             }
@@ -260,12 +308,12 @@ public final class Forwarding {
             if (sender.hasLeft()) {
                 end();
             } else if (!sender.hasBegun() && worker.isStranding()) {
-                String noRoom = worker.replica.whyNoRoom;
+                Refusal cannotLoad = deployment.refusal();
                 if (!deployment.readySlots().isEmpty() && !destination.isTiedToHome()) {
                     leaveWorker(Control.WITHDRAW);
                     place();
-                } else if (noRoom != null) {
-                    Forwarding.this.fail(Refusals.noRoom(deployment, noRoom));
+                } else if (cannotLoad != null) {
+                    Forwarding.this.fail(cannotLoad);
                 }
             }
         }

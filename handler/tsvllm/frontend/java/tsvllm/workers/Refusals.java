@@ -1,6 +1,7 @@
 package tsvllm.workers;
 
 import tsvllm.http.Refusal;
+import tsvllm.protocol.Listing;
 
 /** The errors for a request that no worker can answer. */
 public final class Refusals {
@@ -26,9 +27,15 @@ public final class Refusals {
         return new Refusal(503, "removed", "The model " + deployment.name() + " was removed.");
     }
 
-    static Refusal noRoom(Deployment deployment, String why) {
-        String message = "The model " + deployment.name() + " cannot be loaded: " + why + ".";
-        return new Refusal(503, "no_room", message).with("x-should-retry", false);
+    public static Refusal noModels() {
+        return new Refusal(503, "not_ready", "No tsvllm model is loaded yet.");
+    }
+
+    static Refusal cannotLoad(Deployment deployment, Listing listing) {
+        String message = "The model " + deployment.name() + " cannot be loaded: " + listing.refusal;
+        return listing.refusalLasts
+                ? new Refusal(503, "no_room", message).with("x-should-retry", false)
+                : new Refusal(503, "not_ready", message);
     }
 
     static Refusal full(int limit) {
@@ -36,10 +43,9 @@ public final class Refusals {
         return new Refusal(429, "max_in_flight", message).with("retry-after", 1);
     }
 
-    /** `victim` is "engine" or "worker". */
-    static Refusal fatal(String victim) {
-        String message = "This request kills the model's " + victim + ", so it is not run again.";
-        return new Refusal(500, "kills_" + victim + "s", message).with("x-should-retry", false);
+    static Refusal killsWorkers() {
+        String message = "This request kills the model's worker, so it is not run again.";
+        return new Refusal(500, "kills_workers", message).with("x-should-retry", false);
     }
 
     public static Refusal draining() {

@@ -9,21 +9,24 @@ import java.util.concurrent.locks.LockSupport;
 import org.pytorch.serve.wlm.Model;
 import org.pytorch.serve.wlm.ModelManager;
 import org.pytorch.serve.wlm.ModelVersionedRefs;
+import tsvllm.protocol.Listing;
 import tsvllm.torchserve.Jvm;
 
 /** Follows what TorchServe has registered. */
 public final class Registry {
     private static final long REFRESH_EVERY_NS = 50_000_000;
-    /** `tsvllm serve` registers its models one by one, and says here how many will come. */
-    private static final int EXPECTED = Integer.parseInt(Jvm.setting("tsvllm_models", "1"));
-
+    /** `tsvllm serve` has yet to register its models, so a request waits. */
+    public static volatile boolean opening = !Jvm.CONTROLLER.isEmpty();
+    /** Every model has been loaded or checked once. */
+    public static volatile boolean started;
     /** The server is stopping, and takes no new request. */
     public static volatile boolean draining;
     /** The time for its open requests is over too. */
     static volatile boolean cutting;
 
     private static volatile List<Deployment> all = List.of();
-    private static volatile boolean started;
+    /** By name and version. The controller lists a model before it registers it. */
+    private static final Map<List<String>, Listing> LISTINGS = new HashMap<>();
     private static final Map<String, Integer> ARRIVAL = new HashMap<>();
 
     private Registry() {}
@@ -62,19 +65,34 @@ public final class Registry {
         all = found;
         boolean healthy = healthy();
         found.forEach(each -> each.refresh(healthy));
-        if (started) { // until then, models that are not on demand may have yet to take their room
-            Room.refresh();
-        }
     }
 
     private static Deployment arrived(Model model, ModelVersionedRefs versions) {
         Deployment deployment = new Deployment(model, versions);
-        for (Deployment old : ours(true)) {
-            if (old.name().equals(deployment.name())) {
-                deployment.adapters.inherit(old.adapters);
-            }
+        Listing listing = LISTINGS.get(List.of(model.getModelName(), model.getVersion()));
+        if (listing != null) {
+            deployment.onListing(listing);
         }
         return deployment;
+    }
+
+    /** A listing of null is for a model that is gone. */
+    public static synchronized void list(String name, String version, Listing listing) {
+        LISTINGS.compute(List.of(name, version), (key, old) -> listing);
+        for (Deployment each : all) {
+            if (listing != null && each.name().equals(name)
+                    && each.model.getVersion().equals(version)) {
+                each.onListing(listing);
+            }
+        }
+    }
+
+    /** For a request that goes through TorchServe's queue, which takes none without a worker. */
+    public static void startWorkersOf(String modelName) {
+        ours(true)
+                .stream()
+                .filter(each -> each.name().equals(modelName))
+                .forEach(Deployment::startWorkers);
     }
 
     /** Null for a model that is not followed. */
@@ -90,23 +108,31 @@ public final class Registry {
     /** Our models in the order of their arrival: every version, or those that take requests. */
     public static List<Deployment> ours(boolean servingOnly) {
         List<Deployment> ours = new ArrayList<>(all);
-        ours.removeIf(each -> !each.ours || servingOnly && (!each.isDefault() || each.retiring));
+        ours.removeIf(each -> !each.ours || servingOnly && (!each.isDefault() || each.isHidden()));
         return ours;
     }
 
-    /** False until every model has started. From then on, one model's crash spares the others. */
-    public static boolean healthy() {
-        List<Deployment> serving = ours(true);
-        if (!started) {
-            started = serving.size() >= EXPECTED && serving.stream().allMatch(d -> d.started);
+    /** `tsvllm serve` says when. Under the stock command, it is when each model has answered. */
+    public static boolean hasStarted() {
+        if (!started && !Jvm.SUPERVISED) {
+            List<Deployment> serving = ours(true);
+            started = !serving.isEmpty()
+                    && serving.stream().allMatch(
+                            each -> each.replicas.stream().anyMatch(replica -> replica.started));
         }
-        return started && !draining && serving.stream().anyMatch(Deployment::canServe);
+        return started;
     }
 
-    /** Ends every open request with an error. */
-    public static void cut() {
-        cutting = true;
-        for (Deployment deployment : ours(false)) {
+    /** Once the server has started, one model's crash spares the others. */
+    public static boolean healthy() {
+        return hasStarted() && !draining && ours(true).stream().anyMatch(Deployment::canServe);
+    }
+
+    /** Refuses new requests. With `cut`, it ends the open ones with an error too. */
+    public static void drain(boolean cut) {
+        draining = true;
+        cutting = cut;
+        for (Deployment deployment : cut ? ours(false) : List.<Deployment>of()) {
             deployment.pollHeld();
             for (Replica replica : deployment.replicas) {
                 if (replica.connection != null) {

@@ -3,12 +3,12 @@ package tsvllm.workers;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelHandlerContext;
 import java.util.List;
-import java.util.Objects;
 import org.pytorch.serve.util.codec.ModelResponseDecoder;
 import org.pytorch.serve.wlm.WorkerState;
 import org.pytorch.serve.wlm.WorkerThread;
 import tsvllm.protocol.State;
 import tsvllm.protocol.Status;
+import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 
 /** One of TorchServe's workers, through all the processes that it starts. */
@@ -17,15 +17,11 @@ public final class Replica {
     public final WorkerThread worker;
     /** Whether a worker of this replica has ever answered. */
     public volatile boolean started;
-    public volatile Status lastStatus = new Status();
+
     /** Its `cause` says why the last process ended. */
     public volatile Status lastDeath = new Status();
 
-    final ClaimTracker tracker = new ClaimTracker();
     volatile WorkerChannel connection;
-    /** Null unless it is on demand, and can never be loaded beside the models that are not. */
-    volatile String whyNoRoom;
-
     private Thread thread;
     private Process exited;
     private Process hung;
@@ -97,7 +93,7 @@ public final class Replica {
         }
         lastDeath = said;
         failures++;
-        WorkerMetrics.workerDied();
+        Counters.add("worker_deaths", "");
     }
 
     private String causeOfExit(Process process) {
@@ -113,10 +109,15 @@ public final class Replica {
     }
 
     void onStatus(Status news) {
-        lastStatus = news;
         deployment.onStatus(news);
         failures = news.state == State.READY ? 0 : failures;
         started = true;
+    }
+
+    /** Null unless a worker has started, whether or not it may have requests yet. */
+    public WorkerChannel connected() {
+        WorkerChannel current = connection;
+        return current != null && current.isConnected() ? current : null;
     }
 
     /** Null unless a worker answers. */
@@ -131,13 +132,16 @@ public final class Replica {
     }
 
     public State state() {
-        WorkerChannel current = answering();
+        WorkerChannel current = connected();
         if (current != null) {
             return current.status.state;
         }
         boolean abandoned = worker.getState() == WorkerState.WORKER_STOPPED && !worker.isHealthy()
                 && TorchServeFields.thread(worker) == null;
-        if (abandoned || failures > deployment.status.retries || failures > 0 && !started) {
+        // A model on demand has waiting requests, for which a killed worker is started again.
+        boolean isFinal = lastDeath.state == State.FAILED || !deployment.status.onDemand;
+        if (abandoned || failures > deployment.status.retries
+                || failures > 0 && !started && isFinal) {
             return State.FAILED;
         }
         return started ? State.REBUILDING : State.LOADING;
@@ -149,6 +153,6 @@ public final class Replica {
         if (current == null) {
             return failures > 0 ? lastDeath.cause : "";
         }
-        return Objects.requireNonNullElse(whyNoRoom, current.status.cause);
+        return current.status.cause;
     }
 }

@@ -1,5 +1,7 @@
 package tsvllm.workers;
 
+import java.util.Map;
+
 /** The sender of a request, over HTTP or through TorchServe's own queue. */
 public interface Sender extends Receiver {
     /** False until it has had a part of the reply. Until then, any replica can answer it. */
@@ -9,4 +11,7 @@ public interface Sender extends Receiver {
 
     /** Shows a client that waits for a stream that its connection is alive. */
     default void keepWaiting() {}
+
+    /** Sets headers for the reply, if its kind of reply has any. */
+    default void addHeaders(Map<String, String> headers) {}
 }

@@ -26,6 +26,7 @@ import org.pytorch.serve.util.messages.WorkerCommands;
 import org.pytorch.serve.wlm.WorkerState;
 import tsvllm.auth.KeyUsage;
 import tsvllm.auth.QueuedCallers;
+import tsvllm.controller.Link;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Control;
 import tsvllm.protocol.Header;
@@ -53,6 +54,8 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         }
     }
 
+    /** Unlike TorchServe's id, this is new for each process. */
+    public final String id = newJobId();
     public final Replica replica;
     public final Channel channel;
     public volatile Status status = new Status();
@@ -83,6 +86,10 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     /** Whether the worker answers, even if only to say that its engine is down. */
     public boolean answers() {
         return joined && channel.isActive();
+    }
+
+    boolean isConnected() {
+        return !slots.isEmpty() && channel.isActive();
     }
 
     boolean ready() {
@@ -121,7 +128,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     }
 
     /** `slot` is null for a request that gives the engine no work. */
-    void send(RequestInput input, Receiver receiver, Slot slot) {
+    public void send(RequestInput input, Receiver receiver, Slot slot) {
         if (slot != null) {
             slot.open.incrementAndGet();
             open.incrementAndGet();
@@ -141,19 +148,21 @@ public final class WorkerChannel extends ChannelDuplexHandler {
                 job.receiver.fingerprint().digest();
                 leftWhileSilent.add(job.receiver.fingerprint());
             }
-            tell(id, control);
+            tell(id, Map.of(Header.CONTROL, control));
         }
     }
 
-    void tell(String id, String control) {
+    /** Sends a message that gets no reply. */
+    public void tell(String id, Map<String, String> headers) {
         RequestInput input = new RequestInput(id);
-        input.getHeaders().put(Header.CONTROL, control);
+        input.getHeaders().putAll(headers);
         write(input);
     }
 
     void poll() {
         boolean stranded = isStranding()
-                && (replica.whyNoRoom != null || !replica.deployment.readySlots().isEmpty());
+                && (replica.deployment.refusal() != null
+                        || !replica.deployment.readySlots().isEmpty());
         jobs.values().forEach(job -> job.receiver.poll(stranded));
     }
 
@@ -205,7 +214,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         if (job == null) {
             return;
         }
-        QueuedCallers.writeHeaders(job);
+
         if (job.getCmd() == WorkerCommands.STREAMPREDICT) {
             input.getHeaders().put(Header.GRPC_STREAM, "true");
         }
@@ -213,7 +222,8 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         if (job.getCmd() == WorkerCommands.DESCRIBE) {
             send(input, sender, null);
         } else {
-            new Forwarding(sender, input, new Destination(replica.deployment, false)).place();
+            Destination destination = new Destination(replica.deployment, false);
+            new Forwarding(sender, QueuedCallers.of(job), input, destination).place();
         }
     }
 
@@ -226,7 +236,9 @@ public final class WorkerChannel extends ChannelDuplexHandler {
             update((Status) news, !loaded && response.getCode() == 200);
         } else if (news instanceof Usage) {
             String model = replica.deployment.servedName();
-            ((Usage) news).tokens.forEach((key, n) -> KeyUsage.add(model, key, n[0], n[1], n[2]));
+            ((Usage) news).tokens.forEach((key, n) -> KeyUsage.add(model, key, n));
+        } else if (news != null) {
+            Link.mention(Map.of("model", replica.deployment.name(), "message", news.json));
         }
         heardAt = Clock.now();
         if (!leftWhileSilent.isEmpty()) {
@@ -268,19 +280,21 @@ public final class WorkerChannel extends ChannelDuplexHandler {
             }
             slots = ranks;
         }
+        boolean isNews = justLoaded || news.state != status.state || news.order != status.order
+                || news.wantsRoom != status.wantsRoom;
         status = news;
+        if (justLoaded) {
+            heardAt = Clock.now();
+            tell(newJobId(),
+                    Map.of(Header.CONTROL, Control.HELLO, Header.METRICS_MODE,
+                            Jvm.setting("metrics_mode", "log")));
+        }
+        joined |= !slots.isEmpty() && (news.order > 0 || !replica.deployment.needsOrder());
         if (joined) {
             replica.onStatus(news);
-        } else if (justLoaded) {
-            heardAt = Clock.now();
-            RequestInput hello = new RequestInput(newJobId());
-            hello.getHeaders().put(Header.CONTROL, Control.HELLO);
-            hello.getHeaders().put(Header.METRICS_MODE, Jvm.setting("metrics_mode", "log"));
-            write(hello);
-            replica.deployment.adapters.replay(this, () -> {
-                joined = true;
-                replica.onStatus(status);
-            });
+        }
+        if (isNews) {
+            Link.mention(Map.of());
         }
     }
 

@@ -1,10 +1,10 @@
-package tsvllm.routing;
+package tsvllm.torchserve;
 
 /** Reads a variable of the environment that turns something on in vLLM, as vLLM reads it. */
-final class VllmSwitch {
+public final class VllmSwitch {
     private VllmSwitch() {}
 
-    static boolean isOn(String variable) {
+    public static boolean isOn(String variable) {
         return System.getenv().getOrDefault(variable, "").strip().matches("1|(?i)true");
     }
 }

@@ -1,0 +1,50 @@
+"""The controller that the plugin starts under the stock `torchserve` command. It stores nothing."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tsvllm.controller import routes
+from tsvllm.controller.app import serve_routes
+from tsvllm.controller.changes import Changes
+from tsvllm.controller.controller import Controller
+from tsvllm.controller.management import Management
+from tsvllm.controller.settings import Settings
+
+
+async def _in_child(function: Callable[..., Any], *arguments: object) -> Any:
+    """So that we do not carry vLLM's memory for as long as we run."""
+    child = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    try:
+        return await asyncio.wrap_future(child.submit(function, *arguments))
+    finally:
+        child.shutdown(wait=False)
+
+
+def _exit_with_the_plugin(folder: Path) -> None:
+    sys.stdin.read()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+async def _main(folder: str, model_store: str, max_loaded: str, model_api: str) -> None:
+    settings = Settings(Path(model_store).absolute(), Path(folder), max_loaded=int(max_loaded))
+    settings.allows_changes = model_api == "true"
+    threading.Thread(target=_exit_with_the_plugin, args=(Path(folder),), daemon=True).start()
+    controller = Controller(settings, None, _in_child)
+    await controller.plugin.listen(settings.private_folder / "link")
+    served = routes.routes(controller) + Management(controller, Changes(controller)).routes
+    await asyncio.gather(controller.run(), serve_routes(served, settings.private_folder / "http"))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    asyncio.run(_main(*sys.argv[1:]))

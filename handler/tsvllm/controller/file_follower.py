@@ -1,0 +1,167 @@
+"""Follows edits to a server's file and to the configs that it names, by making the changes."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tsvllm.config import Config
+from tsvllm.config.server_file import ServerFile
+from tsvllm.controller.change import Change
+from tsvllm.controller.changes import Changes
+from tsvllm.controller.controller import Controller
+from tsvllm.controller.model import Model
+from tsvllm.deploy import conflicts
+from tsvllm.errors import ConfigError, TsvllmError
+
+log = logging.getLogger("tsvllm")
+
+_LOOK_EVERY_S = 0.5
+# A running server takes these up. The other flags need a restart.
+_LIVE_FLAGS = {"on_demand", "access_log", "max_loaded", "handler", "extra_files"}
+
+
+class FileFollower:
+    """It acts on what an edit has changed, so what a command has added or removed stays so."""
+
+    def __init__(
+        self, controller: Controller, changes: Changes, read: Callable[[], ServerFile]
+    ) -> None:
+        assert controller.settings.file is not None
+        self._controller = controller
+        self._catalog = controller.catalog
+        self._settings = controller.settings
+        self._changes = changes
+        self._read = read
+        self._file = controller.settings.file
+        # Each model's config as of the last edit that took effect for it.
+        self._applied = _by_name(self._file)
+        self._problem = ""
+
+    async def run(self) -> None:
+        # A file may have changed while the server started.
+        seen: object = None
+        before = _contents(self._file.watched)
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_S)
+            now = _contents(self._file.watched)
+            # A file that is half written may be valid, so it must stand still first.
+            if now == before and (now != seen or self._problem):
+                is_new, seen = now != seen, now
+                await self._follow(is_new)
+            before = now
+
+    async def _follow(self, is_new: bool) -> None:
+        """A file that could not be read is tried again, as it may name one that comes later."""
+        try:
+            file = await asyncio.to_thread(self._read)
+        except TsvllmError as error:
+            if is_new or str(error) != self._problem:
+                log.error("the edit changes nothing: %s", error)
+            self._problem = str(error)
+            return
+        self._problem, self._file.watched = "", file.watched
+        wanted = _by_name(file)
+        changed = {n: c for n, c in wanted.items() if not _same(c, self._applied.get(n))}
+        gone = [name for name in self._applied if name not in wanted]
+        try:
+            await self._check(file, changed, gone)
+        except TsvllmError as error:
+            log.error("the edit changes nothing: %s", error)
+            return
+        self._take_flags(file)
+        for name in gone:
+            await self._make(name, None)
+        for name, config in changed.items():
+            await self._make(name, config)
+
+    async def _check(self, file: ServerFile, changed: dict[str, Config], gone: list[str]) -> None:
+        """All that can be known before any model is touched."""
+        leaving = {
+            model.name for name in (*changed, *gone) for model in self._catalog.versions(name)
+        }
+        staying = [m.config for m in self._catalog if m.name not in leaving and m.is_serving]
+        with file.at("models"):
+            conflicts.check(file.configs, 0)
+            conflicts.check([*staying, *changed.values()], file.server.get("max_loaded", 0))
+        for index, config in enumerate(file.configs):
+            if config.name in changed and not self._is_running(config):
+                with file.at("models", str(index)):
+                    await self._controller.registrar.try_out(config)
+
+    def _take_flags(self, file: ServerFile) -> None:
+        old, new = self._file.server, file.server
+        for flag in sorted({*old, *new} - _LIVE_FLAGS):
+            if old.get(flag) != new.get(flag):
+                log.warning("%s: '%s' changes only when the server restarts", file.path, flag)
+        self._settings.max_loaded = new.get("max_loaded", 0)
+        self._file = self._settings.file = file
+
+    async def _make(self, name: str, config: Config | None) -> None:
+        change = Change(lambda change: self._change(change, name, config))
+        await change.task
+        if change.status.exit_code:
+            log.error("the edit of %s did not take effect: %s", name, change.status.outcome)
+            return
+        if change.status.outcome:
+            log.info("%s: %s", self._file.path.name, change.status.outcome)
+        self._applied.pop(name, None)
+        self._applied |= {name: config} if config else {}
+
+    async def _change(self, change: Change, name: str, config: Config | None) -> str:
+        """Gives no words if a command has made the change already, and saved it."""
+        await self._changes.wait_for_turn(name)
+        if config is None:
+            with suppress(ConfigError):
+                return await self._changes.remove(change, name)
+            return ""
+        if not self._catalog.versions(name):
+            return await self._changes.add(change, config)
+        before = self._applied.get(name, config).with_full_paths().adapters
+        outcome = ""
+        if not self._is_running(config):
+            outcome = await self._changes.upgrade(change, config, name)
+        model = self._catalog.find(name)
+        return await self._change_adapters(model, before, config) or outcome
+
+    async def _change_adapters(self, model: Model, before: dict[str, str], config: Config) -> str:
+        wanted, adapters, said = config.with_full_paths().adapters, self._controller.adapters, []
+        for name in (before.keys() - wanted.keys()) & model.adapters.keys():
+            await adapters.remove(model, name)
+            said.append(f"{name} is removed")
+        for name, path in wanted.items():
+            if path not in (before.get(name), model.adapters.get(name)):
+                body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+                await adapters.add(model, body)
+                said.append(f"{name} is an adapter of {model.served_name}")
+        return "; ".join(said)
+
+    def _is_running(self, config: Config) -> bool:
+        """Whether a model runs with this config, but for adapters, which need no new version."""
+        versions = self._catalog.versions(config.name)
+        if not versions or (config.adapters and not versions[-1].takes_adapters):
+            return False
+        return _same(_without_adapters(config), _without_adapters(versions[-1].config))
+
+
+def _by_name(file: ServerFile) -> dict[str, Config]:
+    return {config.name: config for config in file.configs}
+
+
+def _same(one: Config, other: Config | None) -> bool:
+    return other is not None and one.with_full_paths() == other.with_full_paths()
+
+
+def _without_adapters(config: Config) -> Config:
+    engine = {key: value for key, value in config.engine.items() if key != "enable_lora"}
+    return replace(config, adapters={}, engine=engine if config.adapters else config.engine)
+
+
+def _contents(paths: list[Path]) -> list[bytes]:
+    found = []
+    for path in paths:
+        with suppress(OSError):
+            found.append(path.read_bytes())
+    return found

@@ -1,0 +1,139 @@
+"""The routes under `/tsvllm` on the management port, through which the commands ask for changes."""
+
+import asyncio
+import logging
+import pickle
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from cachetools import LRUCache
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tsvllm.config import Config, saving
+from tsvllm.controller.change import Change, Wish
+from tsvllm.controller.changes import UPGRADE_ADVICE, Changes
+from tsvllm.controller.controller import Controller
+from tsvllm.controller.web import caller_of
+from tsvllm.errors import ConfigError, RequestError, TsvllmError
+
+log = logging.getLogger("tsvllm")
+
+_REMEMBERED_CHANGES = 1000
+# Writes a change to a server's file.
+Save = Callable[[Path], None]
+
+
+class Management:
+    def __init__(self, controller: Controller, changes: Changes) -> None:
+        self._controller = controller
+        self._catalog = controller.catalog
+        self._settings = controller.settings
+        self._changes = changes
+        self._begun: LRUCache[str, Change] = LRUCache(_REMEMBERED_CHANGES)
+        self.routes = [
+            Route("/tsvllm/status", self._status),
+            Route("/tsvllm/changes", self._begin, methods=["POST"]),
+            Route("/tsvllm/changes/{id}", self._follow, methods=["GET", "DELETE"]),
+        ]
+
+    async def _status(self, request: Request) -> Response:
+        await self._controller.look()
+        return _json(self._controller.status())
+
+    async def _begin(self, request: Request) -> Response:
+        if "origin" in request.headers:
+            raise RequestError("A web page may not change the models.", 403)
+        try:
+            wish = msgspec.json.decode(request.query_params.get("wish", ""), type=Wish)
+        except msgspec.MsgspecError as error:
+            raise RequestError(f"That is not a change that this release knows: {error}") from None
+        change_id, key = uuid.uuid4().hex, caller_of(request).name or "-"
+        self._begun[change_id] = Change(partial(self._carry_out, wish, key))
+        return _json(change_id)
+
+    async def _follow(self, request: Request) -> Response:
+        if (change := self._begun.get(request.path_params["id"])) is None:
+            raise RequestError("There is no such change.", 404)
+        if request.method == "DELETE":
+            change.interrupt()
+        await asyncio.wait([change.task], timeout=0.2)
+        return _json(change.status)
+
+    async def _carry_out(self, wish: Wish, key: str, change: Change) -> str:
+        config = self._take_config(wish.config_file) if wish.config_file else None
+        file = self._settings.file
+        if wish.save and file is None:
+            raise ConfigError("--save needs a server that was started from a server's file")
+        while not self._catalog.report.started:
+            await self._controller.next_look()
+        if config:
+            outcome, save = await self._bring(change, wish, config)
+        elif wish.action in ("load", "unload"):
+            act = self._changes.load if wish.action == "load" else self._changes.unload
+            outcome, save = await act(wish.name), None
+        else:
+            outcome, save = await self._change_without_config(change, wish)
+        log.info("change key=%s %s: %s", key, wish.action, outcome)
+        if save and file and wish.save:
+            try:
+                await asyncio.to_thread(save, file.path)
+            except (TsvllmError, OSError) as error:
+                raise TsvllmError(f"{outcome}, but only until a restart: {error}") from None
+            change.step(f"saved in {file.path}")
+        elif save:
+            advice = "--save would keep it" if file else "a server's file and --save would keep it"
+            change.step(f"the change lasts until the server restarts; {advice}")
+        return outcome
+
+    async def _bring(self, change: Change, wish: Wish, config: Config) -> tuple[str, Save]:
+        self._require_model_api()
+        if wish.action == "add":
+            outcome = await self._changes.add(change, config)
+            return outcome, lambda path: saving.save_model(path, config)
+        old = self._catalog.find(wish.name or config.name, UPGRADE_ADVICE)
+        if old.config.on_demand and not self._settings.apply(config).on_demand:
+            config = replace(config, on_demand=True)
+        outcome = await self._changes.upgrade(change, config, old.name, wish.version)
+        return outcome, lambda path: saving.save_model(path, config, old.served_name)
+
+    async def _change_without_config(self, change: Change, wish: Wish) -> tuple[str, Save]:
+        names = {model.name for model in self._catalog}
+        if not wish.name and len(names) != 1:
+            raise ConfigError(f"say with --name which model gets the adapter: {', '.join(names)}")
+        model = self._catalog.find(wish.name or names.pop())
+        served, adapter = model.served_name, wish.adapter or wish.name
+        if wish.action == "remove" and adapter not in model.adapters:
+            self._require_model_api()
+            outcome = await self._changes.remove(change, wish.name)
+            return outcome, lambda path: saving.drop_model(path, served)
+        change.commit()
+        if wish.action == "remove":
+            await self._controller.adapters.remove(model, adapter)
+            outcome = f"{adapter} is removed"
+        else:
+            body = {"lora_name": adapter, "lora_path": wish.adapter_path}
+            await self._controller.adapters.add(model, body)
+            outcome = f"{adapter} is an adapter of {served}"
+        return outcome, lambda path: saving.save_adapter(path, served, adapter, wish.adapter_path)
+
+    def _take_config(self, name: str) -> Config:
+        """A config can run code, so it comes through a folder that only our user can write to."""
+        file = self._settings.private_folder / f"{Path(name).stem}.pickle"
+        try:
+            return pickle.loads(file.read_bytes())
+        finally:
+            file.unlink(missing_ok=True)
+
+    def _require_model_api(self) -> None:
+        if not self._settings.allows_changes:
+            raise TsvllmError("start TorchServe with --enable-model-api to change its models")
+
+
+def _json(content: object) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")

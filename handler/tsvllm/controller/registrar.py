@@ -1,0 +1,115 @@
+"""Takes one version of a model from its config to TorchServe's registry, and out again."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tsvllm.config import Config
+from tsvllm.controller.catalog import Catalog
+from tsvllm.controller.model import AWAY, Model
+from tsvllm.controller.plugin import Plugin, PluginError
+from tsvllm.controller.settings import Settings
+from tsvllm.deploy.check import placement
+from tsvllm.deploy.check.model_source import check_model
+from tsvllm.deploy.package import packaging
+from tsvllm.engine.description import describe
+from tsvllm.engine.hosts import check_cluster
+from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.protocol import WAITS_FOR_ORDER
+from tsvllm.system import machine
+
+# Runs a function in a process of its own, which may import vLLM and a user's code.
+InFork = Callable[..., Awaitable[Any]]
+
+
+class Registrar:
+    def __init__(
+        self, catalog: Catalog, plugin: Plugin, settings: Settings, in_fork: InFork
+    ) -> None:
+        self._catalog = catalog
+        self._plugin = plugin
+        self._settings = settings
+        self._in_fork = in_fork
+
+    async def package(self, models: list[Model]) -> None:
+        """Refuses missing files, and models that do not fit beside those that stay loaded."""
+        configs = [model.config for model in models]
+        await asyncio.gather(*(asyncio.to_thread(check_model, config) for config in configs))
+        gpus = self._counting_what_can_be_freed(await asyncio.to_thread(machine.gpus))
+        if self._settings.ray:
+            await asyncio.to_thread(check_cluster, self._settings.ray, configs)
+        else:
+            configs = await asyncio.to_thread(placement.place, configs, gpus)
+        for model, config in zip(models, configs, strict=True):
+            is_first = not self._catalog.report.started
+            name = model.name if is_first else f"{model.name}-{model.version}"
+            folder = self._settings.model_store / name
+            packaging.package(config, folder, model.name, model.version, marks=[WAITS_FOR_ORDER])
+            model.package = folder
+
+    async def describe(self, models: list[Model]) -> None:
+        """Has vLLM check the models' options and hooks, and say what it knows of them."""
+        found = await self._in_fork(describe, [model.config for model in models]) if models else []
+        for model, description in zip(models, found, strict=True):
+            if isinstance(description, TsvllmError):
+                raise description
+            if model.config.entry and model.package:
+                await self._in_fork(_check_handler, str(model.package))
+            if not model.has_served:
+                model.description = description
+
+    async def try_out(self, config: Config) -> None:
+        """Raises what `package` and `describe` would of the model itself, and leaves nothing."""
+        await asyncio.to_thread(check_model, config)
+        with tempfile.TemporaryDirectory() as scratch:
+            model = Model("trial", "1", config, Path(scratch, "trial"))
+            packaging.package(config, Path(scratch, "trial"), model.name)
+            await self.describe([model])
+
+    async def register(self, model: Model) -> None:
+        """It has no worker until one is wanted."""
+        assert model.package is not None
+        self._catalog.publish()
+        await self._plugin.call("register", name=model.package.name)
+
+    async def unregister(self, model: Model) -> None:
+        with suppress(PluginError):
+            await self._plugin.call("unregister", **model.address)
+        self._catalog.drop(model)
+        if model.package:
+            with suppress(ConfigError):  # someone has put files of their own into it
+                packaging.remove(model.package)
+
+    def _counting_what_can_be_freed(self, gpus: list[machine.Device]) -> list[machine.Device]:
+        loaded = [
+            replica.status.shares
+            for model in self._catalog
+            for replica in model.replicas
+            if not model.is_pinned and replica.state not in AWAY
+        ]
+        freed = []
+        for index, gpu in enumerate(gpus):
+            lent = sum(shares.get(_device_name(index), 0) for shares in loaded)
+            free_bytes = min(gpu.total_bytes, gpu.free_bytes + int(lent * gpu.total_bytes))
+            freed.append(replace(gpu, free_bytes=free_bytes))
+        return freed
+
+
+def _device_name(index: int) -> str:
+    """A worker names a card as the machine does, not by its place among the visible ones."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return f"gpu{visible[index].strip() if visible[0] and index < len(visible) else index}"
+
+
+def _check_handler(package: str) -> None:
+    from tsvllm.entry import _handler_in as handler_in
+
+    os.chdir(package)
+    sys.path.insert(0, package)
+    handler_in(packaging.USER_MODULE)

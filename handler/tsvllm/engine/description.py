@@ -1,0 +1,49 @@
+"""What vLLM says of a model before any weights load. The controller asks this in a fork."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tsvllm.config import Config
+from tsvllm.engine import vllm_args
+from tsvllm.engine.model_sizes import model_sizes
+from tsvllm.engine.releases import installed_vllm
+from tsvllm.errors import ConfigError, TsvllmError
+
+
+def _bare_card() -> dict[str, Any]:
+    return {"id": "", "object": "model", "created": 0, "owned_by": "vllm", "parent": None}
+
+
+@dataclass
+class Description:
+    # Its entry in `/v1/models`, under any of its names.
+    card: dict[str, Any] = field(default_factory=_bare_card)
+    vllm_version: str = field(default_factory=lambda: (installed_vllm() or "").partition("+")[0])
+
+
+def describe(configs: list[Config]) -> list[Description | TsvllmError]:
+    """An error is for a model that is certain not to load."""
+    found: list[Description | TsvllmError] = []
+    for config in configs:
+        try:
+            found.append(_describe(config))
+        except TsvllmError as error:
+            found.append(error)
+    return found
+
+
+def _describe(config: Config) -> Description:
+    from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
+
+    args = vllm_args.parse(config)
+    try:
+        sizes = model_sizes(args)
+    except Exception as error:
+        if isinstance(error, ConfigError) and Path(args.model).exists():
+            raise
+        return Description()  # a hub may be back by the time of the load
+    card = ModelCard(
+        id="", root=args.model, max_model_len=sizes.max_model_len, permission=[ModelPermission()]
+    )
+    return Description(card.model_dump())

@@ -1,0 +1,105 @@
+package tsvllm.controller;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import io.netty.bootstrap.Bootstrap;
+import io.netty.channel.Channel;
+import io.netty.channel.ChannelFuture;
+import io.netty.channel.ChannelHandler;
+import io.netty.channel.ChannelHandlerContext;
+import io.netty.channel.ChannelInitializer;
+import io.netty.channel.EventLoopGroup;
+import io.netty.channel.SimpleChannelInboundHandler;
+import io.netty.channel.epoll.EpollDomainSocketChannel;
+import io.netty.channel.epoll.EpollEventLoopGroup;
+import io.netty.channel.unix.DomainSocketAddress;
+import io.netty.handler.codec.LineBasedFrameDecoder;
+import io.netty.handler.codec.string.StringDecoder;
+import io.netty.handler.codec.string.StringEncoder;
+import io.netty.util.concurrent.DefaultThreadFactory;
+import java.nio.file.Path;
+import java.util.Map;
+import java.util.concurrent.Executor;
+import java.util.concurrent.Executors;
+import java.util.concurrent.TimeUnit;
+import org.pytorch.serve.wlm.ModelManager;
+import tsvllm.protocol.Message;
+
+/**
+ * The socket to the controller, which carries one JSON object a line. Nothing here waits for the
+ * controller, so loaded models serve on while it is busy or gone.
+ */
+public final class Link extends SimpleChannelInboundHandler<String> {
+    private static final EventLoopGroup LOOP = new EpollEventLoopGroup(1, threads("link"));
+    /** One thread, so that calls take effect in the order in which they were made. */
+    private static final Executor CALLS = Executors.newSingleThreadExecutor(threads("calls"));
+
+    private static volatile Path folder;
+    private static volatile Channel channel;
+
+    private Link() {}
+
+    private static DefaultThreadFactory threads(String name) {
+        return new DefaultThreadFactory("tsvllm-" + name, true);
+    }
+
+    /** Connects to the controller that has its sockets in this folder, now and after each loss. */
+    public static void keepOpen(Path socketFolder) {
+        folder = socketFolder;
+        Runnable again = () -> LOOP.schedule(() -> keepOpen(folder), 100, TimeUnit.MILLISECONDS);
+        if (ModelManager.getInstance() == null) { // TorchServe loads its plugins first
+            again.run();
+            return;
+        }
+        ChannelFuture opened = connect("link", new LineBasedFrameDecoder(Integer.MAX_VALUE),
+                new StringDecoder(UTF_8), new StringEncoder(UTF_8), new Link());
+        opened.channel().closeFuture().addListener(closed -> again.run());
+    }
+
+    /** Opens a connection to the controller's socket of this name. */
+    public static ChannelFuture connect(String socket, ChannelHandler... handlers) {
+        return new Bootstrap()
+                .group(LOOP)
+                .channel(EpollDomainSocketChannel.class)
+                .handler(new ChannelInitializer<Channel>() {
+                    @Override
+                    protected void initChannel(Channel made) {
+                        made.pipeline().addLast(handlers);
+                    }
+                })
+                .connect(new DomainSocketAddress(folder + "/" + socket));
+    }
+
+    /** Tells the controller something that it can do without, unless it has stopped reading. */
+    public static void mention(Map<String, Object> news) {
+        if (channel != null && channel.isWritable()) {
+            send(news);
+        }
+    }
+
+    private static void send(Map<String, Object> message) {
+        channel.writeAndFlush(Message.JSON.toJson(message) + "\n");
+    }
+
+    @Override
+    public void channelActive(ChannelHandlerContext ctx) {
+        channel = ctx.channel();
+    }
+
+    @Override
+    protected void channelRead0(ChannelHandlerContext ctx, String line) {
+        CALLS.execute(() -> {
+            Call call = Message.JSON.fromJson(line, Call.class);
+            try {
+                call.run().thenAccept(result -> send(Map.of("id", call.id, "result", result)));
+            } catch (Exception e) {
+                send(Map.of("id", call.id, "error", String.valueOf(e.getMessage())));
+            }
+        });
+    }
+
+    @Override
+    public void exceptionCaught(ChannelHandlerContext ctx, Throwable cause) {
+        ctx.close();
+    }
+}

@@ -1,0 +1,16 @@
+package tsvllm.torchserve;
+
+import java.util.Map;
+import java.util.concurrent.ConcurrentHashMap;
+
+/** Counts what only the plugin sees. The controller turns these into metrics. */
+public final class Counters {
+    /** By the counter's name, and then by its label. */
+    public static final Map<String, Map<String, Long>> ALL = new ConcurrentHashMap<>();
+
+    private Counters() {}
+
+    public static void add(String name, String label) {
+        ALL.computeIfAbsent(name, any -> new ConcurrentHashMap<>()).merge(label, 1L, Long::sum);
+    }
+}
