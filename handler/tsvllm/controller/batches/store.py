@@ -15,6 +15,7 @@ from tsvllm.controller.database import Database
 from tsvllm.errors import RequestError
 
 Record = TypeVar("Record", File, Batch)
+_BLOCK_BYTES = 4096  # the least that a file takes, so that empty ones count too
 _TABLES = {File: "files", Batch: "batches"}
 _STATUS, _ENDPOINT, _EXPIRES_AT, _PURPOSE = (
     f"json_extract(record, '$.{name}')" for name in ("status", "endpoint", "expires_at", "purpose")
@@ -59,7 +60,7 @@ class Store:
         used = 0
         for name in self._names():
             with suppress(FileNotFoundError):
-                used += self.path(name).stat().st_size
+                used += max(self.path(name).stat().st_size, _BLOCK_BYTES)
         return used
 
     def _names(self) -> list[str]:
