@@ -1,5 +1,6 @@
 """`tsvllm check`: everything that can be known about a config without loading weights."""
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from tsvllm.deploy.package import packaging
 from tsvllm.engine import vllm_args
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.tools import finder
 from tsvllm.errors import TsvllmError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device
@@ -73,10 +75,19 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
             except Exception as error:  # a file that it could not fetch, say
                 report.warnings.append(f"vLLM could not describe the model: {error}"[:600])
                 return 0
+            _note_tool_parser(config, args, report)
             if device:
                 return memory.assess(config, sizes, device, report)
             report.notes.append("no memory estimate: only whole NVIDIA GPUs and RAM can be read")
     return 0
+
+
+def _note_tool_parser(config: Config, args: argparse.Namespace, report: Report) -> None:
+    try:
+        if finder.is_left_to_us(config) and (choice := finder.describe_choice(args)):
+            report.notes.append(choice)
+    except Exception as error:  # a folder that has no tokenizer yet, say
+        report.notes.append(f"no tool parser could be looked for: {error}"[:300])
 
 
 def _check_handler(config: Config) -> None:
