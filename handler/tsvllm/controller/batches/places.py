@@ -90,7 +90,7 @@ class Places:
         ready = [w for w in found.workers if w.state is State.READY] if found else []
         if not ready:
             return _FEWEST_PLACES
-        most = sum(getattr(worker, "max_in_flight", 1024) for worker in ready)
+        most = sum(worker.max_in_flight for worker in ready)
         most -= most // 32  # left for a batch that is due
         if in_flight is None:
             return min(most, _FIRST_PLACES * len(ready))

@@ -1,0 +1,195 @@
+"""Batches on a real server with keys, a chat model with hooks, and an embedding model."""
+
+import json
+import signal
+import socket
+import subprocess
+
+import anthropic
+import pytest
+
+from servers import (
+    BIN,
+    PATIENCE_S,
+    Endpoint,
+    Server,
+    assert_all_end,
+    environment,
+    tsvllm,
+    wait_for,
+    write_config,
+)
+from tsvllm.controller.batches.records import ENDED
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SETTINGS = {"max_tokens": 4, "temperature": 0}
+HOOKS = """
+from tsvllm import OpenAIHandler, RequestError
+
+
+class Handler(OpenAIHandler):
+    async def inference(self, request):
+        if request.get("user") == "refuse me":
+            raise RequestError("The hook says no.", 422)
+        return await super().inference(request)
+"""
+
+
+def keys(server_folder, *words):
+    return tsvllm("keys", *words, "--keys", server_folder / "keys.yaml").stdout.strip()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, long_model):
+    folder = tmp_path_factory.mktemp("batches")
+    (folder / "hooks.py").write_text(HOOKS)
+    write_config(folder / "tiny.yaml", long_model, handler={"entry": "hooks.py"}, max_num_seqs=8)
+    write_config(
+        folder / "embedder.yaml", long_model, "embedder", runner="pooling", convert="embed"
+    )
+    (folder / "server.yaml").write_text(
+        "server: {keys: keys.yaml}\nmodels: [tiny.yaml, embedder.yaml]"
+    )
+    key = keys(folder, "add", "boss", "--role", "admin")
+    with Server(folder, folder / "server.yaml", key=key) as server:
+        yield server.wait_ready()
+
+
+def member(server, name, *limits):
+    client = Endpoint(server.url, keys(server.folder, "add", name, *limits))
+    wait_for(lambda: client.get("/v1/models").status_code == 200)
+    return client.openai
+
+
+def as_file(url, bodies):
+    lines = ({"custom_id": str(n), "url": url, "body": body} for n, body in enumerate(bodies))
+    return "\r\n".join(map(json.dumps, lines)).encode("utf-8-sig")
+
+
+def submit(client, url, bodies):
+    file = client.files.create(file=as_file(url, bodies), purpose="batch")
+    return client.batches.create(input_file_id=file.id, endpoint=url, completion_window="24h")
+
+
+def wait(client, batch, until=lambda batch: batch.status in ENDED):
+    return wait_for(lambda: until(now := client.batches.retrieve(batch.id)) and now)
+
+
+def responses(client, batch):
+    batch = wait(client, batch)
+    files = filter(None, (batch.output_file_id, batch.error_file_id))
+    lines = [json.loads(line) for id in files for line in client.files.content(id).iter_lines()]
+    return [line["response"] for line in sorted(lines, key=lambda line: int(line["custom_id"]))]
+
+
+def stories(count, tokens):
+    """Their prompts repeat and overlap."""
+    body = {"model": "tiny", "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+    return [body | {"prompt": "Once upon a time " * (8 + number % 5)} for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "result"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO, **SETTINGS}, lambda r: r["choices"]),
+        ("/v1/completions", {"prompt": "Hello", **SETTINGS}, lambda r: r["choices"]),
+        ("/v1/embeddings", {"model": "embedder", "input": "Hello"}, lambda r: r["data"]),
+        (
+            "/v1/responses",
+            {"input": "Hello", "max_output_tokens": 4, "temperature": 0},
+            lambda r: r["output"][0]["content"],
+        ),
+    ],
+    ids=["chat", "completions", "embeddings", "responses"],
+)
+def test_a_line_gets_the_reply_of_a_request_and_a_bad_one_harms_no_other(server, url, body, result):
+    body = {"model": "tiny"} | body
+    changes = [{}, {"model": "gone"}, {"model": "tiny", "user": "refuse me"}]
+    batch = submit(server.openai, url, [body | change for change in changes])
+    good, unknown, refused = responses(server.openai, batch)
+    direct = server.post(url, body).json()
+    assert result(good["body"]) == result(direct)
+    assert wait(server.openai, batch).usage.total_tokens == direct["usage"]["total_tokens"]
+    assert unknown["status_code"] == 404
+    assert refused["status_code"] == (404 if "embeddings" in url else 422)
+
+
+def test_anthropics_client(server):
+    client = anthropic.Anthropic(base_url=server.url, api_key=server.key, max_retries=0)
+    params = {"model": "tiny", "messages": HELLO, "max_tokens": 4}
+    requests = [{"custom_id": m, "params": params | {"model": m}} for m in ("tiny", "gone")]
+    batch = client.messages.batches.create(requests=requests)
+    wait_for(lambda: client.messages.batches.retrieve(batch.id).ended_at)
+    results = {line.custom_id: line.result for line in client.messages.batches.results(batch.id)}
+    assert results["tiny"].message.usage.output_tokens == 4
+    assert results["gone"].error.error.type == "not_found_error"
+
+
+def test_a_keys_models_and_budget_hold_and_its_revocation_stops_the_batch(server):
+    ann = member(server, "ann", "--models", "tiny", "--tokens-per-day", 1000, "--max-in-flight", 1)
+    forbidden = submit(ann, "/v1/embeddings", [{"model": "embedder", "input": "Hello"}])
+    assert responses(ann, forbidden)[0]["status_code"] == 403
+    batch = wait(ann, submit(ann, "/v1/completions", stories(200, 20)), lambda batch: batch.errors)
+    assert "1000 tokens a day" in batch.errors.data[0].message
+
+    def charged():
+        rows = json.loads(tsvllm("usage", "--json", "--state-dir", server.state).stdout)["rows"]
+        return sum(row["prompt"] + row["output"] for row in rows if row["key"] == "ann")
+
+    wait_for(lambda: charged() == ann.batches.retrieve(batch.id).usage.total_tokens)
+    assert 1000 <= charged() < 1500
+    assert batch.id not in [each.id for each in server.openai.batches.list()]
+    keys(server.folder, "revoke", "ann")
+
+    def stopped():
+        listed = server.get("/v1/batches?all_keys=true").json()["data"]
+        return [each for each in listed if (each["id"], each["status"]) == (batch.id, "cancelled")]
+
+    counts = wait_for(stopped)[0]["request_counts"]
+    assert counts["completed"] + counts["failed"] == 200
+
+
+def test_a_file_that_is_too_large_is_refused_before_it_is_sent(server):
+    head = [
+        *("POST /v1/files HTTP/1.1", "host: x", f"authorization: Bearer {server.key}"),
+        *("content-type: multipart/form-data; boundary=x", "content-length: 300000000", "", "--x"),
+    ]
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE_S) as client:
+        client.sendall("\r\n".join(head).encode())
+        assert client.recv(12) == b"HTTP/1.1 413"
+
+
+def test_the_command_and_its_batch_outlast_every_interruption(server, tmp_path):
+    """This ends the server, so it comes last."""
+    bodies, output = stories(400, 30), tmp_path / "out.jsonl"
+    expected = [server.post("/v1/completions", b).json()["choices"][0]["text"] for b in bodies[:5]]
+    (tmp_path / "in.jsonl").write_bytes(as_file("/v1/completions", bodies))
+    before, reach = len(list(server.openai.batches.list())), ["--api-key", server.key, "--port"]
+    command = ["batch", tmp_path / "in.jsonl", "--output", output, *reach]
+
+    def wait_for_more_lines():
+        batch = server.openai.batches.list().data[0]
+        done = batch.request_counts.completed
+        assert batch.status not in ENDED
+        wait(server.openai, batch, lambda batch: batch.request_counts.completed > done)
+
+    words = [BIN / "tsvllm", *command, str(server.port)]
+    with subprocess.Popen(words, env=environment({}), stderr=subprocess.PIPE, text=True) as first:
+        assert first.stderr.readline().startswith("submitted batch_")
+        wait_for_more_lines()
+        first.send_signal(signal.SIGINT)
+    for engine in server.engines:
+        engine.kill()
+    wait_for_more_lines()
+    family = server.family()
+    server.process.kill()
+    assert_all_end(family)
+    with Server(server.folder, server.config, key=server.key) as again:
+        again.wait_ready()
+        assert tsvllm("upgrade", server.folder / "tiny.yaml", *reach, again.port).returncode == 0
+        result = tsvllm(*command, again.port)
+        assert len(list(again.openai.batches.list())) == before + 1
+    assert (result.returncode, result.stdout) == (0, "completed: 400 succeeded, 0 failed\n")
+    lines = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [line["custom_id"] for line in lines] == [str(number) for number in range(400)]
+    assert [line["response"]["body"]["choices"][0]["text"] for line in lines] == expected * 80
