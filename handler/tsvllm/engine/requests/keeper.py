@@ -29,7 +29,7 @@ _PAUSE = Histogram(
 
 
 class Keeper:
-    def __init__(self, model_name: str, features: Features, _: object = None) -> None:
+    def __init__(self, model_name: str, features: Features) -> None:
         self.records = Records(features)
         self.client = StableClient(self.records, features, self._cannot_resume)
         # From an engine's death until the next one of our own is attached.

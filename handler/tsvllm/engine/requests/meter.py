@@ -5,7 +5,7 @@ It needs none of our other additions to vLLM, and does nothing for a single toke
 
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tsvllm.engine.requests.owner import OWNER, Owner
@@ -14,14 +14,12 @@ from tsvllm.engine.requests.pacing import Pacer
 
 class Meter:
     def __init__(self) -> None:
-        self._llm: Any = None
+        self._states: Mapping[str, Any] = {}
         self._open: set[Owner] = set()
         self._usage: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
 
     def watch(self, llm: Any) -> None:
         """From now on, each sequence that this AsyncLLM starts is noted in its owner."""
-        if self._llm is llm:
-            return
         processor, send = llm.output_processor, llm.engine_core.add_request_async
         register, self._states = processor.add_request, processor.request_states
         pacer = Pacer(self._states, send)
@@ -36,7 +34,6 @@ class Meter:
 
         processor.add_request = register_and_note
         llm.engine_core.add_request_async = pacer.send
-        self._llm = llm
 
     def charge(self, owner: Owner) -> None:
         """Brings the owner's counts up to date, and adds what is new to its key's usage."""

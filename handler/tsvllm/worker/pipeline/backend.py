@@ -29,6 +29,7 @@ class Backend:
         self.meter = Meter()
         self._replica = replica
         self._config = replica.config
+        self._features = replica.service.features
         self._limits = replica.config.limits
         self._validator = validation.ForkedValidator()
         self._models = ModelList(replica)
@@ -46,7 +47,8 @@ class Backend:
             for path, route in routes.FIXED.items()
             if route.served_by == "vllm" and (found := app.find_route(route.method, path))
         }
-        self.meter.watch(replica.service.llm)
+        if self._features.is_on("usage"):
+            self.meter.watch(replica.service.llm)
         if self._config.presets:
             presets.name_replies(app.models)
         state = app.fastapi.state
@@ -128,18 +130,22 @@ class Backend:
         if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in self.served:
             problem = f"The model {self._replica.name} cannot serve {call.path}."
             raise RequestError(f"{problem} It serves: {', '.join(self.served)}.", 404)
+        if call.owner.tokens_left is not None and not self._features.is_on("usage"):
+            why = self._features.off["usage"]
+            raise RequestError(
+                f"This key has a token limit, and tokens cannot be counted: {why}", 503
+            )
         if isinstance(call.payload, dict):
             self._note_names(call.payload, call.owner)
         if call.path.startswith("/v1/responses"):
             self._responses.check(call, app)
-        if not (self.fast and self.fast.knows(call)) and validation.has_many_values(
-            call.body, call.payload
-        ):
+        fastapi, fast = await self._replica.service.paths_for(call.payload)
+        if not (fast and fast.knows(call)) and validation.has_many_values(call.body, call.payload):
             found = app.find_route(call.method, call.path)
             if body_field := getattr(found, "body_field", None):
                 await self._validator.check(body_field, call.payload)
-        if not (self.fast and await self.fast.serve(call, reply)):
-            await asgi.run(app.fastapi, call.scope(), call.body, reply)
+        if not (fast and await fast.serve(call, reply)):
+            await asgi.run(fastapi, call.scope(), call.body, reply)
 
     def _note_names(self, payload: dict[str, Any], owner: Owner) -> None:
         owner.conversation_wait_s = self._limits.conversation_wait_s
