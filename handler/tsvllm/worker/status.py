@@ -51,7 +51,7 @@ def status(replica: Replica, backend: Backend) -> Status:
 def describe(replica: Replica, backend: Backend) -> dict[str, Any]:
     now = asdict(status(replica, backend))
     return {
-        **{key: now[key] for key in ("state", "cause", "names", "routes", "standby")},
+        **{key: now[key] for key in ("state", "cause", "names", "routes", "standby", "features")},
         "engine_rebuilds": replica.rebuilds,
         "fast_path": backend.fast is not None,
         "tsvllm_version": __version__,

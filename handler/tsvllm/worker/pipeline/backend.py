@@ -47,7 +47,7 @@ class Backend:
             for path, route in routes.FIXED.items()
             if route.served_by == "vllm" and (found := app.find_route(route.method, path))
         }
-        if self._features.is_on("usage"):
+        with replica.service.features.checking("usage"):
             self.meter.watch(replica.service.llm)
         if self._config.presets:
             presets.name_replies(app.models)
