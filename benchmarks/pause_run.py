@@ -1,6 +1,6 @@
-"""How long clients wait when a standby takes over and when models swap, beside a new `vllm serve`.
+"""How long clients wait at a start, a rebuild, a standby's turn and a swap, beside `vllm serve`.
 
-usage: scripts/benchmark pause CONFIG [standby] [swap] [vllm]
+usage: scripts/benchmark pause CONFIG [rebuild] [standby] [swap] [vllm]
 """
 
 import itertools
@@ -18,6 +18,7 @@ import psutil
 
 from servers import LEAN, START_TIMEOUT_S, Peer, Server, endless, events, wait_for
 from tsvllm.config import dump_config, load_config
+from tsvllm.system.processes import resident_bytes
 
 STREAMS, TOKENS, SWAPS = 64, 800, 9
 AS_FOR_USERS = dict.fromkeys(LEAN)
@@ -43,6 +44,28 @@ def stream(server, **fields):
     return times, tokens
 
 
+def kill_under_load(server, engine):
+    before = server.metric("vllm:generation_tokens_total")
+    with ThreadPoolExecutor(STREAMS) as pool:
+        running = [pool.submit(stream, server, prompt=f"Story {n % 8}") for n in range(STREAMS)]
+        enough = before + STREAMS * TOKENS / 8
+        wait_for(lambda: server.metric("vllm:generation_tokens_total") > enough)
+        engine.kill()
+        results = [each.result() for each in running]
+    pause = max(b - a for times, _ in results for a, b in itertools.pairwise(times))
+    whole = sum(tokens == TOKENS for _, tokens in results)
+    resumed = server.metric("tsvllm_resumed_total")
+    print(f"{whole} of {STREAMS} whole, {resumed:.0f} resumed; longest pause {pause:.2f} s")
+
+
+def rebuild(folder, config):
+    began = time.monotonic()
+    with serve(folder, config) as server:
+        stream(server.wait_ready(), max_tokens=1)
+        print(f"a new `tsvllm serve`: first token after {time.monotonic() - began:.1f} s")
+        kill_under_load(server, server.engine)
+
+
 def standby(folder, config):
     with serve(folder, replace(config, standby=True)) as server:
         wait_for(lambda: server.wait_ready().describe(config.name)["standby"] == "ready")
@@ -50,18 +73,10 @@ def standby(folder, config):
         asleep = re.search(r"([\d.]+) GiB memory is still in use", server.log)
         # A standby that must sleep to make room is started first.
         spare, serving = engines if asleep else engines[::-1]
-        host_gib = sum(p.memory_info().rss for p in (spare, *spare.children())) / 2**30
+        host_gib = resident_bytes([spare, *spare.children(recursive=True)]) / 2**30
         print(f"standby: {asleep[1] if asleep else 0} GiB of the GPU, {host_gib:.1f} GiB resident")
         print(f"host memory in use: {psutil.virtual_memory().used / 2**30:.1f} GiB")
-        with ThreadPoolExecutor(STREAMS) as pool:
-            running = [pool.submit(stream, server, prompt=f"Story {n}") for n in range(STREAMS)]
-            wait_for(lambda: server.metric("vllm:generation_tokens_total") > STREAMS * TOKENS / 8)
-            serving.kill()
-            results = [each.result() for each in running]
-        pause = max(b - a for times, _ in results for a, b in itertools.pairwise(times))
-        whole = sum(tokens == TOKENS for _, tokens in results)
-        resumed = server.metric("tsvllm_resumed_total")
-        print(f"{whole} of {STREAMS} whole, {resumed:.0f} resumed; longest pause {pause:.2f} s")
+        kill_under_load(server, serving)
         time.sleep(1)
         print(f"then the standby is: {server.describe(config.name)['standby']}")
 
@@ -91,7 +106,7 @@ def vllm(folder, config):
 
 if __name__ == "__main__":
     model = load_config(Path(sys.argv[1])).with_full_paths()
-    for part in (standby, swap, vllm):
+    for part in (rebuild, standby, swap, vllm):
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
             scratch = Path(tempfile.mkdtemp(prefix="tsvllm-pause-"))
             part(scratch, model)

@@ -58,12 +58,6 @@ class Launcher:
     async def has_room_for_another(self) -> bool:
         return await self._host.has_room_for_another()
 
-    def shares(self) -> dict[str, float]:
-        return self._host.shares()
-
-    def memory_bytes(self, engine: EngineProcess, is_asleep: bool) -> int:
-        return engine.memory_bytes(is_asleep)
-
     async def _find_place(self) -> Place:
         self.step = "waiting for a machine with room"
         try:

@@ -40,7 +40,6 @@ class Replica:
         ids = EngineIds(config, args)
         self.launcher = Launcher(config, self.service, self.host, queue, sleep, ids)
         self.supervisor = Supervisor(config, self.launcher, sleep, self.service)
-        self.service.on_death = self.supervisor.look_now
         self.rebuilds = 0
         self._previous = self.supervisor.state
         self.supervisor.lifecycle.listeners.append(self._state_changed)

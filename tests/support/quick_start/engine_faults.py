@@ -3,6 +3,7 @@
 A request whose `max_tokens` is POISON kills every engine that it runs on. For the others, a test
 leaves a file in the folder that TSVLLM_TEST_FAULTS names: `kill-N` kills the engine once, when a
 running request has N tokens. While a file `hold` is there, a new engine does not finish its start.
+Each process that imports vLLM adds a line to the file `imports` there.
 While a file `no-resuming` is there, a request that comes with tokens crashes the engine.
 """
 
@@ -18,6 +19,8 @@ POISON = 666
 def install():
     if not (folder := os.environ.get("TSVLLM_TEST_FAULTS")):
         return
+    with Path(folder, "imports").open("a") as imports:
+        print(os.getpid(), file=imports)
     from vllm.v1.core.sched.scheduler import Scheduler
 
     schedule, initialize = Scheduler.schedule, Scheduler.__init__

@@ -61,10 +61,19 @@ class Requirements(NamedTuple):
 
         return inspect
 
+    def check_machines(self) -> None:
+        if problems := _problems(self):
+            raise ConfigError("; ".join(problems))
+
 
 def check_cluster(address: str, configs: Iterable[Config]) -> None:
     """Raises ConfigError with every problem. It blocks for some seconds, and imports no Ray."""
-    question = pickle.dumps((address, Requirements.of(configs)))
+    in_driver(address, Requirements.of(configs).check_machines)
+
+
+def in_driver(address: str, function: Callable[[], None]) -> None:
+    """Runs a picklable function in a child that has joined the cluster. Raises its ConfigError."""
+    question = pickle.dumps((address, function))
     command = [sys.executable, "-c", f"import {__name__} as check; check._main()"]
     try:
         result = subprocess.run(
@@ -117,7 +126,9 @@ def on_machine(node: str) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
-def _problems(ray: Any, requirements: Requirements) -> list[str]:
+def _problems(requirements: Requirements) -> list[str]:
+    import ray
+
     inspect = ray.remote(requirements.inspector())
     asked = {
         inspect.options(**on_machine(node["NodeID"])).remote(): node["NodeManagerHostname"]
@@ -138,9 +149,11 @@ def _problems(ray: Any, requirements: Requirements) -> list[str]:
 
 
 def _main() -> None:
-    address, requirements = pickle.load(sys.stdin.buffer)
+    address, function = pickle.load(sys.stdin.buffer)
+    problem = ""
     try:
-        problem = "; ".join(_problems(connect(address), requirements))
+        connect(address)
+        function()
     except ConfigError as error:
         problem = str(error)
     print("\n" + problem, file=sys.stderr, flush=True)

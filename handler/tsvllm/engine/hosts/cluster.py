@@ -25,7 +25,7 @@ import psutil
 from tsvllm.config import Config
 from tsvllm.engine.hosts import messages, sockets
 from tsvllm.engine.hosts.base import Cause, Needs
-from tsvllm.engine.hosts.check import Requirements
+from tsvllm.engine.hosts.check import Requirements, in_driver
 from tsvllm.engine.hosts.pool import MEMORY, Demand, Pool
 from tsvllm.engine.lifecycle.process import EngineLost
 from tsvllm.errors import TsvllmError
@@ -48,14 +48,17 @@ class ClusterHost:
                 Demand(demand.resource, round(needs.share, 4)) if needs.devices == 1 else demand
             )
         self._needs = needs
+        pool = Pool(folder)
         self._order = messages.Order(
             address,
             config.name,
             demand,
             platform.device_control_env_var,
             Requirements.of([config]),
-            Pool(folder),
+            pool,
         )
+        if config.on_demand and not pool.is_known:  # the controller must know if there is room
+            in_driver(address, pool.look)
 
     async def find_place(self) -> "RemotePlace":
         place = RemotePlace(self._order, self._needs)

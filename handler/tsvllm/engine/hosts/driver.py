@@ -79,11 +79,8 @@ class Driver:
         os._exit(1)
 
     def _describe_pool(self, pool: Pool) -> None:
-        from ray._private.state import available_resources_per_node
-
         while True:
-            total = {n["NodeID"]: n["Resources"] for n in self._ray.nodes() if n["Alive"]}
-            pool.write(total, available_resources_per_node())
+            pool.look()
             time.sleep(_LOOK_AT_POOL_EVERY_S)
 
     def _send(self, message: Any) -> None:

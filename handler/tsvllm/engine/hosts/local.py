@@ -82,7 +82,7 @@ class LocalHost:
 def device_ids(config: Config, visible: str) -> list[str]:
     """The accelerators of all ranks. vLLM's `device_ids` are UUIDs, or count the visible ones."""
     known = [each.strip() for each in visible.split(",") if each.strip()]
-    chosen = config.engine.get("device_ids") or range(config.devices_per_worker)
+    chosen = config.engine.get("device_ids", range(config.devices_per_worker))
     words = chosen.split(",") if isinstance(chosen, str) else chosen
     ids = [str(each).strip() for each in ([words] if isinstance(words, int) else words)]
     return [known[int(each)] if each.isdigit() and int(each) < len(known) else each for each in ids]

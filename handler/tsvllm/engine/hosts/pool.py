@@ -32,6 +32,18 @@ class Pool:
         self.folder = folder
         self._file = folder / "cluster.json"
 
+    @property
+    def is_known(self) -> bool:
+        return self._file.exists()
+
+    def look(self) -> None:
+        """Call this in a process that has joined the cluster."""
+        import ray
+        from ray._private.state import available_resources_per_node
+
+        total = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        self.write(total, available_resources_per_node())
+
     def write(self, total: dict[str, dict[str, float]], free: dict[str, dict[str, float]]) -> None:
         """Both give the resources of each living machine, by its id."""
         draft = self._file.with_suffix(f".{os.getpid()}")
@@ -48,13 +60,13 @@ class Pool:
         return {file.name.removeprefix("lost-") for file in recent}
 
     def share_of(self, demand: Demand) -> float:
-        """It is 0 until a driver has looked, so that Ray decides on the first engines."""
-        if not self._file.exists():
+        """It is 0 until someone has looked, so that Ray decides on the first engines."""
+        if not self.is_known:
             return 0
         return math.floor(1e6 / max(1, self._count(demand, "total"))) / 1e6
 
     def has_room_for(self, demand: Demand) -> bool:
-        return self._file.exists() and self._count(demand, "free") > 0
+        return self.is_known and self._count(demand, "free") > 0
 
     def _count(self, demand: Demand, kind: str) -> int:
         machines, lost = json.loads(self._file.read_text())[kind], self.lost()

@@ -18,6 +18,7 @@ from tsvllm.engine.generation.decoding import Progress, progress_reports
 from tsvllm.engine.generation.prompts import Prompts
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import Generation, client_errors, is_engine_death, load_adapters
+from tsvllm.engine.lifecycle import forking
 from tsvllm.errors import RequestError
 from tsvllm.triton.backend import cancellation, host
 from tsvllm.triton.protocol import tensors
@@ -37,6 +38,7 @@ class TextEngine:
         if args["model_instance_kind"] == "GPU":
             os.environ["CUDA_VISIBLE_DEVICES"] = _visible_device(args["model_instance_device_id"])
         config = host.settings(args)
+        forking.enable()
         arguments = engine_arguments(config)
         self._limits = config.limits
         self._engine = start_engine(arguments)
