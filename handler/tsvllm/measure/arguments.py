@@ -18,12 +18,14 @@ from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
 from tsvllm.measure.load.api import Access
 from tsvllm.measure.load.prompt_file import read_prompts
-from tsvllm.measure.load.workload import AGENT, Load, Workload, default_requests
+from tsvllm.measure.load.tasks import TURNS
+from tsvllm.measure.load.workload import AGENT, TASKS, Load, Workload, default_requests
 
 Value = TypeVar("Value")
 INPUT_LEN, OUTPUT_LEN, CLIENTS = 256, 128, 16
 _LEAST_WAVES = 3  # with fewer, a round is mostly its own start and end
-_ENDPOINTS = ("completions", "chat", AGENT)
+_LEAST_TASKS = 1.5  # for each agent
+_ENDPOINTS = ("completions", "chat", AGENT, TASKS)
 LOAD_FORM = "CLIENTS,IN,OUT[,REQUESTS][,ENDPOINT]"
 
 
@@ -48,7 +50,7 @@ def listed(parse: Callable[[str], Value]) -> Callable[[str], list[Value]]:
 count = _checked(int, lambda n: n > 0, "a whole number above 0")
 count_or_zero = _checked(int, lambda n: n >= 0, "a whole number")
 positive = _checked(float, lambda n: 0 < n < math.inf, "a number above 0")
-endpoint = _checked(str, lambda name: name in _ENDPOINTS, "completions, chat or agent")
+endpoint = _checked(str, lambda name: name in _ENDPOINTS, "completions, chat, agent or tasks")
 json_object = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
 
 
@@ -72,7 +74,7 @@ def add_workload_options(parser: argparse.ArgumentParser, clients_help: str) -> 
         "--endpoint",
         type=listed(endpoint),
         metavar="NAME",
-        help="completions (default), chat or agent",
+        help="completions (default), chat, agent or tasks",
     )
     add("--requests", type=count, metavar="N", help="in each run (4 a client, at least 16)")
     add("--warmup", type=count_or_zero, metavar="N", help="requests not measured (one a client)")
@@ -136,6 +138,11 @@ def loads_of(args: argparse.Namespace, workload: Workload) -> list[Load]:
         if load.endpoint == AGENT:
             refuse(args, "an agent load", "rate", "prompts")
             load = replace(load, tools=args.tools)
+        elif load.endpoint == TASKS:
+            refuse(args, "a tasks load", "rate", "prompts")
+            # With no more tasks than agents, the load would grow lighter from the first.
+            least = round(_LEAST_TASKS * TURNS * (load.clients or 1))
+            load = replace(load, pause_s=args.pause, requests=max(load.requests, least))
         if not load.rate and load.requests < (least := _LEAST_WAVES * (load.clients or 1)):
             progress.say(f"{load.label}: a round is three waves at least, so {least} requests")
             load = replace(load, requests=least)

@@ -1,100 +1,214 @@
-"""Adds two things to whichever scheduler vLLM would use: resumed requests, and fair shares."""
+"""Adds resumption and our queue to whichever scheduler vLLM would use.
 
-from typing import TYPE_CHECKING, Any
+Between steps, every waiting request is in vLLM's own queue, so its counts and aborts work as ever.
+For the length of a step, vLLM is shown only those that our queue lets start, in our order.
+"""
 
-from tsvllm.engine.inside import notes
-from tsvllm.engine.inside.fair_share import FairShare
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
 
-# Where vLLM's V1 model runner finds a resumed request's tokens; see `plugin.resume_in_v1_runner`.
-RESUMED_TOKENS = "tsvllm_resumed_tokens"
-_MOST_CHOSEN = 64  # in one step; choosing is repeated each step while a place is free
-_FIRST = -(2**64)  # below any priority that a client can send
+from tsvllm.engine.inside import notes, verdicts
+from tsvllm.engine.inside.figures import Figures, HitRate
+from tsvllm.engine.inside.kv_cache import KvCache
+from tsvllm.engine.inside.queue.policy import Engine, Plan, Queue
+from tsvllm.engine.inside.queue.ticket import Ticket
+from tsvllm.engine.inside.resumption import RESUMED_TOKENS, ReplaysGrammars, resume
 
-if TYPE_CHECKING:
-    VllmScheduler = Any
-else:
-    VllmScheduler = object
+__all__ = ["RESUMED_TOKENS", "Additions"]
+_QUEUE = "fair_share"  # the feature's name
+_LAST = 2**64  # above any priority that a client can send
 
 
-class Additions(VllmScheduler):
+@dataclass(slots=True)
+class _Step:
+    began: float
+    tokens: int
+    plan: Plan | None
+    line_tokens: int
+
+
+class Additions(ReplaysGrammars):
+    clock = staticmethod(time.monotonic)
+    running: list[Any]
+    waiting: Any
+    max_num_scheduled_tokens: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._shares = FairShare()
-        self._by_priority = self.scheduler_config.policy == "priority"
+        self._hit_rate = HitRate()
+        self._steps_under_way: deque[_Step] = deque(maxlen=64)
+        self._step_ended_at = 0.0
+        self._has_refused = False
+        with verdicts.checking(_QUEUE):
+            from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 
+            self._new_queue = FCFSRequestQueue
+            self._by_priority = self.scheduler_config.policy == "priority"
+            self._kv_cache = KvCache(self)
+            self._queue = Queue(self._kv_cache.sizes)
+
+    def tsvllm_figures(self) -> dict[str, Any]:
+        figures = Figures(self.get_request_counts()[1], self._hit_rate.recent)
+        if verdicts.is_on(_QUEUE):
+            residents = self._queue.conversations.residents(self.clock())
+            figures.conversations_resident = sum(1 for _ in residents)
+            figures.conversations_waiting = self._queue.count_held()
+        return asdict(figures)
+
+    @verdicts.overrides(verdicts.NOTES, "resume", _QUEUE)
     def add_request(self, request: Any) -> None:
         note, request.trace_headers = notes.detach(request.trace_headers)
         note = note or notes.Note()
-        if request.request_id not in self.requests:
-            self._shares.open(request.request_id, note.key, note.weight)
-        if params := request.sampling_params:
-            if params.extra_args:  # a client can write these, through vllm_xargs
-                params.extra_args.pop(RESUMED_TOKENS, None)
-            if note.tokens:
-                # As after a preemption, so that max_tokens, min_tokens and penalties count them.
-                request.append_output_token_ids(note.tokens)
-                params.extra_args = (params.extra_args or {}) | {RESUMED_TOKENS: note.tokens}
-                params.prompt_logprobs = None  # the first engine has reported them
-                # vLLM asserts that no more than the prompt is cached, but another request's equal
-                # reply can be in the cache too.
-                request.prefill_stats = None
-        if (note.tokens or note.is_repeat) and request.kv_transfer_params:
-            request.kv_transfer_params["do_remote_prefill"] = False  # those blocks are gone
+        resume(request, note)
+        if not verdicts.is_on(_QUEUE) or request.request_id in self.requests:
+            super().add_request(request)
+            return
+        ticket = Ticket(request, note.key, note.weight, note.batch == "spare", note.conversation)
+        if not note.tokens:  # a reply that has begun is not held
+            waited_s = max(0, time.time() - request.arrival_time)
+            ticket.held_until = self.clock() + note.wait_s - waited_s
+        self._queue.open(ticket, self.clock())
+        if ticket.is_spare:
+            request.priority = _LAST
+            self._kv_cache.keep_off_the_host(request)
         super().add_request(request)
+        if request.use_structured_output and hasattr(self, "skipped_waiting"):
+            self.skipped_waiting.remove_request(request)  # where 0.30 puts it, ahead of all others
+            self.waiting.add_request(request)
 
+    @verdicts.overrides(_QUEUE)
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        self._shares.close(request.request_id)
-        return super()._free_request(request, *args, **kwargs)
+        ticket = verdicts.is_on(_QUEUE) and self._queue.close(request.request_id, self.clock())
+        if not (ticket and ticket.is_spare):
+            return super()._free_request(request, *args, **kwargs)
+        with self._evicting_first(request):
+            return super()._free_request(request, *args, **kwargs)
 
-    def _handle_blocked_waiting_request(self, request: Any) -> bool:
-        return self._replay_grammar(request, super()._handle_blocked_waiting_request)
+    @verdicts.overrides(_QUEUE)
+    def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (verdicts.is_on(_QUEUE) and self._queue.is_line(request)):
+            return super()._preempt_request(request, *args, **kwargs)
+        with self._evicting_first(request):
+            return super()._preempt_request(request, *args, **kwargs)
 
-    def _try_promote_blocked_waiting_request(self, request: Any) -> bool:  # its name in 0.30
-        return self._replay_grammar(request, super()._try_promote_blocked_waiting_request)
+    @contextmanager
+    def _evicting_first(self, line: Any) -> Iterator[None]:
+        """The blocks that a line frees here go before those of people's conversations."""
+        blocks = self._kv_cache.blocks_of(line) if self._queue.tokens_in_use(self.clock()) else []
+        yield
+        self._kv_cache.evict_first(blocks)
 
-    def _replay_grammar(self, request: Any, unblock: Any) -> bool:
-        """Once a resumed request's grammar has compiled, it catches up with the reply so far."""
-        awaited_grammar = request.status.name == "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
-        unblocked: bool = unblock(request)
-        if unblocked and awaited_grammar and request.num_output_tokens:
-            self.structured_output_manager.accept_tokens(request, list(request.output_token_ids))
-        return unblocked
-
+    @verdicts.overrides(_QUEUE)
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._shares.is_contested:
+        if not verdicts.is_on(_QUEUE):
             return super().schedule(*args, **kwargs)
-        places = min(self.max_num_running_reqs - len(self.running), _MOST_CHOSEN)
-        chosen = []
-        if places > 0 and len(self.waiting) > 1:
-            chosen = self._shares.choose(self._waiting_in_order(), places)
-        priorities = [request.priority for request in chosen]
-        self._put_first(chosen, range(_FIRST, _FIRST + len(chosen)))
-        output = super().schedule(*args, **kwargs)
-        if self._by_priority:
-            self._restore(chosen, priorities)
-        self._shares.charge(output.num_scheduled_tokens)
+        now, queue, plan = self.clock(), self._queue, None
+        if queue.has_a_say(bool(self.waiting), now):
+            plan = queue.plan(self._engine(), now)
+            with self._lines_held_to(plan), self._showing_only(plan.start):
+                output = super().schedule(*args, **kwargs)
+        else:
+            output = super().schedule(*args, **kwargs)
+        self._note_starts(output.scheduled_new_reqs)
+        tokens = output.num_scheduled_tokens
+        queue.charge(tokens)
+        line_tokens = queue.line_tokens(tokens) if plan and plan.line_tokens else 0
+        self._steps_under_way.append(
+            _Step(now, output.total_num_scheduled_tokens, plan, line_tokens)
+        )
         return output
 
-    def _waiting_in_order(self) -> Any:
-        if not self._by_priority:
-            return self.waiting
-        # Iterating over vLLM's heap compares in Python, which is many times slower.
-        return sorted(self.waiting._heap, key=lambda each: (each.priority, each.arrival_time))
+    def _engine(self) -> Engine:
+        waiting = self.waiting
+        if heap := getattr(waiting, "_heap", None):  # its own iterator is many times slower
+            waiting = sorted(heap, key=lambda each: (each.priority, each.arrival_time))
+        places = getattr(self, "max_num_active_reqs", self.max_num_running_reqs)
+        return Engine(
+            waiting,
+            self.running,
+            free_places=places - len(self.running),
+            free_tokens=self._kv_cache.free_tokens,
+            is_mid_step=any(step.tokens for step in self._steps_under_way),
+            has_refused=self._has_refused,
+        )
 
-    def _put_first(self, requests: list[Any], priorities: Any) -> None:
-        if not requests:
-            return
-        self.waiting.remove_requests(requests)
-        for request, priority in reversed(list(zip(requests, priorities, strict=True))):
-            if self._by_priority:
-                request.priority = priority
-            self.waiting.prepend_request(request)
+    @contextmanager
+    def _lines_held_to(self, plan: Plan) -> Iterator[None]:
+        """vLLM gives out a step's tokens from the front of `running`, and preempts from its end."""
+        step_tokens = self.max_num_scheduled_tokens
+        if self._queue.has_lines:
+            people = [each for each in self.running if not self._queue.is_line(each)]
+            self.running = people + plan.lines
+            while plan.lines and self._has_too_many_adapters():
+                plan.preempt.append(plan.lines.pop())
+                self.running.pop()
+            for line in plan.preempt:
+                self._preempt_request(
+                    line, time.monotonic(), drop_stale_output=self.requires_kv_delivery
+                )
+            if plan.line_tokens == 0:
+                self._sit_out(plan.lines)
+            elif plan.line_tokens:
+                allowed = len(people) * (1 + self.num_spec_tokens) + plan.line_tokens
+                self.max_num_scheduled_tokens = min(step_tokens, allowed)
+        yield
+        self.max_num_scheduled_tokens = step_tokens
 
-    def _restore(self, chosen: list[Any], priorities: list[int]) -> None:
-        """Gives back their own priorities to those that still wait."""
-        waiting = set(self.waiting._heap) if chosen else set()
-        left = {each: own for each, own in zip(chosen, priorities, strict=True) if each in waiting}
-        self._put_first(list(left), left.values())
-        # vLLM preempts by priority too, and one key's must not push out another's request.
-        for request in (*self.running, *(each for each in chosen if each not in left)):
-            request.priority = 0
+    def _has_too_many_adapters(self) -> bool:
+        """While lines sit out, vLLM before 0.36 gives their adapters' places to others."""
+        if not self.lora_config:
+            return False
+        adapters = {each.lora_request.lora_int_id for each in self.running if each.lora_request}
+        return len(adapters) > self.lora_config.max_loras
+
+    def _sit_out(self, lines: list[Any]) -> None:
+        step_after_next = self.current_step + 2
+        for line in lines:
+            line.next_decode_eligible_step = max(line.next_decode_eligible_step, step_after_next)
+
+    @contextmanager
+    def _showing_only(self, offered: list[Any]) -> Iterator[None]:
+        everyone, self.waiting = self.waiting, self._new_queue(offered)
+        yield
+        left, self.waiting = self.waiting, everyone
+        shown = set(offered)
+        if taken := shown.difference(left):
+            everyone.remove_requests(taken)
+            for request in taken:  # one that loads its blocks from the host starts steps later
+                self._queue.start(request.request_id)
+        for request in reversed(left):
+            if request not in shown:  # vLLM has preempted it
+                everyone.prepend_request(request)
+        self._has_refused = self._queue.has_lines and self._is_refusal(offered, taken)
+
+    def _is_refusal(self, offered: list[Any], taken: set[Any]) -> bool:
+        """Whether a person's request was ready, and stayed out though it was the first in line."""
+        if not offered or taken or self._queue.is_line(offered[0]):
+            return False
+        is_ready = offered[0].status.name in ("WAITING", "PREEMPTED")
+        return is_ready and not any(
+            each.is_prefill_chunk and not self._queue.is_line(each) for each in self.running
+        )
+
+    def _note_starts(self, started: list[Any]) -> None:
+        for each in started:
+            request = self.requests[each.req_id]
+            self._queue.start(each.req_id)
+            if not request.num_output_tokens:
+                self._hit_rate.note(each.num_computed_tokens, request.num_prompt_tokens)
+        if started and self._by_priority and self._queue.is_contested:
+            # vLLM preempts by priority too, and one key's must not push out another's request.
+            for request in self.running:
+                request.priority = _LAST if self._queue.is_line(request) else 0
+
+    @verdicts.overrides(_QUEUE)
+    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+        if self._steps_under_way and verdicts.is_on(_QUEUE):
+            step, now = self._steps_under_way.popleft(), self.clock()
+            seconds, self._step_ended_at = now - max(step.began, self._step_ended_at), now
+            self._queue.note_step(step.plan, step.tokens, step.line_tokens, seconds)
+        return super().update_from_output(*args, **kwargs)

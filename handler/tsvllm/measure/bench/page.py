@@ -7,7 +7,7 @@ from typing import Any
 
 from tsvllm.measure.bench.ratios import ratios_to_best
 from tsvllm.measure.load.stats import PERCENTILES, Figures, grouped, middle
-from tsvllm.measure.load.workload import AGENT
+from tsvllm.measure.load.workload import AGENT, TASKS
 from tsvllm.measure.report.page import Chart, Page, Table, cell, curve, new_page
 from tsvllm.measure.report.results import Results
 
@@ -22,6 +22,7 @@ _RATIOS = {
     "tpot_p50_ms": "TPOT p50",
     "front_end_us_per_request": "front-end CPU",
 }
+_TASK_RATIOS = {"turns_per_s": "turns/s", "task_p95_ms": "task p95"}
 
 
 def bench_page(results: Results) -> Page:
@@ -33,7 +34,7 @@ def bench_page(results: Results) -> Page:
     note = ", median of the rounds" if any(run["round"] > 1 for run in runs) else ""
     page = new_page("tsvllm bench", results)
     page.findings, page.warnings = [_verdict(results, groups)], _warnings(results, groups)
-    page.blocks += [_ratios(results), _throughput(groups, note), *_charts(runs)]
+    page.blocks += [_ratios(results), _throughput(groups, note), _tasks(groups, note), *_charts(runs)]
     page.blocks += [_latency(groups, note), _cost(groups, note), _startup(results)]
     return page
 
@@ -83,6 +84,17 @@ def _throughput(groups: Groups, note: str) -> Table:
     return Table(f"Throughput (times in ms{note})", [*header, "mean queue", "client CPU %"], rows)
 
 
+def _tasks(groups: Groups, note: str) -> Table:
+    def row(runs: list[Figures]) -> list[float | None]:
+        cached, tokens = (sum(run[f"{key}_tokens"] for run in runs) for key in ("cached", "input"))
+        seconds = [(middle(runs, f"task_p{percent}_ms") or 0) / 1000 for percent in (50, 95)]
+        return [middle(runs, "turns_per_s"), *seconds, round(100 * cached / max(1, tokens))]
+
+    rows = [[*names, *row(runs)] for names, runs in groups.items() if runs[0]["endpoint"] == TASKS]
+    header = ["load", "server", "turns/s", "task p50", "task p95", "cached %"]
+    return Table(f"Agents' tasks (times in seconds{note})", header, rows)
+
+
 def _latency(groups: Groups, note: str) -> Table:
     rows = [
         [
@@ -100,13 +112,16 @@ def _latency(groups: Groups, note: str) -> Table:
 
 
 def _ratios(results: Results) -> Table:
+    has_tasks = any(run["endpoint"] == TASKS for run in results["runs"])
+    columns = _RATIOS | (_TASK_RATIOS if has_tasks else {})
+
     def spread(values: Sequence[float]) -> str | None:
         if len(values) < 2:
             return f"{values[0]:.2f}" if values else None
         return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
     def row(entry: Figures, peer: str) -> list[str | None]:
-        cells = {key: spread(entry.get(key, ())) for key in _RATIOS}
+        cells = {key: spread(entry.get(key, ())) for key in columns}
         cells |= {key: f"{cells[key]} {name}" for key, name in entry.get("peers", {}).items()}
         return [entry["load"], f"{peer} {entry['setting']}".strip(), *cells.values()]
 
@@ -116,7 +131,7 @@ def _ratios(results: Results) -> Table:
             rows += [row(best, "the best") for best in ratios_to_best(group)]
         rows += [row(entry, entry["peer"]) for entry in group]
     title = "Ours divided by the peer's: median of the rounds (lowest-highest)"
-    return Table(title, ["load", "peer", *_RATIOS.values()], rows)
+    return Table(title, ["load", "peer", *columns.values()], rows)
 
 
 def _cost(groups: Groups, note: str) -> Table:
@@ -204,7 +219,7 @@ def _warnings(results: Results, groups: Groups) -> list[str]:
                 notes.append(
                     "the conversations were not reported cached; is the KV cache too small?"
                 )
-        elif runs[0]["input_len"] and any(_mostly_cached(run) for run in runs):
+        elif runs[0]["endpoint"] != TASKS and any(map(_mostly_cached, runs)):
             notes.append("the server had seen these prompts and cached them; use another --seed")
         found += [f"{who} ({load}): {note}" for note in notes]
     return found
@@ -213,4 +228,5 @@ def _warnings(results: Results, groups: Groups) -> list[str]:
 def _mostly_cached(run: Figures) -> bool:
     """A chat template's own tokens are cached in any run, so only the random ones count."""
     uncached = run["input_tokens"] - run["cached_tokens"]
-    return run["cached_tokens"] > 0 and uncached < _NEARLY_ALL * run["input_len"] * run["completed"]
+    random_tokens = (run["input_len"] or 0) * run["completed"]
+    return run["cached_tokens"] > 0 and uncached < _NEARLY_ALL * random_tokens

@@ -8,10 +8,11 @@ from tsvllm.config import Config
 from tsvllm.engine import vllm_args
 from tsvllm.measure import progress
 from tsvllm.measure.bench.ratios import ratios, ratios_to_best
+from tsvllm.measure.load import tasks
 from tsvllm.measure.load.agents import Agents
 from tsvllm.measure.load.client import TIMED_OUT
 from tsvllm.measure.load.stats import Figures
-from tsvllm.measure.load.workload import AGENT, Body, Load, Workload
+from tsvllm.measure.load.workload import AGENT, TASKS, Body, Load, Workload
 from tsvllm.measure.report.page import cell
 from tsvllm.measure.report.results import Results
 from tsvllm.measure.servers.child import ChildFailed
@@ -132,6 +133,8 @@ class Bench:
             if each := load if number else load.warmup(self._plan.warmup):
                 if agents:
                     yield number, each, agents.next_bodies(each.requests)
+                elif load.endpoint == TASKS:
+                    yield number, each, tasks.bodies(workload, each, f"round {number}")
                 else:
                     yield number, each, workload.bodies(each, f"round {number}")
 

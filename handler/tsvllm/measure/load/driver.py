@@ -11,7 +11,8 @@ from typing import TypeVar
 from tsvllm.measure import progress
 from tsvllm.measure.load.sample import Sample
 from tsvllm.measure.load.stats import Figures, summarize
-from tsvllm.measure.load.workload import AGENT, Load
+from tsvllm.measure.load.tasks import work
+from tsvllm.measure.load.workload import AGENT, TASKS, Load
 
 Request = TypeVar("Request")
 
@@ -30,14 +31,18 @@ async def drive(
     waiting = iter(requests)
     slots = asyncio.Semaphore(load.clients or len(requests))
 
+    async def send_and_note(request: Request) -> Sample:
+        samples.append(sample := await send(request))
+        return sample
+
     async def client(number: int) -> None:
         # An agent sends its own conversation's turns, in order.
         for request in requests[number :: load.clients] if load.endpoint == AGENT else waiting:
-            samples.append(await send(request))
+            await send_and_note(request)
 
     async def arrival(request: Request) -> None:
         async with slots:
-            samples.append(await send(request))
+            await send_and_note(request)
 
     async def turn_away_at_cap(rate: float) -> None:
         rng, due = random.Random(seed), start
@@ -59,8 +64,11 @@ async def drive(
     tasks: list[asyncio.Task[None]] = []
     reporter = asyncio.create_task(show_progress())
     start, cpu_start = time.perf_counter(), time.thread_time()
+    of_tasks: Figures = {}
     try:
-        if load.rate and load.turn_away:
+        if load.endpoint == TASKS:
+            of_tasks = await work(send_and_note, requests, load, seed)
+        elif load.rate and load.turn_away:
             await turn_away_at_cap(load.rate)
         elif load.rate:
             for due, request in zip(
@@ -77,4 +85,4 @@ async def drive(
         for task in (reporter, *tasks):
             task.cancel()
         gc.unfreeze()
-    return summarize(samples, duration_s) | {"client_cpu": cpu_s / duration_s}
+    return summarize(samples, duration_s) | of_tasks | {"client_cpu": cpu_s / duration_s}

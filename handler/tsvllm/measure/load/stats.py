@@ -20,7 +20,7 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
     return low + (high - low) * share
 
 
-def _milliseconds(name: str, seconds: Iterable[float]) -> Figures:
+def milliseconds(name: str, seconds: Iterable[float]) -> Figures:
     """None, not 0, where nothing was measured: 0 would pass for fast."""
     ordered = sorted(seconds)
     figures = {f"{name}_mean_ms": fmean(ordered) * 1000 if ordered else None}
@@ -45,12 +45,12 @@ def summarize(samples: Sequence[Sample], duration_s: float) -> Figures:
         "output_tokens": output_tokens,
         "requests_per_s": len(good) / duration_s,
         "tokens_per_s": output_tokens / duration_s,
-        **_milliseconds("ttft", (s.arrivals[0] - s.start for s in good)),
-        **_milliseconds(
+        **milliseconds("ttft", (s.arrivals[0] - s.start for s in good)),
+        **milliseconds(
             "tpot", ((s.arrivals[-1] - s.arrivals[0]) / (s.output_tokens - 1) for s in decoded)
         ),
-        **_milliseconds("itl", (b - a for s in good for a, b in pairwise(s.arrivals))),
-        **_milliseconds("e2el", (s.arrivals[-1] - s.start for s in good)),
+        **milliseconds("itl", (b - a for s in good for a, b in pairwise(s.arrivals))),
+        **milliseconds("e2el", (s.arrivals[-1] - s.start for s in good)),
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 Body = dict[str, Any]
 AGENT = "agent"  # a load's endpoint: chat, in conversations that grow
+TASKS = "tasks"  # likewise, in conversations that pause, end and are followed by others
 
 # Nearly every tokenizer spells each of these, after a space, with one token.
 _WORDS = """
@@ -42,12 +43,14 @@ class Load:
     turn_away: bool = False  # an arrival at the cap is dropped, as `max_in_flight` drops it
     # Left out of the repr, which seeds the prompts and is in the fingerprint of saved searches.
     tools: int = field(default=0, repr=False)
+    pause_s: float = field(default=0, repr=False)
 
     @property
     def shape(self) -> str:
         prompts = "file" if self.input_len is None else f"{self.input_len} in"
         tools = f", {counted(self.tools, 'tool')}" * (self.endpoint == AGENT)
-        return f"{self.endpoint}, {prompts}{tools}, {self.output_len} out"
+        pauses = f", {self.pause_s:g} s pauses" * (self.endpoint == TASKS)
+        return f"{self.endpoint}, {prompts}{tools}, {self.output_len} out{pauses}"
 
     @property
     def label(self) -> str:
@@ -60,6 +63,8 @@ class Load:
         """What goes before this load: unless told otherwise, one request from each client."""
         if self.endpoint == AGENT:  # one wave fills the prefix cache, and the second uses it
             requests = max(requests or 0, (2 if requests is None else 1) * (self.clients or 1))
+        elif self.endpoint == TASKS:  # each round has tasks of its own, so little is needed
+            requests = 2 if requests is None else requests
         elif requests is None:
             requests = min(max(2, self.clients or 0), self.requests)
         clients = self.clients or requests

@@ -5,17 +5,10 @@ This is the virtual token counter of Sheng et al., "Fairness in Serving Large La
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
-
-class Waiting(Protocol):
-    request_id: str
-    num_prompt_tokens: int
-
-
-W = TypeVar("W", bound=Waiting)
+from tsvllm.engine.inside.queue.ticket import Ticket
 
 
 @dataclass(eq=False)
@@ -30,6 +23,9 @@ class FairShare:
         self._by_key: defaultdict[str, _Account] = defaultdict(_Account)
         self._by_request: dict[str, _Account] = {}
         self._active: set[_Account] = set()
+
+    def __len__(self) -> int:
+        return len(self._by_request)
 
     @property
     def is_contested(self) -> bool:
@@ -58,21 +54,22 @@ class FairShare:
             if account := self._by_request.get(request_id):
                 account.served += count / account.weight
 
-    def choose(self, waiting: Iterable[W], places: int) -> list[W]:
-        """Who should take the next places, in order. Each key's own order is kept."""
-        queues: defaultdict[_Account, list[W]] = defaultdict(list)
-        for request in waiting:
-            queue = queues[self._by_request[request.request_id]]
-            if len(queue) < places:
-                queue.append(request)
+    def in_turn(
+        self, waiting: Iterable[Ticket], may_start: Callable[[Ticket], bool]
+    ) -> Iterator[Ticket]:
+        """Those that may start, in the order in which they should. Each key's own order is kept."""
+        by_account: defaultdict[_Account, list[Ticket]] = defaultdict(list)
+        for ticket in waiting:
+            by_account[self._by_request[ticket.request.request_id]].append(ticket)
         # Of two keys that are level, the one with fewer open requests goes first.
-        turns = [(each.served, each.open, order, each) for order, each in enumerate(queues)]
+        turns = [
+            (account.served, account.open, order, filter(may_start, tickets))
+            for order, (account, tickets) in enumerate(by_account.items())
+        ]
         heapq.heapify(turns)
-        chosen: list[W] = []
-        while turns and len(chosen) < places:
-            served, count, order, account = heapq.heappop(turns)
-            chosen.append(queues[account].pop(0))
-            if queues[account]:
-                served += chosen[-1].num_prompt_tokens / account.weight
-                heapq.heappush(turns, (served, count, order, account))
-        return chosen
+        while turns:
+            served, count, order, rest = heapq.heappop(turns)
+            if chosen := next(rest, None):
+                yield chosen
+                served += chosen.uncached_tokens / chosen.weight
+                heapq.heappush(turns, (served, count, order, rest))

@@ -1,0 +1,1 @@
+"""Decides who runs next in an engine. It is plain Python: `inside/scheduler.py` ties it to vLLM."""

@@ -1,0 +1,101 @@
+"""Clients of a `modelless.Engine`. Each is a generator: it yields a `Turn`, or seconds to pause."""
+
+import heapq
+import itertools
+import random
+from dataclasses import dataclass, field
+
+from tsvllm.engine.inside.notes import Note
+from tsvllm.measure.load.stats import percentile
+from tsvllm.measure.load.tasks import script
+from tsvllm.measure.load.workload import Load
+
+_WORDS = itertools.count(1000)
+
+
+def words(count):
+    """Tokens that no other prompt has."""
+    return [next(_WORDS)] * count
+
+
+@dataclass
+class Turn:
+    prompt: list
+    reply_tokens: int
+    note: Note
+    sent: float = 0
+    arrivals: list = field(default_factory=list)
+    cached: int = 0
+
+    @property
+    def ttft(self):
+        return self.arrivals[0] - self.sent
+
+    @property
+    def tpot(self):
+        return (self.arrivals[-1] - self.arrivals[0]) / (len(self.arrivals) - 1)
+
+
+def run(engine, clients, seconds):
+    """The turns that were answered in that time."""
+    order, end = itertools.count(), engine.now + seconds
+    due = [(engine.now, next(order), client) for client in clients]
+    sent, answered = {}, []
+    while engine.now < end and (due or sent):
+        if not engine.has_work:
+            engine.now = max(engine.now, due[0][0])
+        while due and due[0][0] <= engine.now:
+            at, number, client = heapq.heappop(due)
+            if isinstance(action := next(client, None), Turn):
+                action.sent, sent[str(number)] = at, (action, client)
+                engine.add(str(number), action.prompt, action.note, max_tokens=action.reply_tokens)
+            elif action is not None:
+                heapq.heappush(due, (at + action, next(order), client))
+        for output in engine.step():
+            turn, client = sent[output.request_id]
+            turn.arrivals.append(engine.now)
+            if output.prefill_stats:
+                turn.cached = output.prefill_stats.num_cached_tokens
+            if output.finished:
+                answered.append(sent.pop(output.request_id)[0])
+                heapq.heappush(due, (engine.now + 0.002, next(order), client))
+    return answered
+
+
+def agents(count, tokens, pause_s, note, reply_tokens=48, shared=(), task_times=None, seed=0):
+    """They work through the tasks of `tsvllm bench`."""
+    tasks = iter(script(Load(count, tokens, reply_tokens, 400 * count, pause_s=pause_s), seed))
+
+    def agent():
+        for task in tasks:
+            prompt, turns = list(shared), []
+            for turn in task:
+                yield turn.pause_s
+                turns.append(Turn(prompt + words(turn.new_tokens), turn.reply_tokens, note))
+                yield turns[-1]
+                prompt = turns[-1].prompt + words(turn.reply_tokens)
+            if task_times is not None:
+                task_times.append(turns[-1].arrivals[-1] - turns[0].sent)
+
+    return [agent() for _ in range(count)]
+
+
+def one_offs(count, tokens, reply_tokens, note, pause_s=0):
+    def client(rng):
+        while True:
+            yield rng.uniform(0, 2 * pause_s)
+            yield Turn(words(tokens), reply_tokens, note)
+
+    return [client(random.Random(number)) for number in range(count)]
+
+
+def of(note, turns):
+    return [turn for turn in turns if turn.note is note]
+
+
+def cached_part(turns):
+    return sum(turn.cached for turn in turns) / sum(len(turn.prompt) for turn in turns)
+
+
+def p95(values):
+    return percentile(sorted(values), 95)
