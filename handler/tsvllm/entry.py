@@ -15,7 +15,7 @@ from tsvllm.worker import signatures
 def load_handler(module_name: str) -> type:
     """The module's handler, or one that reports why there is none: TorchServe would bury that."""
     try:
-        return _handler_in(module_name)
+        return handler_in(module_name)
     except TsvllmError as error:
         failure = error
 
@@ -26,7 +26,7 @@ def load_handler(module_name: str) -> type:
     return Unusable
 
 
-def _handler_in(module_name: str) -> type:
+def handler_in(module_name: str) -> type:
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
@@ -43,7 +43,7 @@ def _handler_in(module_name: str) -> type:
 
 if __name__ == "__main__":
     try:
-        _handler_in(sys.argv[1])
+        handler_in(sys.argv[1])
     except TsvllmError as error:
         print(error, file=sys.stderr)
         sys.exit(ConfigError.exit_code)

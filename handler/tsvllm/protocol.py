@@ -52,6 +52,7 @@ class Header:
     CONTROL = ":control"
     METRICS_MODE = ":metrics-mode"
     ORDER = ":order"  # the number of an order from the controller
+    SHARERS = ":sharers"  # with an order: those that the RAM must do for, in JSON
     DIGEST = ":digest"  # what Control.REFUSE refuses
     # Worker to plugin, on a part of a reply.
     CUT_SHORT = ":cut-short"  # close the connection: the body is not whole

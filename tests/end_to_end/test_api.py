@@ -17,7 +17,6 @@ import grpc_client
 from raw_http import Connection, request
 from servers import (
     ROOT,
-    SPAWN,
     Server,
     assert_sigkill_leaves_no_orphan,
     connect,
@@ -37,7 +36,7 @@ KOREAN = "안녕하세요, 한국어로 답해 주세요 🙂"
 
 def test_a_newcomer_runs_one_script_and_chats(tmp_path):
     script = [ROOT / "scripts" / "serve"]
-    defaults = SPAWN | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    defaults = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
     with Server(tmp_path, "--max-num-seqs=4", command=script, env=defaults) as server:
         [model] = server.wait_ready().named("VLLM::Worker")
         assert set(server.worker.cpu_affinity()).isdisjoint(model.cpu_affinity())

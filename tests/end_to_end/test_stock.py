@@ -17,7 +17,6 @@ import grpc_client
 from servers import (
     BIN,
     ROOT,
-    SPAWN,
     Stock,
     assert_all_end,
     endless,
@@ -59,7 +58,7 @@ def guide(tmp_path_factory, long_model):
         [BIN / "torch-model-archiver", *ARCHIVE.split()], cwd=folder, env=env, check=True
     )
     options = {"prefix": "/predictions/llama3-8b/1.0", "key": KEY}
-    with Stock(folder, *START.split(), env=SPAWN | {"VLLM_API_KEY": KEY}, **options) as server:
+    with Stock(folder, *START.split(), env={"VLLM_API_KEY": KEY}, **options) as server:
         yield server.wait_ready()
         family = server.family()
         server.stop()

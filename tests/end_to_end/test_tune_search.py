@@ -138,6 +138,12 @@ def test_it_keeps_to_its_budget(budget_s, confirmed):
     assert "the budget ran out" in page.warnings[-1]
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_short_budget_on_a_noisy_machine_still_confirms_a_choice(seed):
+    engines = SimulatedEngines(Device(), noise=0.2, seed=seed)
+    assert search(engines, Targets(300, 50), budget_s=225).choice
+
+
 @pytest.mark.parametrize("stop_after", [2, 15, 35])
 def test_an_interrupted_search_goes_on_to_the_same_choice(stop_after):
     device, targets = Device(fits_seqs=200), Targets(300, 50)

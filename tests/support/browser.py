@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
-from servers import PATIENCE_S
-
 # Without these, Chromium calls its maker's hosts.
 OFFLINE = [
     "--disable-background-networking",

@@ -70,7 +70,7 @@ class Engine:
         *,
         is_async=False,
         computes=False,
-        device=Device(),  # noqa: B008
+        device=Device(),
         additions=Additions,
         logs_iterations=False,
         **scheduler_options,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from servers import ROOT, SPAWN, START_TIMEOUT_S, Process, free_ports
+from servers import ROOT, START_TIMEOUT_S, Process, free_ports
 
 TRITON_VENV = Path(os.environ.get("TSVLLM_TRITON_VENV", ROOT / ".venv-triton"))
 
@@ -25,7 +25,7 @@ class Triton(Process):
         command += ["--grpc-address=127.0.0.1", f"--grpc-port={port + 1}"]
         command += ["--model-control-mode=explicit", "--load-model=*"]
         command += ["--exit-timeout-secs=150"]  # a busy machine may need more than the default 30
-        super().__init__(command, folder, port, SPAWN)
+        super().__init__(command, folder, port)
 
     def health(self):
         try:

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tsvllm.engine.inside import notes
-from tsvllm.engine.inside.fair_share import FairShare
+from tsvllm.engine.inside.queue.fair_share import FairShare
+from tsvllm.engine.inside.queue.ticket import Ticket
 
 
 class Engine:
@@ -17,17 +18,18 @@ class Engine:
     def add(self, key, count, tokens=10, weight=1):
         for _ in range(count):
             name = f"{key} {next(self.ids)}"
-            self.waiting.append(SimpleNamespace(request_id=name, num_prompt_tokens=tokens))
+            request = SimpleNamespace(request_id=name)
+            self.waiting.append(Ticket(request, key, weight, uncached_tokens=tokens))
             self.shares.open(name, key, weight)
 
     def run(self, steps):
         order = []
         for _ in range(steps):
-            for request in self.shares.choose(self.waiting, 2):
-                self.waiting.remove(request)
-                self.shares.charge({request.request_id: request.num_prompt_tokens})
-                self.shares.close(request.request_id)
-                order.append(request.request_id)
+            for ticket in list(self.shares.in_turn(self.waiting, lambda ticket: True))[:2]:
+                self.waiting.remove(ticket)
+                order.append(name := ticket.request.request_id)
+                self.shares.charge({name: ticket.uncached_tokens})
+                self.shares.close(name)
         return order
 
     def served(self, steps):

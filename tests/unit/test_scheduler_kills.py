@@ -63,7 +63,10 @@ def test_replies_outlast_kills_and_preemption(model, seed, is_async, policy):
     rng = random.Random(f"{seed} {is_async} {policy}")
     calls = random_calls(rng)
     options = {"is_async": is_async, "policy": policy, "logs_iterations": seed % 2}
-    options |= {"max_num_seqs": rng.choice([4, 16]), "max_num_batched_tokens": rng.choice([64, 512])}
+    options |= {
+        "max_num_seqs": rng.choice([4, 16]),
+        "max_num_batched_tokens": rng.choice([64, 512]),
+    }
     cache_tokens = rng.choice([640, 1280])
     engine = Engine(model, cache_tokens, computes=True, **options)
     unsent, open_calls, left, kills = list(calls), {}, set(), 0

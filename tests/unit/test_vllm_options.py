@@ -8,15 +8,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from models import make_adapter
 from tsvllm import cli
 from tsvllm.commands import deploy as commands
 from tsvllm.config import Config, dump_config, load_config, treatments
 from tsvllm.config.options import known_options, parse_command_line, parse_options
 from tsvllm.deploy import arguments
 from tsvllm.engine import vllm_args
-from tsvllm.engine.adapters import check_adapter
-from tsvllm.errors import RequestError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device
 
@@ -217,19 +214,3 @@ def test_an_option_that_we_have_never_heard_of_goes_to_vllm(monkeypatch):
     monkeypatch.setattr(vllm_args, "_parser", lambda: parser)
     _, options = parse_command_line(["--brand-new", "7"], vllm_args.flags)
     assert parsed(**options).brand_new == 7
-
-
-def test_an_adapter_that_cannot_load_is_refused_with_no_engine(tmp_path):
-    adapter = str(make_adapter(tmp_path / "adapter", width=8, layers=1))  # of rank 8
-    check_adapter(Config({"model": "m", "enable_lora": True}), adapter)
-    for options, path, cause in [
-        (
-            {"enable_lora": True, "max_lora_rank": 1},
-            adapter,
-            "rank 8 is greater than max_lora_rank",
-        ),
-        ({"enable_lora": True}, str(tmp_path), "There is no adapter in"),
-        ({}, adapter, "--enable-lora"),
-    ]:
-        with pytest.raises(RequestError, match=cause):
-            check_adapter(Config({"model": "m"} | options), path)

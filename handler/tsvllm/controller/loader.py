@@ -13,6 +13,7 @@ from tsvllm.controller.model import AWAY, Model, Replica
 from tsvllm.controller.plugin import Plugin
 from tsvllm.controller.room import Claim, Room, Use
 from tsvllm.controller.settings import Settings
+from tsvllm.engine.lifecycle.host_cache import Sharers
 from tsvllm.engine.lifecycle.supervisor import MAX_REST_S, REST_S
 from tsvllm.protocol import Control, Header, State
 
@@ -76,6 +77,8 @@ class Loader:
     def _order(self, model: Model, replica: Replica, kind: str) -> None:
         replica.order, replica.order_kind = max(replica.order, replica.status.order) + 1, kind
         headers = {Header.CONTROL: kind, Header.ORDER: str(replica.order)}
+        sharers = [Sharers.of(each.config, each.weight_bytes) for each in self._catalog]
+        headers[Header.SHARERS] = str([sum(figure) for figure in zip(*sharers, strict=True)])
         self._plugin.send("tell", **model.address_of(replica), headers=headers)
 
     def _note_demand(self, model: Model, now: float) -> None:

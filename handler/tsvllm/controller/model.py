@@ -71,6 +71,7 @@ class Model:
 
     # What is known.
     description: Description = field(default_factory=Description)
+    weight_bytes: int = 0
     report: ModelReport | None = None  # None until TorchServe has it
     replicas: list[Replica] = field(default_factory=list)
     last_status: Status = field(default_factory=lambda: Status(State.UNLOADED))

@@ -20,6 +20,7 @@ from tsvllm.deploy.check.model_source import check_model
 from tsvllm.deploy.package import packaging
 from tsvllm.engine.description import describe
 from tsvllm.engine.hosts import check_cluster
+from tsvllm.engine.lifecycle.host_cache import guess_weight_bytes
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import WAITS_FOR_ORDER
 from tsvllm.system import machine
@@ -52,6 +53,7 @@ class Registrar:
             folder = self._settings.model_store / name
             packaging.package(config, folder, model.name, model.version, marks=[WAITS_FOR_ORDER])
             model.package = folder
+            model.weight_bytes = await asyncio.to_thread(guess_weight_bytes, config)
 
     async def describe(self, models: list[Model]) -> None:
         """Has vLLM check the models' options and hooks, and say what it knows of them."""
@@ -108,7 +110,7 @@ def _device_name(index: int) -> str:
 
 
 def _check_handler(package: str) -> None:
-    from tsvllm.entry import _handler_in as handler_in
+    from tsvllm.entry import handler_in
 
     os.chdir(package)
     sys.path.insert(0, package)

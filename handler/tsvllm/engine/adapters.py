@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import Config
-from tsvllm.engine import vllm_args
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 from tsvllm.engine.requests.records import Records
 from tsvllm.errors import RequestError
@@ -17,20 +15,13 @@ from tsvllm.errors import RequestError
 log = logging.getLogger("tsvllm")
 
 _TIMEOUT_S = 600
-_NOT_ENABLED = "This model takes no adapters. Serve it with --enable-lora."
-
-
-def check_adapter(config: Config, path: str) -> None:
-    """Raises RequestError if this model is certain to refuse the adapter. It starts no engine."""
-    _check_adapter(vllm_args.parse(config), path)
 
 
 def _check_adapter(args: Any, path: str) -> None:
+    """Raises RequestError if this model is certain to refuse the adapter. It needs no engine."""
     from vllm.config import LoRAConfig
     from vllm.lora.peft_helper import PEFTHelper
 
-    if not args.enable_lora:
-        raise RequestError(_NOT_ENABLED)
     if not Path(path).is_absolute():
         return  # it may be on the hub, from which only an engine fetches it
     if not Path(path, "adapter_config.json").is_file():
@@ -70,7 +61,7 @@ class Adapters:
             raise RequestError(f"An adapter needs 'lora_name' and 'lora_path': {error}") from None
         name, path = request.lora_name, request.lora_path
         if not self._args.enable_lora:
-            raise RequestError(_NOT_ENABLED)
+            raise RequestError("This model takes no adapters. Serve it with --enable-lora.")
         if name in self._args.served_model_name:
             raise RequestError(f"The name '{name}' conflicts with a served base model.")
         if name in self.names and not request.load_inplace:

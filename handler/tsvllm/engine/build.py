@@ -29,8 +29,10 @@ def engine_config(args: argparse.Namespace) -> Any:
     if propagate := vllm_args.vllm_function("propagate_flash_late_interaction"):
         propagate(args, engine_args)
     config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
-    if config.kv_transfer_config and hasattr(args, "kv_engine_id"):  # see lifecycle/connector.py
-        config.kv_transfer_config.engine_id = args.kv_engine_id
+    if (transfer := config.kv_transfer_config) and hasattr(args, "kv_engine_id"):
+        transfer.engine_id = args.kv_engine_id  # see lifecycle/connector.py
+        if getattr(args, "pins_in_background", False):  # see lifecycle/host_cache.py
+            transfer.kv_connector_extra_config["async_init"] = True
     return config
 
 

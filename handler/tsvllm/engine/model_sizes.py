@@ -15,6 +15,7 @@ class ModelSizes:
     kv_bytes_per_token: int
     # Whether other layers keep a window or a state, which that figure leaves out.
     has_other_layers: bool
+    generates: bool
     is_moe: bool
     is_multimodal: bool
     is_quantized: bool
@@ -49,6 +50,7 @@ def model_sizes(args: argparse.Namespace) -> ModelSizes:
         bytes_per_value=model.dtype.itemsize,
         kv_bytes_per_token=0 if model.attn_type == "encoder_only" else per_token,
         has_other_layers=layers != total or model.is_hybrid,
+        generates=model.runner_type == "generate" and not model.is_encoder_decoder,
         is_moe=model.is_moe,
         is_multimodal=model.is_multimodal_model,
         is_quantized=model.quantization is not None,

@@ -28,10 +28,8 @@ class Service:
         self.app: App | None = None
         self.fast: FastPath | None = None
         self.features = Features()
-        self.on_death: Any = None
         self.requests = Keeper(config.served_names[0], self.features)
         self.records = self.requests.records
-        self.keep_reading = self.requests.keep_reading
         self.adapters = Adapters(args, self.records)
         self._config = config
         self._args = self._app_args = args

@@ -43,7 +43,13 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = arguments.add_workload_options(parser, "requests at a time; a load for each (16)")
     add("--rate", type=listed(positive), metavar="R,...", help="arrivals a second; a load for each")
     add("--tools", type=count_or_zero, default=8, metavar="N", help="that an agent defines (8)")
-    add("--pause", type=positive, default=0.2, metavar="S", help="of a task's tool, on average (0.2)")
+    add(
+        "--pause",
+        type=positive,
+        default=0.2,
+        metavar="S",
+        help="of a task's tool, on average (0.2)",
+    )
     add_many("--load", LOAD_FORM, "a whole load", type=whole_load)
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import faulthandler
+import json
 import socket
 from typing import Any
 
 from tsvllm.engine.exchange import JSON
+from tsvllm.engine.lifecycle.host_cache import Sharers
 from tsvllm.protocol import Control, Header, Message
 from tsvllm.worker import status
 from tsvllm.worker.pipeline.accounts import Accounts
@@ -74,6 +76,7 @@ class Server:
         elif control == Control.REFUSE:
             dispatcher.refuse(job.headers[Header.DIGEST])
         elif control in (Control.LOAD, Control.STEP_ASIDE):
+            self._replica.host_cache.sharers = Sharers(*json.loads(job.headers[Header.SHARERS]))
             self._replica.supervisor.obey(int(job.headers.get(Header.ORDER, 0)), control)
             self._send_status()
         elif control == Control.HELLO:

@@ -30,6 +30,7 @@ def status(replica: Replica, backend: Backend) -> Status:
         ranks=service.ranks,
         running=supervisor.gate.running,
         waiting=supervisor.gate.waiting,
+        **asdict(replica.figures),
         idle_s=round(supervisor.idle_s, 2),
         engine_deaths=supervisor.deaths,
         wants_room=supervisor.wants_room,

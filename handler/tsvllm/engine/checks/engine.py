@@ -27,7 +27,7 @@ async def ask_engine(features: Features, engine: EngineProcess) -> None:
             raise EngineLost("the engine died as it was checked") from error
         reason = f"the engine has not loaded our vLLM plugin ({reason_of(error)})"
         off = dict.fromkeys((*IN_ENGINE, verdicts.NOTES), reason)
-    features.engine_reads_notes = off.pop(verdicts.NOTES, None) is None
+    features.engine_reads_notes = engine.has_figures = off.pop(verdicts.NOTES, None) is None
     for name, reason in off.items():
         features.turn_off(name, reason)
     for name in IN_ENGINE:

@@ -30,7 +30,7 @@ class Agent:
         self._engine: psutil.Popen | None = None
         self._output, self._engines_output = os.pipe()
         cards = machine.nvidia_devices(",".join(devices.values())).values() if devices else []
-        self._memory = messages.Memory(0, 0, sum(card.total_bytes for card in cards))
+        self._memory = messages.Memory(0, machine.ram(), sum(card.total_bytes for card in cards))
         self._measured_at = 0.0
         self._silent_s = 0
         threading.Thread(target=self._end_when_abandoned, daemon=True).start()
@@ -66,8 +66,7 @@ class Agent:
             self._measured_at = time.monotonic()
             with suppress(psutil.Error):
                 resident = resident_bytes([self._engine, *self._engine.children(recursive=True)])
-                free = machine.cpu().free_bytes
-                self._memory = self._memory._replace(resident=resident, free=free)
+                self._memory = self._memory._replace(resident=resident, ram=machine.ram())
 
     def _end_when_abandoned(self) -> None:
         while self._silent_s < _ABANDONED_AFTER_S:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from tsvllm.config import Config
-from tsvllm.system.machine import GIB
+from tsvllm.system.machine import GIB, Ram
 
 _VLLM_SHARE = 0.92
 _CPU_OVERHEAD_BYTES = GIB
@@ -64,7 +64,10 @@ class Place(Protocol):
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
         """Of the device while the engine is awake on one, and otherwise of the host."""
 
-    def free_host_bytes(self) -> int: ...
+    def device_bytes(self) -> int:
+        """The engine's share of its accelerators. It may block."""
+
+    def ram(self) -> Ram: ...
 
     def lend(self) -> None:
         """The engine sleeps, so others may have its devices."""

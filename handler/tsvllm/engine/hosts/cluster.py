@@ -29,6 +29,7 @@ from tsvllm.engine.hosts.check import Requirements, in_driver
 from tsvllm.engine.hosts.pool import MEMORY, Demand, Pool
 from tsvllm.engine.lifecycle.process import EngineLost
 from tsvllm.errors import TsvllmError
+from tsvllm.system.machine import Ram
 
 # An engine gets our variables of these kinds, unless its machine has set them itself.
 _SHARED = ("VLLM_", "TSVLLM_", "TORCH", "HF_", "LMCACHE_", "PYTHONHASHSEED", "LOCAL_WORLD_SIZE")
@@ -83,7 +84,7 @@ class RemotePlace:
         self.devices: list[str] = []
         self._needs = needs
         self._loop = asyncio.get_running_loop()
-        self._memory = messages.Memory(0, 0, 0)
+        self._memory = messages.Memory()
         self._answers: asyncio.Queue[Any] = asyncio.Queue()
         self._ended: asyncio.Future[Cause] = self._loop.create_future()
         self._connection, theirs = multiprocessing.Pipe()
@@ -142,12 +143,13 @@ class RemotePlace:
         """Nothing on this machine depends on the engine."""
 
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
-        if self._needs.is_cpu or is_asleep:
-            return self._memory.resident
+        return self._memory.resident if self._needs.is_cpu or is_asleep else self.device_bytes()
+
+    def device_bytes(self) -> int:
         return int(self._memory.of_devices * self._needs.share)
 
-    def free_host_bytes(self) -> int:
-        return self._memory.free
+    def ram(self) -> Ram:
+        return self._memory.ram
 
     def lend(self) -> None:
         with suppress(OSError):

@@ -27,7 +27,7 @@ class LocalHost:
         self._needs = needs
         self._faults = faults
         self._cpu_bytes = needs.cpu_bytes
-        self._device_bytes = 0
+        self._device_bytes: int | None = None
 
     async def find_place(self) -> "LocalHost":
         return self
@@ -35,7 +35,7 @@ class LocalHost:
     async def has_room_for_another(self) -> bool:
         if self._needs.is_cpu:
             return machine.cpu().free_bytes > self._cpu_bytes
-        cards, share = await self._cards(), self._needs.share
+        cards, share = await off_the_loop(self._cards), self._needs.share
         return bool(cards) and all(card.free_bytes > share * card.total_bytes for card in cards)
 
     def shares(self) -> dict[str, float]:
@@ -52,16 +52,21 @@ class LocalHost:
         if self._needs.is_cpu:
             cores.avoid_those_of(processes)
             self._cpu_bytes = max(self._cpu_bytes, resident_bytes(processes))
-        elif not self._device_bytes:
-            self._device_bytes = sum(card.total_bytes for card in await self._cards())
+        else:
+            await off_the_loop(self.device_bytes)  # from now on it does not block
 
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
         if self._needs.is_cpu or is_asleep:
             return resident_bytes(processes)
+        return self.device_bytes()
+
+    def device_bytes(self) -> int:
+        if self._device_bytes is None:
+            self._device_bytes = sum(card.total_bytes for card in self._cards())
         return int(self._device_bytes * self._needs.share)
 
-    def free_host_bytes(self) -> int:
-        return machine.cpu().free_bytes
+    def ram(self) -> machine.Ram:
+        return machine.ram()
 
     def lend(self) -> None:
         """The controller sees that the replica sleeps."""
@@ -75,8 +80,8 @@ class LocalHost:
     def close(self) -> None:
         """The devices are free once the engine's processes are gone."""
 
-    async def _cards(self) -> list[machine.Device]:
-        return list((await off_the_loop(machine.nvidia_devices, ",".join(self._ids))).values())
+    def _cards(self) -> list[machine.Device]:
+        return list(machine.nvidia_devices(",".join(self._ids)).values())
 
 
 def device_ids(config: Config, visible: str) -> list[str]:

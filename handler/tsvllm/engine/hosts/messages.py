@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tsvllm.engine.hosts.check import Requirements
 from tsvllm.engine.hosts.pool import Demand, Pool
+from tsvllm.system.machine import Ram
 
 LEND, TAKE_BACK = "lend", "take back"
 
@@ -29,9 +30,9 @@ class Start(NamedTuple):
 
 
 class Memory(NamedTuple):
-    resident: int
-    free: int
-    of_devices: int
+    resident: int = 0
+    ram: Ram = Ram()
+    of_devices: int = 0
 
 
 class News(NamedTuple):

@@ -4,14 +4,17 @@ import logging
 import os
 import re
 import tempfile
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 VARIABLE = "TSVLLM_ENGINE_FAULTS"
+IN_HOST_CACHE = "in the host cache, "
 _MAX_BYTES = 1024
 # vLLM raises these in one process after the true cause in another.
 _ONLY_A_CONSEQUENCE = re.compile(r"[Ss]ee (the )?(root cause|stack trace)|: cancelled$")
+_HOST_CACHE_CODE = re.compile(r"/kv_offload/|/kv_connector/v1/offloading")
 _SURVIVED = "Invocation of "  # a call such as the load of an adapter failed, and no more
 
 
@@ -40,6 +43,9 @@ def report_logged_exceptions() -> None:
         if record.levelno >= logging.ERROR and record.exc_info and not is_worker:
             error = record.exc_info[1]
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            frames = traceback.walk_tb(record.exc_info[2])
+            if any(_HOST_CACHE_CODE.search(frame.f_code.co_filename) for frame, _ in frames):
+                cause = IN_HOST_CACHE + cause
             if str(record.msg).startswith(_SURVIVED):
                 cause = ""
             if error and not _ONLY_A_CONSEQUENCE.search(cause):

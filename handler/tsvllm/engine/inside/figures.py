@@ -1,7 +1,6 @@
 """How the engine's queue stands, for `status` and the metrics."""
 
 from dataclasses import dataclass
-from typing import Any
 
 _MEMORY = 0.995  # each new prompt leaves this much of the earlier ones' weight
 _FEWEST_TOKENS = 16  # more than our own checks send
@@ -26,8 +25,3 @@ class HitRate:
     @property
     def recent(self) -> float | None:
         return round(self._cached / self._tokens, 3) if self._tokens > _FEWEST_TOKENS else None
-
-
-async def read(client: Any) -> Figures:
-    """The worker's end, for an engine that reads our notes. Of several ranks, it gives the first."""
-    return Figures(**await client.call_utility_async("tsvllm_figures"))

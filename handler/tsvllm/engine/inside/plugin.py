@@ -7,7 +7,8 @@ from typing import Any
 
 from tsvllm.engine.inside import faults, report, verdicts
 from tsvllm.engine.inside.block_hashes import RememberingHasher
-from tsvllm.engine.inside.scheduler import RESUMED_TOKENS, Additions
+from tsvllm.engine.inside.resumption import RESUMED_TOKENS
+from tsvllm.engine.inside.scheduler import Additions
 
 _NAME = "tsvllm"
 

@@ -19,6 +19,7 @@ def answer_the_worker() -> None:
 
     EngineCore.tsvllm_report = _report
     EngineCore.tsvllm_limit_running = _limit_running
+    EngineCore.tsvllm_figures = lambda core: core.scheduler.tsvllm_figures()
 
 
 def _report(core: Any, off_in_worker: dict[str, str]) -> dict[str, str]:

@@ -16,9 +16,8 @@ from tsvllm.engine.inside.figures import Figures, HitRate
 from tsvllm.engine.inside.kv_cache import KvCache
 from tsvllm.engine.inside.queue.policy import Engine, Plan, Queue
 from tsvllm.engine.inside.queue.ticket import Ticket
-from tsvllm.engine.inside.resumption import RESUMED_TOKENS, ReplaysGrammars, resume
+from tsvllm.engine.inside.resumption import ReplaysGrammars, resume
 
-__all__ = ["RESUMED_TOKENS", "Additions"]
 _QUEUE = "fair_share"  # the feature's name
 _LAST = 2**64  # above any priority that a client can send
 
@@ -126,7 +125,7 @@ class Additions(ReplaysGrammars):
         waiting = self.waiting
         if heap := getattr(waiting, "_heap", None):  # its own iterator is many times slower
             waiting = sorted(heap, key=lambda each: (each.priority, each.arrival_time))
-        places = getattr(self, "max_num_active_reqs", self.max_num_running_reqs)
+        places: Any = getattr(self, "max_num_active_reqs", self.max_num_running_reqs)
         return Engine(
             waiting,
             self.running,

@@ -24,14 +24,14 @@ _MODULES = (
     "vllm.entrypoints.launchers.api_server.app_state",
     "vllm.model_executor.models.llama",  # it brings the layers that most models are made of
 )
-_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 # These take effect after a fork too. CUDA reads its own when it starts.
 _READ_AGAIN = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PATH", "PYTHONPATH", "PWD"}
 _CUDA_NOT_INITIALIZED = 3
 
 # The variables that the import has read, with the values that it left them at.
 _read_at_import: dict[str, str | None] = {}
-_asks_for_spawn = os.environ.get(_START_METHOD) == "spawn"
+ASKS_FOR_SPAWN = os.environ.get(START_METHOD) == "spawn"
 
 
 @cache
@@ -87,8 +87,8 @@ def why_not_fork(idle_threads: int = 0) -> str:
     from vllm.platforms import current_platform
     from vllm.platforms.interface import in_wsl
 
-    if _asks_for_spawn:
-        return f"{_START_METHOD} is set to spawn"
+    if ASKS_FOR_SPAWN:
+        return f"{START_METHOD} is set to spawn"
     if current_platform.device_name not in ("cpu", "cuda") or current_platform.is_out_of_tree():
         return f"the platform {current_platform.device_name} is not known to survive a fork"
     if in_wsl():

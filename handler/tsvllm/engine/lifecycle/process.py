@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import psutil
 
 from tsvllm.engine.hosts.base import Place
+from tsvllm.engine.inside.figures import Figures
 from tsvllm.engine.lifecycle import connector
 from tsvllm.errors import TsvllmError
 from tsvllm.system.processes import kill_all, wait_until_gone
@@ -31,7 +32,8 @@ class EngineProcess:
         self._id = engine_id
         self.client: Any = None
         self.processes: set[psutil.Process] = set()
-        self.has_slept = False
+        self.has_slept = self.has_figures = False
+        self.figures = Figures()
         self.adapter_ids: set[int] = set()
         self._probe: asyncio.Future[Any] | None = None
         self._silent_s = 0.0
@@ -96,11 +98,17 @@ class EngineProcess:
             self._silent_s += elapsed
         elif now - self._last_probe > min(1, stall_s / 4):
             self._silent_s, self._last_probe = 0, now
-            self._probe = asyncio.ensure_future(self.client.call_utility_async("is_sleeping"))
+            self._probe = asyncio.ensure_future(self._ask())
             self._probe.add_done_callback(lambda probe: probe.cancelled() or probe.exception())
         if self._silent_s > stall_s:
             return f"the engine made no progress for {stall_s:g} s (limits.engine_stall_s)"
         return None
+
+    async def _ask(self) -> None:
+        if self.has_figures:  # of several data-parallel ranks, these are the first one's
+            self.figures = Figures(**await self.client.call_utility_async("tsvllm_figures"))
+        else:
+            await self.client.call_utility_async("is_sleeping")
 
     async def unless_lost(self, work: Awaitable[T], timeout_s: float) -> T:
         """For work that calls vLLM's client, which would wait for a dead engine for ever."""

@@ -16,7 +16,7 @@ log = logging.getLogger("tsvllm")
 # A sleeping engine keeps 1 to 3 GiB of its card, so whoever may sit beside one leaves that free.
 _SHARE_BESIDE_SLEEPERS = 0.9
 # PyTorch rounds pinned memory up, and the machine needs some for itself.
-_HOST_BYTES_PER_WEIGHT_BYTE = 1.5
+HOST_BYTES_PER_WEIGHT_BYTE = 1.5
 _KEEP_CONNECTOR = {"reset_connector": False}
 
 
@@ -120,4 +120,4 @@ class Sleep:
         sizes = await engine.unless_lost(asking, self._timeout_s)
         # Only the first data-parallel engine answers, and the others are like it.
         weight_bytes = sum(sizes) * max(1, self._ranks // len(sizes))
-        return weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < engine.place.free_host_bytes()
+        return weight_bytes * HOST_BYTES_PER_WEIGHT_BYTE < engine.place.ram().free

@@ -34,7 +34,12 @@ def bench_page(results: Results) -> Page:
     note = ", median of the rounds" if any(run["round"] > 1 for run in runs) else ""
     page = new_page("tsvllm bench", results)
     page.findings, page.warnings = [_verdict(results, groups)], _warnings(results, groups)
-    page.blocks += [_ratios(results), _throughput(groups, note), _tasks(groups, note), *_charts(runs)]
+    page.blocks += [
+        _ratios(results),
+        _throughput(groups, note),
+        _tasks(groups, note),
+        *_charts(runs),
+    ]
     page.blocks += [_latency(groups, note), _cost(groups, note), _startup(results)]
     return page
 

@@ -41,7 +41,9 @@ def script(load: Load, seed: int) -> list[list[Turn]]:
     left = load.requests
     while left:
         turns = min(left, round(about(TURNS, 5)))
-        later = [turn(about(_RESULT_TOKENS, 20), about(load.pause_s, 100)) for _ in range(turns - 1)]
+        later = [
+            turn(about(_RESULT_TOKENS, 20), about(load.pause_s, 100)) for _ in range(turns - 1)
+        ]
         tasks.append([turn(about(load.input_len, 5), 0), *later])
         left -= turns
     return tasks

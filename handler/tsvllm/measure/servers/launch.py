@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tsvllm.config import Config, dump_config
 from tsvllm.engine import vllm_args
+from tsvllm.engine.lifecycle import preload
 from tsvllm.engine.releases import release
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import progress
@@ -95,6 +96,8 @@ class Launcher:
 
     def _spawn(self, name: str, arguments: list[str], place: Path, piped: bool = False) -> Child:
         env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(name == "vllm-rust")))
+        if not preload.ASKS_FOR_SPAWN:  # our own import of vLLM may have set it since
+            env.pop(preload.START_METHOD, None)
         if self.access.key:
             env["VLLM_API_KEY"] = ",".join(
                 [self.access.key, *(self._more_keys if name == OURS else ())]

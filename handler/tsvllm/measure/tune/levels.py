@@ -52,6 +52,10 @@ class Level:
         return [self.targets.strain(run) for run in self.runs]
 
     @property
+    def worst_strain(self) -> float:
+        return self.targets.strain(self.worst)
+
+    @property
     def strain(self) -> float:
         return median(self.strains)
 

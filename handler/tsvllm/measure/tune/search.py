@@ -25,6 +25,7 @@ _FIRST_CLIENTS = 8
 _LEAST_GAIN = 0.02
 _MOST_BATCHES_IN_FLIGHT = 4  # a longer queue adds no throughput, and takes long to measure
 _CLEARLY_MET, _CLEARLY_MISSED = 0.8, 1.5  # a run between these is repeated
+_EASILY_MET = 0.5
 _TOKENS_STEP, _LEAST_TOKENS, _MOST_TOKENS = 4, 64, 32768
 
 
@@ -237,9 +238,15 @@ class Search:
         if not self._space.fixed:
             setting = replace(setting, max_num_seqs=min(winner.clients, setting.max_num_seqs))
         ladder = [n for n in self._space.clients if n <= winner.clients * _MOST_BATCHES_IN_FLIGHT]
+        # On a noisy machine, the levels near the winner can use up the time and all miss. So one
+        # that met the targets with ease is confirmed first.
+        easy = [x.clients for x in self.tried(winner.setting) if x.worst_strain <= _EASILY_MET]
+        fallback = [clients for clients in easy if clients <= winner.clients][-1:]
         try:
             for each in dict.fromkeys([setting, winner.setting]):
                 with suppress(StartFailed):
+                    for clients in fallback:
+                        self._level(each, clients, CONFIRM)
                     self._climb(each, ladder, winner.clients, 1.1, CONFIRM)
                     break
         except OutOfTime:
@@ -253,14 +260,14 @@ class Search:
 
 
 def _always_met(level: Level) -> bool:
-    return len(level.runs) >= REPEATS and level.targets.strain(level.worst) <= 1
+    return len(level.runs) >= REPEATS and level.worst_strain <= 1
 
 
 def _undecided(level: Level, phase: str) -> bool:
     if len(level.runs) >= REPEATS:
         return False
     if phase == CONFIRM:
-        return level.targets.strain(level.worst) <= 1
+        return level.worst_strain <= 1
     return _CLEARLY_MET < level.strains[0] < _CLEARLY_MISSED and (
         len(level.runs) < 2 or min(level.strains) <= 1 < max(level.strains)
     )

@@ -144,7 +144,7 @@ class Trials:
         left = self._deadline - self._clock()
         if phase == SEARCH and self._runs:
             run_s = max(run["duration_s"] for run in self._runs)
-            left -= min(1.2 * self._start_s() + (3 * REPEATS + 2) * run_s, self._budget_s / 2)
+            left -= min(1.2 * self._start_s() + (4 * REPEATS + 3) * run_s, self._budget_s / 2)
         if left <= needed_s:
             raise OutOfTime
         return left

@@ -1,8 +1,11 @@
 """Our Prometheus series. They share vLLM's registry, so one scrape has both."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 from prometheus_client import Counter, Gauge
+
+from tsvllm.engine.inside.figures import Figures
 
 _MODEL = "model_name"
 _REQUESTS = Counter("tsvllm_requests", "Finished requests.", [_MODEL, "route", "status"])
@@ -11,6 +14,10 @@ _CANCELS = Counter("tsvllm_cancels", "Requests whose client left.", [_MODEL])
 _REBUILDS = Counter("tsvllm_engine_rebuilds", "Engines built to replace a dead one.", [_MODEL])
 _HELD = Counter("tsvllm_held", "New requests that had to wait for an engine.", [_MODEL])
 _IN_FLIGHT = Gauge("tsvllm_in_flight", "Requests that count against max_in_flight.", [_MODEL])
+_HIT_RATE = Gauge("tsvllm_cache_hit_rate", "The part of recent prompts that was cached.", [_MODEL])
+_CONVERSATIONS = Gauge(
+    "tsvllm_conversations", "Conversations that have or await a place.", [_MODEL, "state"]
+)
 
 
 class Metrics:
@@ -22,6 +29,12 @@ class Metrics:
         self.in_flight = _IN_FLIGHT.labels(model)
         self._requests = cache(partial(_REQUESTS.labels, model))
         _REFUSALS.labels(model, "max_in_flight")
+
+    def follow(self, figures: Callable[[], Figures]) -> None:
+        resident, waiting = (_CONVERSATIONS.labels(self._model, x) for x in ("resident", "waiting"))
+        resident.set_function(lambda: figures().conversations_resident)
+        waiting.set_function(lambda: figures().conversations_waiting)
+        _HIT_RATE.labels(self._model).set_function(lambda: figures().cache_hit_rate or 0)
 
     def finished(self, route: str, status: int) -> None:
         self._requests(route, status).inc()

@@ -55,8 +55,9 @@ class Conversations:
             conversation.has_returned = True
         self._open[ticket] = conversation
         ticket.uncached_tokens = self.uncached_tokens(ticket.request)
-        if ticket.label and self._by_label.get((ticket.key, ticket.label), True):
-            self._by_label[ticket.key, ticket.label] = conversation
+        label = (ticket.key, ticket.label)
+        if ticket.label and (label not in self._by_label or self._by_label[label]):
+            self._by_label[label] = conversation
 
     def _recognize(self, ticket: Ticket) -> Conversation | None:
         """The pausing conversation whose last prompt begins this one, or that has its label."""

@@ -145,7 +145,9 @@ class Queue:
         tokens = engine.free_tokens - self.tokens_in_use(now)
         for ticket in starting:  # what is cached of it is among the tokens in use
             tokens -= ticket.request.num_tokens if self._has_host_cache else ticket.uncached_tokens
-        while plan.lines and (places < 0 or tokens < 0 or (engine.has_refused and not plan.preempt)):
+        while plan.lines and (
+            places < 0 or tokens < 0 or (engine.has_refused and not plan.preempt)
+        ):
             plan.preempt.append(plan.lines.pop())
             places, tokens = places + 1, tokens + plan.preempt[-1].num_computed_tokens
         return tokens

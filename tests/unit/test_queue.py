@@ -1,0 +1,97 @@
+"""The queue's policy, on vLLM's real scheduler and KV cache, in simulated time."""
+
+import pytest
+
+from modelless import VOCABULARY, Engine
+from models import make_tiny_model
+from simulated_users import agents, cached_part, of, one_offs, p95, run
+from tsvllm.engine.inside.notes import Note
+
+pytestmark = pytest.mark.imports_vllm
+CACHE_TOKENS, TASK_TOKENS = 32768, 2000  # about 13 conversations fit
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_tiny_model(tmp_path_factory.mktemp("models") / "tiny", 16384, vocabulary=VOCABULARY)
+
+
+def held(wait_s=60, key="agents"):
+    return Note(key=key, wait_s=wait_s)
+
+
+def turns_of(model, clients, seconds=40, **options):
+    return run(Engine(model, CACHE_TOKENS, is_async=True, **options), clients, seconds)
+
+
+@pytest.mark.parametrize(("count", "pause_s"), [(40, 0.2), (80, 0.05)])
+def test_agents_that_outgrow_the_cache_stay_cached(model, count, pause_s):
+    ours, plain = (turns_of(model, agents(count, TASK_TOKENS, pause_s, held(s))) for s in (60, 0))
+    assert cached_part(plain) < 0.1 and cached_part(ours) > 0.7
+    assert len(ours) > 1.5 * len(plain)
+
+
+@pytest.mark.parametrize(("count", "pause_s"), [(6, 0.2), (60, 10)], ids=["all fit", "slow tools"])
+def test_nothing_is_lost_where_waiting_would_not_pay(model, count, pause_s):
+    ours, plain = (turns_of(model, agents(count, TASK_TOKENS, pause_s, held(s))) for s in (60, 0))
+    assert len(ours) >= 0.98 * len(plain)
+    assert p95(turn.ttft for turn in ours) <= 1.1 * p95(turn.ttft for turn in plain)
+
+
+def test_requests_that_never_return_are_not_held(model):
+    ours, plain = (turns_of(model, one_offs(40, 2000, 32, held(s)), 10) for s in (60, 0))
+    assert [turn.ttft for turn in ours] == [turn.ttft for turn in plain]
+
+
+def test_a_short_request_is_not_held_behind_agents(model):
+    light = held()
+    clients = agents(60, TASK_TOKENS, 0.2, held()) + one_offs(1, 300, 8, light, pause_s=0.5)
+    turns = turns_of(model, clients)
+    assert p95(turn.ttft for turn in of(light, turns) if turn.sent > 12) < 0.3
+    assert max(turn.ttft for turn in turns) > 10
+
+
+def test_no_request_is_held_past_its_limit(model):
+    turns = turns_of(model, agents(30, TASK_TOKENS, 0.2, held(3)))
+    assert 3 < max(turn.ttft for turn in turns) < 5
+
+
+def test_a_key_with_few_agents_does_not_wait_for_one_with_many(model):
+    many, few = held(key="many"), held(key="few")
+    clients = agents(60, TASK_TOKENS, 0.2, many) + agents(3, TASK_TOKENS, 0.2, few, seed=1)
+    turns = [turn for turn in turns_of(model, clients) if turn.sent > 10]
+    assert max(turn.ttft for turn in of(few, turns)) < 2
+    assert cached_part(turns) > 0.6
+
+
+def test_a_batch_alone_has_the_whole_engine(model):
+    lines, plain = (turns_of(model, one_offs(300, 64, 64, Note(batch=b)), 5) for b in ("spare", ""))
+    assert len(lines) == len(plain)
+
+
+def test_a_batch_yields_to_a_light_user_and_keeps_over_half_its_speed(model):
+    light, line = held(key="light"), Note(key="night", batch="spare")
+    [user], [same_user] = (one_offs(1, 128, 32, light, pause_s=0.3) for _ in range(2))
+    alone = turns_of(model, [user], 20)
+    own = turns_of(model, one_offs(128, 128, 128, line), 20, max_num_seqs=64)
+    both = turns_of(model, [same_user, *one_offs(128, 128, 128, line)], 20, max_num_seqs=64)
+    beside = of(light, both)[2:]
+    assert p95(turn.tpot for turn in beside) < 1.5 * p95(turn.tpot for turn in alone)
+    assert p95(turn.ttft for turn in beside) < 3 * p95(turn.ttft for turn in alone)
+    assert len(of(line, both)) > 0.5 * len(own)
+
+
+def test_a_batch_leaves_peoples_conversations_in_the_cache(model):
+    people, line = held(), Note(key="night", batch="spare")
+    clients = agents(4, TASK_TOKENS, 2, people) + one_offs(64, 1000, 16, line)
+    turns = turns_of(model, clients)
+    undisturbed = turns_of(model, agents(4, TASK_TOKENS, 2, people))
+    assert cached_part(of(people, turns)) > 0.95 * cached_part(undisturbed)
+    assert of(line, turns)
+
+
+def test_two_keys_batches_share_by_weight(model):
+    small, large = (Note(key=str(weight), weight=weight, batch="spare") for weight in (1, 3))
+    clients = one_offs(64, 64, 32, small) + one_offs(64, 64, 32, large)
+    turns = turns_of(model, clients, 10, max_num_seqs=16)
+    assert len(of(large, turns)) / len(of(small, turns)) == pytest.approx(3, rel=0.1)
