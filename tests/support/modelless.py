@@ -52,12 +52,22 @@ def _cache_layout(blocks):
     from vllm.v1 import kv_cache_interface as kv
     from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-    spec = kv.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.half)
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 64, "dtype": torch.half}
     if hasattr(FullAttentionManager, "layer_config"):
+        spec = kv.AttentionSpec(**shape)
         group = kv.KVCacheGroup.from_layers({"layer": FullAttentionManager.layer_config(spec)})
     else:
-        group = kv.KVCacheGroupSpec(["layer"], spec)
+        group = kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
     return kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=[group])
+
+
+def _indexes(names):
+    """Later releases work these out by themselves."""
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    if "req_id_to_index" not in ModelRunnerOutput.__dataclass_fields__:
+        return {}
+    return {"req_id_to_index": {name: index for index, name in enumerate(names)}}
 
 
 class Engine:
@@ -175,8 +185,9 @@ class Engine:
             [self._sample(request, end, blocks, masks.get(name))] * (end >= request.num_tokens)
             for name, (request, _, end, blocks) in work.items()
         ]
-        indexes = {name: index for index, name in enumerate(work)}
-        return ModelRunnerOutput(list(work), indexes, sampled)
+        output = ModelRunnerOutput(req_ids=list(work), **_indexes(work))
+        output.sampled_token_ids = sampled
+        return output
 
     def _sample(self, request, end, blocks, mask):
         if not self._computes:

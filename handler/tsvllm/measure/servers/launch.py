@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -95,14 +95,15 @@ class Launcher:
         return place
 
     def _spawn(self, name: str, arguments: list[str], place: Path, piped: bool = False) -> Child:
-        env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(name == "vllm-rust")))
+        kind = name.partition("+")[0]
+        env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(kind == "vllm-rust")))
         if not preload.ASKS_FOR_SPAWN:  # our own import of vLLM may have set it since
             env.pop(preload.START_METHOD, None)
         if self.access.key:
             env["VLLM_API_KEY"] = ",".join(
                 [self.access.key, *(self._more_keys if name == OURS else ())]
             )
-        part = "launcher" if name in (OURS, "vllm-multi", "vllm-rust") else "front end"
+        part = "launcher" if kind in (OURS, "vllm-multi", "vllm-rust") else "front end"
         return Child([sys.executable, *arguments], env, place.with_suffix(".log"), part, piped)
 
     def _begin(self, name: str, config: Config) -> Target:
@@ -113,15 +114,22 @@ class Launcher:
         port = free_ports(3, self._ports)
         address = ["--host", "127.0.0.1", "--port", str(port)]
         ours = ["-m", "tsvllm", "serve", f"{place}.yaml", "--state-dir", str(place)]
-        serve = ours if name == OURS else _vllm_serve(config, name)
+        serve = ours if name == OURS else _vllm_serve(config, name.partition("+")[0])
         child = self._spawn(name, serve + address, place)
         return Server(name, f"http://127.0.0.1:{port}", self.access, child)
 
     @contextmanager
     def running(
-        self, names: Sequence[str], config: Config, timeout_s: float | None = None
+        self,
+        names: Sequence[str],
+        config: Config,
+        timeout_s: float | None = None,
+        own: Mapping[str, Config] = {},
     ) -> Iterator[tuple[list[Target], dict[str, str]]]:
-        """Gives the servers that started, and why each of the others did not."""
+        """Gives the servers that started, and why each of the others did not.
+
+        A name such as "vllm+tuned" is a second server of its kind, and may have its `own` config.
+        """
         # An engine sizes its cache from the free memory, which another's start would upset.
         together = "kv_cache_memory_bytes" in config.engine
         started: list[Target] = []
@@ -132,7 +140,7 @@ class Launcher:
                     break
                 for name in group:
                     progress.say(f"Starting {name}")
-                    started.append(self._begin(name, config))
+                    started.append(self._begin(name, own.get(name, config)))
                 failures |= self._wait(
                     started[len(started) - len(group) :], timeout_s or self._timeout_s
                 )
