@@ -67,6 +67,7 @@ def parse_arguments():
     add("--input-len", type=int, default=4000, help="tokens in a task, on average (4000)")
     add("--output-len", type=int, default=48, help="tokens in a reply, on average (48)")
     add("--pause", type=float, default=0.2, help="seconds for a tool, on average (0.2)")
+    add("--warmup", type=int, default=600, help="short requests that go first (600)")
     add("--timeout", type=float, default=300, help="seconds for one request or start (300)")
     add("--json", type=Path, help="a file for the figures, rewritten as they come")
     return parser.parse_args()
@@ -88,12 +89,18 @@ def main():
         servers = {server.name.rpartition("+")[2]: server for server in started}
         print(*(x for x in started[0].child.log.read_text().splitlines() if "host" in x), sep="\n")
         workload = Workload().fitted_to(started[0].count_tokens)
-        for number, (agents, turns, *against) in enumerate([[4, 24, *peers], *args.row]):
+        for server in started:  # compiles the kernels, and the Java of our front end
+            for load in (
+                Load(16, 16, 2, args.warmup, endpoint="chat"),
+                Load(2, args.input_len, 8, 4),
+            ):
+                server.apply(load, workload.bodies(load, "warm-up"))
+        for number, (agents, turns, *against) in enumerate(args.row, 1):
             shape = (int(agents), args.input_len, args.output_len, int(turns))
             load = Load(*shape, endpoint=TASKS, pause_s=args.pause)
             for name in (OURS, *against):
                 measuring = measure(servers[name], workload, load, str(number), args.timeout)
-                results.append({"row": number or "warm-up", "agents": load.clients, "server": name})
+                results.append({"row": number, "agents": load.clients, "server": name})
                 results[-1] |= run_interruptibly(measuring)
                 print(json.dumps(results[-1]), flush=True)
                 if args.json:

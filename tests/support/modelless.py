@@ -14,6 +14,7 @@ from tsvllm.engine.inside.scheduler import Additions
 
 BLOCK = 16
 VOCABULARY = 512
+_BLOCK_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,25 @@ def _cache_layout(blocks):
         group = kv.KVCacheGroup.from_layers({"layer": FullAttentionManager.layer_config(spec)})
     else:
         group = kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
-    return kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=[group])
+    tensor = kv.KVCacheTensor(blocks * _BLOCK_BYTES, ["layer"], blocks * _BLOCK_BYTES, _BLOCK_BYTES)
+    layout = kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[tensor], kv_cache_groups=[group])
+    if hasattr(kv, "KVCacheStage"):
+        layout.global_kv_cache_groups = [group]
+        layout.pipeline_stages = [kv.KVCacheStage(_BLOCK_BYTES, frozenset(["layer"]))]
+    return layout
+
+
+def _host_cache(tokens):
+    from vllm.config import KVTransferConfig
+
+    size = {"cpu_bytes_to_use": tokens // BLOCK * _BLOCK_BYTES}
+    return KVTransferConfig(
+        kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=size
+    )
+
+
+def _blocks(spec):
+    return spec.block_ids if hasattr(spec, "block_ids") else spec.chunk_ids
 
 
 def _indexes(names):
@@ -78,6 +97,7 @@ class Engine:
         model,
         cache_tokens,
         *,
+        host_tokens=0,
         is_async=False,
         computes=False,
         device=Device(),
@@ -96,6 +116,7 @@ class Engine:
         vars(config.scheduler_config).update(options, async_scheduling=is_async)
         config.observability_config.enable_logging_iteration_details = logs_iterations
         config.cache_config.num_gpu_blocks = cache_tokens // BLOCK
+        config.kv_transfer_config = _host_cache(host_tokens) if host_tokens else None
         kv_cache_utils.init_none_hash(sha256)
         self._hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
         self.now = 1.0
@@ -110,7 +131,8 @@ class Engine:
         self._device, self._is_async, self._computes = device, is_async, computes
         self._under_way = deque()
         self._free_at = self.now
-        self._kv = {}
+        self._kv, self._host_kv = {}, {}
+        self._unstored, self.loads = None, 0
 
     def add(self, name, prompt, note=None, adapter=0, priority=0, regex=None, **sampling):
         from vllm import SamplingParams
@@ -171,7 +193,7 @@ class Engine:
     def _run(self, plan, work):
         from vllm.v1.outputs import ModelRunnerOutput
 
-        masks = {}
+        masks, copied = {}, self._copy_blocks(plan.kv_connector_metadata)
         if grammars := self.scheduler.get_grammar_bitmask(plan):
             names = grammars.structured_output_request_ids
             masks = dict(zip(names, grammars.grammar_bitmask, strict=False))
@@ -186,8 +208,29 @@ class Engine:
             for name, (request, _, end, blocks) in work.items()
         ]
         output = ModelRunnerOutput(req_ids=list(work), **_indexes(work))
-        output.sampled_token_ids = sampled
+        output.sampled_token_ids, output.kv_connector_output = sampled, copied
+        self._unstored = plan.kv_connector_metadata and plan.kv_connector_metadata.store_jobs
         return output
+
+    def _copy_blocks(self, orders):
+        """The model's side of the host cache. As in vLLM, a step's stores follow its tokens."""
+        from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
+        from vllm.v1.outputs import KVConnectorOutput
+
+        if orders is None:
+            return None
+        stores, loads = self._unstored or {}, orders.load_jobs
+        for jobs, source, target in (
+            (stores, self._kv, self._host_kv),
+            (loads, self._host_kv, self._kv),
+        ):
+            for job in jobs.values() if self._computes else ():
+                for old, new in zip(_blocks(job.src_spec), _blocks(job.dst_spec), strict=True):
+                    target.update({(new, at): source.get((old, at)) for at in range(BLOCK)})
+        self.loads += len(loads)
+        done = common.OffloadingWorkerMetadata(dict.fromkeys([*stores, *loads], 1))
+        loaded = {job.req_id for job in loads.values()}
+        return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
 
     def _sample(self, request, end, blocks, mask):
         if not self._computes:

@@ -59,6 +59,10 @@ def run(engine, clients, seconds):
             if output.finished:
                 answered.append(sent.pop(output.request_id)[0])
                 heapq.heappush(due, (engine.now + 0.002, next(order), client))
+    for name in sent:
+        engine.abort(name)
+    while engine.has_work:
+        engine.step()
     return answered
 
 

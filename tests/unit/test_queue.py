@@ -5,6 +5,7 @@ import pytest
 from modelless import VOCABULARY, Engine
 from models import make_tiny_model
 from simulated_users import agents, cached_part, of, one_offs, p95, run
+from tsvllm.engine.inside.host_cache import ONLY_WHEN_NEEDED
 from tsvllm.engine.inside.notes import Note
 
 pytestmark = pytest.mark.imports_vllm
@@ -36,6 +37,19 @@ def test_nothing_is_lost_where_waiting_would_not_pay(model, count, pause_s):
     ours, plain = (turns_of(model, agents(count, TASK_TOKENS, pause_s, held(s))) for s in (60, 0))
     assert len(ours) >= 0.98 * len(plain)
     assert p95(turn.ttft for turn in ours) <= 1.1 * p95(turn.ttft for turn in plain)
+
+
+def test_the_host_cache_is_used_only_while_it_is_needed(model, monkeypatch):
+    monkeypatch.setenv(ONLY_WHEN_NEEDED, "1")
+    engine = Engine(model, CACHE_TOKENS, host_tokens=3 * CACHE_TOKENS, is_async=True)
+    host_cache = engine.scheduler._host_cache
+    run(engine, agents(5, TASK_TOKENS, 0.2, held()) + one_offs(2, 300, 8, held()), 10)
+    assert host_cache.is_bypassed
+    turns = run(engine, agents(80, TASK_TOKENS, 0.2, held()), 20)
+    assert engine.loads > len(turns) / 2 and cached_part(turns) > 0.7
+    engine.now += 1000
+    run(engine, one_offs(1, 300, 8, held()), 1)
+    assert host_cache.is_bypassed
 
 
 def test_requests_that_never_return_are_not_held(model):

@@ -7,6 +7,7 @@ import pytest
 
 from modelless import VOCABULARY, Engine
 from models import make_tiny_model
+from tsvllm.engine.inside.host_cache import ONLY_WHEN_NEEDED
 from tsvllm.engine.inside.notes import Note
 
 pytestmark = pytest.mark.imports_vllm
@@ -59,7 +60,8 @@ def random_calls(rng):
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_replies_outlast_kills_and_preemption(model, seed, is_async, policy):
+def test_replies_outlast_kills_and_preemption(model, monkeypatch, seed, is_async, policy):
+    monkeypatch.setenv(ONLY_WHEN_NEEDED, "1")
     rng = random.Random(f"{seed} {is_async} {policy}")
     calls = random_calls(rng)
     options = {"is_async": is_async, "policy": policy, "logs_iterations": seed % 2}
@@ -67,6 +69,7 @@ def test_replies_outlast_kills_and_preemption(model, seed, is_async, policy):
         "max_num_seqs": rng.choice([4, 16]),
         "max_num_batched_tokens": rng.choice([64, 512]),
     }
+    options["host_tokens"] = 4096 * (seed >= 2)
     cache_tokens = rng.choice([640, 1280])
     engine = Engine(model, cache_tokens, computes=True, **options)
     unsent, open_calls, left, kills = list(calls), {}, set(), 0
@@ -98,6 +101,28 @@ def test_replies_outlast_kills_and_preemption(model, seed, is_async, policy):
     stayed = {name: call for name, call in calls.items() if name not in left}
     assert {name: call.reply for name, call in stayed.items()} == undisturbed(model, stayed)
     assert engine.scheduler.kv_cache_manager.usage == 0
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_replies_stay_right_when_the_host_cache_comes_into_use(model, monkeypatch, is_async):
+    monkeypatch.setenv(ONLY_WHEN_NEEDED, "1")
+    engine = Engine(model, 1280, host_tokens=8192, computes=True, is_async=is_async)
+    rng, calls = random.Random(0), {}
+
+    def send(name, prompt):
+        calls[name] = Call(prompt, {}, {"max_tokens": rng.randint(5, 30)})
+        engine.add(name, prompt, Note(wait_s=60), **calls[name].options)
+
+    for number in range(8):
+        send(str(number), rng.choices(range(VOCABULARY), k=300))
+    while engine.has_work:
+        for output in engine.step():
+            call = calls[output.request_id]
+            call.reply += output.new_token_ids
+            if output.finished and len(output.request_id) < 5:
+                send(output.request_id + "+", call.prompt + call.reply)
+    assert engine.loads > 8
+    assert {name: call.reply for name, call in calls.items()} == undisturbed(model, calls)
 
 
 @pytest.mark.parametrize("note", [Note(tokens=[5]), Note(is_repeat=True), Note()])

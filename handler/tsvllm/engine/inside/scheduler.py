@@ -7,12 +7,13 @@ For the length of a step, vLLM is shown only those that our queue lets start, in
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from tsvllm.engine.inside import notes, verdicts
 from tsvllm.engine.inside.figures import Figures, HitRate
+from tsvllm.engine.inside.host_cache import HostCacheSwitch
 from tsvllm.engine.inside.kv_cache import KvCache
 from tsvllm.engine.inside.queue.policy import Engine, Plan, Queue
 from tsvllm.engine.inside.queue.ticket import Ticket
@@ -42,6 +43,7 @@ class Additions(ReplaysGrammars):
         self._steps_under_way: deque[_Step] = deque(maxlen=64)
         self._step_ended_at = 0.0
         self._has_refused = False
+        self._host_cache = HostCacheSwitch(self, has_host_cache=False)
         with verdicts.checking(_QUEUE):
             from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 
@@ -49,6 +51,7 @@ class Additions(ReplaysGrammars):
             self._by_priority = self.scheduler_config.policy == "priority"
             self._kv_cache = KvCache(self)
             self._queue = Queue(self._kv_cache.sizes)
+            self._host_cache = HostCacheSwitch(self, self._kv_cache.sizes.has_host_cache)
 
     def tsvllm_figures(self) -> dict[str, Any]:
         figures = Figures(self.get_request_counts()[1], self._hit_rate.recent)
@@ -63,18 +66,22 @@ class Additions(ReplaysGrammars):
         note, request.trace_headers = notes.detach(request.trace_headers)
         note = note or notes.Note()
         resume(request, note)
+        self._host_cache.bypass_if_unused(self.clock())
         if not verdicts.is_on(_QUEUE) or request.request_id in self.requests:
-            super().add_request(request)
+            with self._host_cache.bypassing():
+                super().add_request(request)
             return
         ticket = Ticket(request, note.key, note.weight, note.batch == "spare", note.conversation)
         if not note.tokens:  # a reply that has begun is not held
             waited_s = max(0, time.time() - request.arrival_time)
             ticket.held_until = self.clock() + note.wait_s - waited_s
+        self._queue.use_host_cache(not self._host_cache.is_bypassed)
         self._queue.open(ticket, self.clock())
         if ticket.is_spare:
             request.priority = _LAST
             self._kv_cache.keep_off_the_host(request)
-        super().add_request(request)
+        with self._host_cache.bypassing():
+            super().add_request(request)
         if request.use_structured_output and hasattr(self, "skipped_waiting"):
             self.skipped_waiting.remove_request(request)  # where 0.30 puts it, ahead of all others
             self.waiting.add_request(request)
@@ -82,9 +89,11 @@ class Additions(ReplaysGrammars):
     @verdicts.overrides(_QUEUE)
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         ticket = verdicts.is_on(_QUEUE) and self._queue.close(request.request_id, self.clock())
-        if not (ticket and ticket.is_spare):
-            return super()._free_request(request, *args, **kwargs)
-        with self._evicting_first(request):
+        is_line = ticket and ticket.is_spare
+        with (
+            self._host_cache.bypassing(),
+            self._evicting_first(request) if is_line else nullcontext(),
+        ):
             return super()._free_request(request, *args, **kwargs)
 
     @verdicts.overrides(_QUEUE)
@@ -103,9 +112,19 @@ class Additions(ReplaysGrammars):
 
     @verdicts.overrides(_QUEUE)
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if not verdicts.is_on(_QUEUE):
+        now, has_queue, host_cache = self.clock(), verdicts.is_on(_QUEUE), self._host_cache
+        if host_cache.is_bypassed and (not has_queue or self._queue.is_short_of_cache):
+            host_cache.start_using(now)
+            self._queue.use_host_cache(True)
+        if not has_queue:
             return super().schedule(*args, **kwargs)
-        now, queue, plan = self.clock(), self._queue, None
+        with host_cache.bypassing():
+            output = self._schedule_in_our_order(now, *args, **kwargs)
+        host_cache.note_step(output, now)
+        return output
+
+    def _schedule_in_our_order(self, now: float, *args: Any, **kwargs: Any) -> Any:
+        queue, plan = self._queue, None
         if queue.has_a_say(bool(self.waiting), now):
             plan = queue.plan(self._engine(), now)
             with self._lines_held_to(plan), self._showing_only(plan.start):

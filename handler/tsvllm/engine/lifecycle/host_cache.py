@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from typing import NamedTuple
 
 from tsvllm.config import Config
@@ -9,6 +10,7 @@ from tsvllm.config.shape import read_shape
 from tsvllm.engine.features import Features
 from tsvllm.engine.hosts.base import Place
 from tsvllm.engine.inside.faults import IN_HOST_CACHE
+from tsvllm.engine.inside.host_cache import ONLY_WHEN_NEEDED
 from tsvllm.engine.lifecycle.sleep import HOST_BYTES_PER_WEIGHT_BYTE
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.system.machine import GIB
@@ -74,6 +76,7 @@ class HostCache:
         if size:
             log.info("the KV cache has %.0f GiB more in host RAM", size / GIB)
             self._features.turn_on(NAME)
+            os.environ[ONLY_WHEN_NEEDED] = "1"
         else:
             log.info("there is no host cache: %s", reason or shortage)
             self._features.leave_off(NAME, reason or shortage)

@@ -35,6 +35,7 @@ class Conversations:
     def __init__(self, cache_tokens: int, block_tokens: int) -> None:
         self.cache_tokens = cache_tokens
         self.patience = Patience(cache_tokens)
+        self.has_lost_one = False  # a conversation came back, and had been evicted
         self._block_tokens = block_tokens
         self._chunk_blocks = max(1, _CHUNK_TOKENS // block_tokens)
         self._chunk_tokens = self._chunk_blocks * block_tokens
@@ -45,6 +46,10 @@ class Conversations:
         self._last_user: dict[Hashable, Conversation] = {}  # by chunk
         self._by_last_block: OrderedDict[Hashable, Conversation] = OrderedDict()
         self._by_label: LRUCache[Hashable, Conversation | None] = LRUCache(_REMEMBERED)
+
+    def resize(self, cache_tokens: int) -> None:
+        self.cache_tokens = self.patience.cache_tokens = cache_tokens
+        self.has_lost_one = False
 
     def arrive(self, ticket: Ticket, now: float) -> None:
         if ticket.request.num_tokens < _FEWEST_TOKENS:
@@ -71,6 +76,7 @@ class Conversations:
 
     def start(self, ticket: Ticket) -> None:
         if conversation := self._open.get(ticket):
+            self.has_lost_one |= conversation.has_returned and conversation not in self._cached
             self._use(conversation, ticket.request)
             self._running.add(conversation)
 

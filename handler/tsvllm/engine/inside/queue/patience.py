@@ -22,7 +22,7 @@ class Pause:
 
 class Patience:
     def __init__(self, cache_tokens: int) -> None:
-        self._cache_tokens = cache_tokens
+        self.cache_tokens = cache_tokens
         self._pauses: deque[Pause] = deque(maxlen=_PAUSES)
         self._tokens_per_s: deque[float] = deque(maxlen=32)
         self._seconds = self._good_until = 0.0
@@ -44,7 +44,7 @@ class Patience:
 
     def _cheapest_limit(self, now: float) -> float:
         speeds = sorted(self._tokens_per_s)
-        refill_s = self._cache_tokens / speeds[len(speeds) * 3 // 4]
+        refill_s = self.cache_tokens / speeds[len(speeds) * 3 // 4]
         pauses = sorted(
             ((each.ended or now) - each.began, each.tokens, bool(each.ended))
             for each in self._pauses

@@ -19,6 +19,7 @@ _EXTRA_OFFERS = 8  # vLLM passes over a request whose grammar or adapter is not 
 _EXPECTED_S = 10  # after someone's request, a batch keeps its steps short for this long
 _IN_USE_S = 120  # and leaves a conversation in the cache for this long
 _PART_FOR_FIRST_TURNS = 1 / 4  # of the cache; most of those have no second turn
+_PASSED_OVER_S = 0.3
 _HEADROOM = 1 / 16  # of the cache, for the lines that run to grow into
 
 
@@ -30,6 +31,10 @@ class Sizes:
     device_cache: int
     whole_cache: int  # with the host's; 0 if it is not known, or nothing is cached
     block: int
+
+    @property
+    def has_host_cache(self) -> bool:
+        return self.whole_cache > self.device_cache
 
 
 @dataclass
@@ -62,6 +67,18 @@ class Queue:
         self._sizes = sizes
         self._people, self._batches = FairShare(), FairShare()
         self._person_left_at = -math.inf
+        self._has_host_cache = sizes.has_host_cache
+
+    def use_host_cache(self, is_used: bool) -> None:
+        if self._sizes.has_host_cache and is_used != self._has_host_cache:
+            self._has_host_cache, self._held = is_used, []
+            self.conversations.resize(
+                self._sizes.whole_cache if is_used else self._sizes.device_cache
+            )
+
+    @property
+    def is_short_of_cache(self) -> bool:
+        return bool(self._held) or self.conversations.has_lost_one
 
     @property
     def has_lines(self) -> bool:
@@ -130,6 +147,7 @@ class Queue:
         people = self._people.in_turn((x for x in waiting if not x.is_spare), admission.may_start)
         chosen = list(islice(people, places + _EXTRA_OFFERS))
         self._held = admission.held
+        _let_smaller_ones_pass(chosen, engine.free_tokens, now)
         plan = Plan([ticket.request for ticket in chosen], lines=running_lines)
         if self._batches:
             free_tokens = self._make_room(plan, chosen[:places], engine, now)
@@ -181,10 +199,6 @@ class Queue:
         is_expected = self._people or now - self._person_left_at < _EXPECTED_S
         return People.EXPECTED if is_expected else People.AWAY
 
-    @property
-    def _has_host_cache(self) -> bool:
-        return self._sizes.whole_cache > self._sizes.device_cache
-
     def tokens_in_use(self, now: float) -> float:
         """Of pausing conversations, those that a batch must leave in the device's cache."""
         if self._has_host_cache:  # they are safe there, since it takes no lines
@@ -193,3 +207,12 @@ class Queue:
         for conversation in self.conversations.used_since(now - _IN_USE_S):
             tokens[conversation.has_returned] += conversation.tokens
         return tokens[True] + min(tokens[False], _PART_FOR_FIRST_TURNS * self._sizes.device_cache)
+
+
+def _let_smaller_ones_pass(tickets: list[Ticket], free_tokens: float, now: float) -> None:
+    """vLLM starts nothing behind a request that does not fit yet, so memory would stand idle."""
+    if tickets and tickets[0].request.num_tokens > free_tokens:
+        first = tickets[0]
+        first.passed_over_until = first.passed_over_until or now + _PASSED_OVER_S
+        if now < first.passed_over_until:
+            tickets.sort(key=lambda each: each.request.num_tokens > free_tokens)

@@ -23,5 +23,6 @@ class Ticket:
     is_spare: bool = False  # a line of a batch, which takes only what the others leave
     label: str = ""  # the client's own name for the conversation
     held_until: float = 0  # after this time it waits for no conversation
+    passed_over_until: float = 0  # after this time no smaller request takes its turn
     uncached_tokens: int = 0  # as last estimated
     has_started: bool = False
