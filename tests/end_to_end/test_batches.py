@@ -111,7 +111,7 @@ def test_a_line_gets_the_reply_of_a_request_and_a_bad_one_harms_no_other(server,
     assert result(good["body"]) == result(direct)
     assert wait(server.openai, batch).usage.total_tokens == direct["usage"]["total_tokens"]
     assert unknown["status_code"] == 404
-    assert refused["status_code"] == (404 if "embeddings" in url else 422)
+    assert refused["status_code"] == 422
 
 
 def test_anthropics_client(server):

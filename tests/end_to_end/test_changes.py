@@ -1,24 +1,20 @@
 """`tsvllm upgrade`, `add` and `remove` on a server that is in use, and how `serve` itself ends."""
 
-import os
 import signal
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 from models import make_tiny_model
 from servers import (
     BIN,
-    LEAN,
     PATIENCE_S,
     START_TIMEOUT_S,
     Server,
     assert_all_end,
-    endless,
-    events,
+    environment,
+    in_use,
     tsvllm,
     wait_for,
     write_config,
@@ -46,31 +42,6 @@ def stored(server):
     return sorted(path.name for path in (server.state / "model_store").iterdir())
 
 
-@contextmanager
-def in_use(server):
-    """Two clients, of which no request may fail. Yields how each of their replies began."""
-    finished = threading.Event()
-
-    def client(texts):
-        last = False
-        while not last:
-            last = finished.wait(0.5)  # one request surely begins after the change
-            with server.stream("/v1/completions", endless(model="tiny", max_tokens=50)) as reply:
-                *chunks, done = events(reply)
-            assert (reply.status_code, done) == (200, "[DONE]")
-            texts.append(chunks[0]["choices"][0]["text"][:2])
-
-    seen = [], []
-    with ThreadPoolExecutor(2) as pool:
-        clients = [pool.submit(client, texts) for texts in seen]
-        try:
-            yield seen
-        finally:
-            finished.set()
-        for each in clients:
-            each.result()
-
-
 def test_an_upgrade_under_load_fails_no_request(server, tmp_path):
     new_model = make_tiny_model(tmp_path / "new", seed=1)
     (tmp_path / "broken.py").write_text("import a_missing_module\n")
@@ -96,7 +67,7 @@ def test_sigterm_during_a_load_leaves_nothing(server, tmp_path, tiny_model, comm
     before = versions(server), stored(server), set(server.family())
     config = write_config(tmp_path / "c.yaml", tiny_model, name)
     words = [BIN / "tsvllm", command, config, "--port", str(server.port)]
-    with subprocess.Popen(words, env=os.environ | LEAN, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(words, env=environment({}), stderr=subprocess.PIPE) as process:
         wait_for(lambda: len(server.named("monitor.py")) == 2, START_TIMEOUT_S)
         started = set(server.family()) - before[2]
         process.terminate()

@@ -1,6 +1,7 @@
 """Changes one thing of vLLM's at a time. Only the feature that leans on it may go off."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -43,7 +44,8 @@ def server(tmp_path_factory, tiny_model):
 def replies(server):
     bodies = [("/v1/completions", TEXT), ("/v1/completions", TEXT | STREAM)]
     bodies += [("/v1/chat/completions", CHAT), ("/v1/chat/completions", CHAT | STREAM)]
-    return [comparable(server.post(path, body)) for path, body in bodies]
+    found = str([comparable(server.post(path, body)) for path, body in bodies])
+    return re.sub(r"'vllm-[^']*'", "", found)  # the fingerprint has the version
 
 
 def off(server):
@@ -81,7 +83,7 @@ def test_a_version_number_decides_nothing_and_checks_count_nowhere(server, versi
     of_requests = ("vllm:", "tsvllm_fast_path", "tsvllm_token_cache")
     assert {each.value for each in counts if each.name.startswith(of_requests)} == {0}
     assert replies(server) == server.right_replies
-    assert server.metric("tsvllm_fast_path_requests_total") == len(server.right_replies)
+    assert server.metric("tsvllm_fast_path_requests_total") == 4
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Replicas and ranks: which gets a request, and how they cover for each other."""
 
-import fcntl
 import json
 import re
 import subprocess
@@ -166,7 +165,7 @@ def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
     worker = psutil.Process(workers(replicas)[0]["pid"])
     (folder / "hold requests").touch()
     (folder / "refuse to start").touch()
-    with ThreadPoolExecutor(4) as pool, device_is_taken(replicas):
+    with ThreadPoolExecutor(4) as pool, no_worker_starts(replicas):
         body = {"prompt": "Once", "max_tokens": 4, "temperature": 0, "user": "held"}
         calls = [pool.submit(grpc_client.predict, replicas.grpc_port, "tiny", body) for _ in "ab"]
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [1, 1])
@@ -187,12 +186,13 @@ def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
 
 
 @contextmanager
-def device_is_taken(server):
-    """No engine can start meanwhile."""
-    [lock] = server.state.rglob("cpu.lock")
-    with lock.open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+def no_worker_starts(server):
+    [fork_server] = server.named("fork server for workers")
+    fork_server.suspend()
+    try:
         yield
+    finally:
+        fork_server.resume()
 
 
 def test_a_request_that_kills_and_hangs_workers_is_found_and_no_other_fails(replicas, adapter):
@@ -210,7 +210,7 @@ def test_a_request_that_kills_and_hangs_workers_is_found_and_no_other_fails(repl
             for n in range(4)
         ]
         wait_for_metric(replicas, "tsvllm_in_flight", 4)
-        with device_is_taken(replicas):
+        with no_worker_starts(replicas):
             body = {"prompt": "A secret", "user": "fatal"}
             headers = {"x-request-id": "the-fatal-one"}
             post = partial(replicas.post, "/v1/completions", body, headers=headers)

@@ -1,26 +1,20 @@
 """A team's server: two models on IPv6 and IPv4, and no keys but those of a file."""
 
-import contextlib
-import io
 import itertools
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
 import pytest
 
 import grpc_client
-from servers import Endpoint, Server, connect, endless, events, wait_for, write_config
-from tsvllm.cli import main
+from servers import Endpoint, Server, connect, endless, events, tsvllm, wait_for, write_config
+from teams import keys
 
 BODY = {"prompt": "Hi", "max_tokens": 2, "ignore_eos": True}
 NUMBERS = itertools.count()
-
-
-def keys(file, *words):
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        assert main(["keys", *map(str, words), "--keys", str(file)]) == 0
-    return printed.getvalue().strip()
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +122,8 @@ def test_a_user_gets_the_metrics_under_no_other_path(member, path):
 
 
 def test_changes_to_the_models_are_logged_with_the_keys_name(server, member):
-    check_logged(server, "change", "key=serve", "POST")
+    assert tsvllm("load", "a", "--port", server.port, "--api-key", server.key).returncode == 0
+    check_logged(server, "change", "key=boss", "load:")
     server.admin.http.put("/models/a/1.0/set-default").raise_for_status()
     check_logged(server, "change", "key=boss", "/models/a/1.0/set-default", "status=200")
     call = server.grpc_port + 1, f"{grpc_client.MANAGEMENT}/SetDefault"
@@ -208,3 +203,53 @@ def test_no_keys_text_reaches_a_file_a_child_or_a_metric(server, member):
     texts += [str(p.cmdline()) + str(p.environ()) for p in server.family()]
     texts += [f.read_text(errors="replace") for f in server.folder.rglob("*") if f.is_file()]
     assert not [text[:200] for text in texts if client.key in text or server.key in text]
+
+
+def test_no_encoding_of_a_body_hides_an_admins_route(member):
+    body = json.dumps({"lora_name": "x"}).encode("utf-16")
+    assert member().post("/v1/unload_lora_adapter", content=body).status_code == 403
+
+
+def test_a_form_that_names_its_model_is_checked_and_counted(server, member):
+    client = member("--models", "a")
+
+    def post(name):
+        return client.post(
+            "/invocations", data={"model_name": name}, files={"data": json.dumps(BODY)}
+        )
+
+    assert (post("b").status_code, post("a").status_code) == (403, 200)
+    wait_for(lambda: tokens(server, client, "output") == 2)
+
+
+def test_many_prompts_take_a_key_only_so_far_past_its_limit(server, member):
+    client = member("--tokens-per-minute", 1000)
+    prompts = [f"Story {number}" for number in range(256)]
+    assert client.complete(prompt=prompts, n=2, temperature=1, max_tokens=32).status_code == 429
+    assert 1000 < tokens(server, client, "output") < 4000
+    assert re.search(r"in \d+ (s|min)", client.complete().json()["error"]["message"])
+
+
+def test_a_key_that_is_revoked_while_its_request_waits_is_refused(server, member):
+    client, engines = member(), server.engines
+    for engine in engines:
+        engine.suspend()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(client.complete)
+            wait_for(lambda: server.get("/predictions/a/1.0/load").json()["server_load"] == 1)
+            keys(server.file, "revoke", client.name)
+            assert waiting.result().status_code == 401
+    finally:
+        for engine in engines:
+            engine.resume()
+
+
+def test_two_slashes_are_served_with_the_same_check(server, member):
+    assert member().get("/v1//models").status_code == 200
+    assert httpx.get(f"{server.url}/v1//models").status_code == 401
+
+
+def test_a_wrong_name_gets_the_nearest_that_the_key_may_use(member):
+    assert "`b`" in member().complete(model="B").text
+    assert "`b`" not in member("--models", "a").complete(model="B").text

@@ -35,6 +35,7 @@ def server(tmp_path_factory):
     ]
     flags = ["--on-demand", "--max-loaded", 2]
     with Server(folder, *configs, *flags, env=KEYS, key="first") as server:
+        server.first_list = wait_for(lambda: server.health() and listed(server))
         wait_for(lambda: "Ready: " in server.wait_ready().output, START_TIMEOUT_S)
         # What needs no engine is asked here, before any test can have loaded one.
         paths = ["/v1/models", "/v1/models/b", "/metrics", "/health", "/"]
@@ -60,6 +61,11 @@ def large(server):
     assert added.stdout == "large loads on demand\n", added.stderr
 
 
+def listed(server):
+    reply = server.get("/v1/models")
+    return reply.is_success and [model["id"] for model in reply.json()["data"]]
+
+
 def run(server, *words):
     return tsvllm(*words, "--port", server.port, env=KEYS)
 
@@ -74,7 +80,8 @@ def state(server, name):
 
 
 def engines(server, name):
-    children = psutil.Process(replica(server, name)["pid"]).children(recursive=True)
+    pid = replica(server, name)["pid"]
+    children = psutil.Process(pid).children(recursive=True) if pid else []
     return list(set(children) & set(server.engines))
 
 
@@ -86,7 +93,7 @@ def ask(server, name):
 
 def test_all_are_listed_and_none_is_loaded_until_a_request_names_it(server):
     replies = server.first_replies
-    assert [model["id"] for model in replies["/v1/models"].json()["data"]] == ["a", "b", "c"]
+    assert server.first_list == ["a", "b", "c"]
     assert replies["/v1/models/b"].json()["id"] == "b"
     assert [reply.status_code for reply in replies.values()] == [200, 200, 200, 200, 404, 404]
     status = json.loads(server.first_status)
@@ -97,8 +104,8 @@ def test_all_are_listed_and_none_is_loaded_until_a_request_names_it(server):
 
 def test_the_curl_line_works_with_several_keys(server):
     [line] = re.findall("^curl .*", server.output, re.MULTILINE)
-    listed = subprocess.check_output(line, shell=True, env=os.environ | KEYS)
-    assert json.loads(listed)["data"][0]["id"] == "a"
+    printed = subprocess.check_output(line, shell=True, env=os.environ | KEYS)
+    assert json.loads(printed)["data"][0]["id"] == "a"
 
 
 def test_the_least_recently_used_steps_aside(server):
@@ -109,7 +116,7 @@ def test_the_least_recently_used_steps_aside(server):
     assert engines(server, "a") == kept
     assert_all_end(gone)
     table = run(server, "status").stdout
-    assert re.search(r"^a +ready +cpu +[\d.]+ GiB +0 +\d+ s", table, re.MULTILINE), table
+    assert re.search(r"^a +ready +cpu +[\d.]+ GiB +0 +0 +\S+ +\d+ s", table, re.MULTILINE), table
     assert re.search(r"^b +unloaded +cpu +- +0", table, re.MULTILINE), table
 
 

@@ -104,7 +104,6 @@ SAME = {
     "an unknown Expect": (request(POST, JSON, "Expect: more", body=BODY), 200),
     "a GET with a body": (request("GET /version", body=b"{}"), 200),
     "the root": (request("GET /"), 404),
-    "two slashes": (request("GET //version"), 404),
     "dots": (request("GET /v1/../version"), 404),
     "no HTTP": (b"\x16\x03\x01 x\r\n\r\n", 400),
     "a space in a name": (request(POST, JSON, f"Content-Length : {len(BODY)}") + BODY, 400),
@@ -128,6 +127,7 @@ def test_odd_and_broken_requests_get_vllms_status(tiny, peer, case):
 
 # The first column of the table in the docs: the request, our status, and vLLM's.
 DIFFERENT = {
+    "Two slashes in a row": (request("GET //version"), 200, 404),
     "Over 64 KB of headers": (request("GET /version", "Cookie: " + "c" * 70_000), 431, 200),
     "A broken %-escape in the path": (request("GET /%zz"), 400, 404),
     "JSON with no `Content-Type`": (request(POST, body=BODY), 200, 400),

@@ -40,7 +40,8 @@ class Siblings:
         for path in self._folder.glob("engine-*.*"):
             if not psutil.pid_exists(int(path.suffix[1:])):
                 path.unlink(missing_ok=True)  # a worker is killed, and cannot remove its own
-        await asyncio.start_unix_server(self._lend, self._own)
+        # uvloop closes a server that nothing refers to.
+        self._listener = await asyncio.start_unix_server(self._lend, self._own)
         while True:
             await self._state_changed.wait()
             self._state_changed.clear()

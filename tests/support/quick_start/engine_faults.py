@@ -11,6 +11,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 
 POISON = 666
@@ -31,11 +32,13 @@ def install():
             time.sleep(0.05)
         initialize(scheduler, *args, **kwargs)
 
+    @wraps(add_request)
     def add_or_die(scheduler, request):
         if request.num_output_tokens and Path(folder, "no-resuming").exists():
             raise ValueError("resumed")
         add_request(scheduler, request)
 
+    @wraps(schedule)
     def schedule_or_die(scheduler, *args, **kwargs):
         output = schedule(scheduler, *args, **kwargs)
         if any(request.max_tokens == POISON for request in scheduler.running):

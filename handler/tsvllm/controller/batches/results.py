@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tsvllm.controller.batches.records import MESSAGES, Batch, Outcome, Tally
-from tsvllm.errors import RequestError, anthropic_body, openai_body
+from tsvllm.errors import ModelError, RequestError, anthropic_body, openai_body
 
 _NOT_RUN = {
     "canceled": {"code": "batch_cancelled", "message": "The batch was cancelled before this line."},
@@ -94,7 +94,10 @@ class Results:
         status, body = self._as_json(answer)
         outcome: Outcome = "succeeded" if status < 400 else "errored"
         if self._batch.endpoint == MESSAGES:
-            result = {"type": outcome, "message" if status < 400 else "error": body}
+            result = {"type": outcome, "message": body}
+            if status >= 400:  # vLLM words some of its errors on this route as OpenAI would
+                error = RequestError(ModelError(bytes(body), status, {}).message, status)
+                result = {"type": outcome, "error": anthropic_body(error)}
             self._append(custom_id, outcome, {"result": result})
         else:
             response = {"status_code": status, "request_id": request_id, "body": body}

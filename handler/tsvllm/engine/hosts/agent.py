@@ -58,8 +58,7 @@ class Agent:
         has_output = select.select([self._output], [], [], 0 if has_ended else _NEWS_EVERY_S)[0]
         output = os.read(self._output, 1 << 16) if has_output else b""
         self._measure()
-        exception = self._faults.take() if has_ended else ""
-        return messages.News(output, self._memory, has_ended, exception)
+        return messages.News(output, self._memory, has_ended, self._faults.read())
 
     def _measure(self) -> None:
         if self._engine and time.monotonic() > self._measured_at + _MEASURE_EVERY_S:

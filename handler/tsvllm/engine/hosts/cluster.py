@@ -34,7 +34,7 @@ from tsvllm.system.machine import Ram
 # An engine gets our variables of these kinds, unless its machine has set them itself.
 _SHARED = ("VLLM_", "TSVLLM_", "TORCH", "HF_", "LMCACHE_", "PYTHONHASHSEED", "LOCAL_WORLD_SIZE")
 _NOT_SHARED = ("VLLM_HOST_IP", "HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT")
-_LAST_WORDS_S = 1
+_LAST_WORDS_S = 0.5
 
 
 class ClusterHost:
@@ -84,7 +84,7 @@ class RemotePlace:
         self.devices: list[str] = []
         self._needs = needs
         self._loop = asyncio.get_running_loop()
-        self._memory = messages.Memory()
+        self._memory, self._exception = messages.Memory(), ""
         self._answers: asyncio.Queue[Any] = asyncio.Queue()
         self._ended: asyncio.Future[Cause] = self._loop.create_future()
         self._connection, theirs = multiprocessing.Pipe()
@@ -103,8 +103,8 @@ class RemotePlace:
             message = Cause()
         if isinstance(message, Cause):
             self._end(message)
-        elif isinstance(message, messages.Memory):
-            self._memory = message
+        elif isinstance(message, messages.News):
+            self._memory, self._exception = message.memory, message.exception
         else:
             self._answers.put_nowait(message)
 
@@ -163,7 +163,7 @@ class RemotePlace:
     async def cause_of_end(self) -> Cause:
         """The engine tells vLLM's client of its death sooner than the cause can come by Ray."""
         await asyncio.wait([self._ended], timeout=_LAST_WORDS_S)
-        return self._ended.result() if self._ended.done() else Cause()
+        return self._ended.result() if self._ended.done() else Cause(self._exception)
 
     def close(self) -> None:
         """Ray frees the devices and ends the engine, since their driver is gone."""

@@ -64,7 +64,7 @@ class Driver:
             return Cause(f"Ray lost its machine, {name}, or our agent there", is_loss=True)
         sys.stdout.buffer.write(news.output)
         sys.stdout.flush()
-        self._send(news.memory)
+        self._send(news._replace(output=b""))
         return Cause(news.exception) if news.has_ended else None
 
     def _obey(self) -> None:

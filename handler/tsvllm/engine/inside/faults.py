@@ -25,11 +25,14 @@ class Mailbox:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - open for the process's life
         os.environ[VARIABLE] = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
 
+    def read(self) -> str:
+        """The latest exception since it was emptied, or nothing."""
+        return os.pread(self._file.fileno(), _MAX_BYTES, 0).decode(errors="ignore")
+
     def take(self) -> str:
-        """The latest exception since the last call, or nothing."""
-        cause = os.pread(self._file.fileno(), _MAX_BYTES, 0)
+        cause = self.read()
         self._file.truncate(0)
-        return cause.decode(errors="ignore")
+        return cause
 
 
 def report_logged_exceptions() -> None:

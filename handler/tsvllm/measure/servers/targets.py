@@ -15,7 +15,7 @@ from tsvllm.measure.load.stats import Figures
 from tsvllm.measure.load.workload import Body, Load
 from tsvllm.measure.servers import pipe
 from tsvllm.measure.servers.child import Child
-from tsvllm.measure.servers.usage import ProcessTree, listener
+from tsvllm.measure.servers.usage import listener, whole_server
 
 
 class Target(ABC):
@@ -81,7 +81,7 @@ class Server(Target):
         self.max_model_len = models[self.model]
         local = self.api.host in ("127.0.0.1", "localhost", "::1")
         if not self.tree and local and (process := listener(self.api.port)):
-            self.tree = ProcessTree(process, "front end")
+            self.tree = whole_server(process)
         return True
 
     def count_tokens(self, text: str) -> int | None:

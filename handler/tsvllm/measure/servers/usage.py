@@ -56,6 +56,14 @@ class ProcessTree:
         return dict(sorted(totals.items()))
 
 
+def whole_server(listening: psutil.Process) -> ProcessTree:
+    """Under `tsvllm serve`, the workers descend from the parent of the JVM that listens."""
+    with suppress(psutil.Error):
+        if "TSVLLM_SUPERVISED" in listening.environ() and (parent := listening.parent()):
+            return ProcessTree(parent, "launcher")
+    return ProcessTree(listening, "front end")
+
+
 def _memory_bytes(process: psutil.Process) -> int:
     """PSS, which counts a shared library once among its users; RSS where there is none."""
     with suppress(psutil.AccessDenied, OSError):

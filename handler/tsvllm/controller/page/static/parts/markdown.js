@@ -21,7 +21,7 @@ const BLOCKS = [
   [(lines) => lines[0].includes("|") && TABLE_RULE.test(lines[1] ?? ""), readTable],
 ];
 
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+export const markdown = (text) => blocks(text.split(/\r\n|[\r\n\u2028\u2029]/), 0);
 
 function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return [h("p", lines.join("\n"))];

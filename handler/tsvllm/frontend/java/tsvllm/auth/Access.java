@@ -27,7 +27,7 @@ public final class Access {
     private static final Pattern ADAPTERS =
             Pattern.compile(OF_A_MODEL + "(v1/)?(un)?load_lora_adapter/*");
     /** The page's own files hold no data, and are how a person comes to enter a key. */
-    private static final Pattern PAGE = Pattern.compile("/|/ui(/(?!api)[\\w./-]*)?");
+    private static final Pattern PAGE = Pattern.compile("/|/ui(/(?!api/)[\\w./-]*)?");
 
     private Access() {}
 

@@ -1,0 +1,243 @@
+"""A server that is one file: its edits, commands that race, and models with no process."""
+
+import json
+import random
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+
+import grpc_client
+from models import make_adapter
+from servers import (
+    BIN,
+    Server,
+    alive,
+    endless,
+    environment,
+    events,
+    in_use,
+    tsvllm,
+    wait_for,
+    write_config,
+)
+
+FILE = """\
+format_version: 1
+server: {access_log: true, max_loaded: 2}
+models:
+  - tiny.yaml  # the one that stays
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, long_model):
+    folder = tmp_path_factory.mktemp("file")
+    write_config(folder / "tiny.yaml", long_model, enable_lora=True, dtype="bfloat16")
+    (folder / "server.yaml").write_text(FILE)
+    make_adapter(folder / "adapter", width=64, layers=1)
+    with Server(folder, folder / "server.yaml", env={"TSVLLM_TEST_FAULTS": str(folder)}) as server:
+        server.model = long_model
+        yield server.wait_ready()
+
+
+@pytest.fixture(autouse=True)
+def back_to_one_model(server):
+    yield
+    server.config.write_text(FILE)
+    for name in names(server) - {"tiny"}:
+        run(server, "remove", name)
+    wait_for(lambda: names(server) == {"tiny"})
+
+
+def run(server, *words):
+    return tsvllm(*words, "--port", server.port, cwd=server.folder)
+
+
+def begin(server, *words):
+    command = [BIN / "tsvllm", *map(str, words), f"--port={server.port}"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=environment({}), cwd=server.folder, **options)
+
+
+def on_demand(server, name, **engine):
+    file = server.folder / f"{name}.yaml"
+    return write_config(file, server.model, name, handler={"on_demand": True}, **engine)
+
+
+def models(server):
+    return {model["names"][0]: model for model in server.status()["models"] if model["default"]}
+
+
+def names(server):
+    return {name for model in server.status()["models"] for name in model["names"]}
+
+
+def cards(server):
+    listed = server.get("/v1/models").json()["data"]
+    for card in listed:
+        for part in (card, *card["permission"]):
+            del part["created"]
+        del card["permission"][0]["id"]
+    return listed
+
+
+def test_a_model_has_no_process_until_it_loads_and_looks_the_same(server):
+    workers = server.workers
+    added = run(server, "add", on_demand(server, "spare"))
+    assert "until the server restarts; --save would keep it" in added.stderr
+    before = cards(server)
+    assert server.workers == workers and server.admin.get("/models/spare").status_code == 200
+    assert run(server, "load", "spare").stdout == "spare is loaded\n"
+    assert cards(server) == before and len(server.engines) == 2
+    assert run(server, "upgrade", "spare.yaml").stdout == "spare 2.0 is serving\n"
+    assert models(server)["spare"]["state"] == "ready"
+    assert run(server, "unload", "spare").stdout == "spare is unloaded\n"
+    wait_for(lambda: server.workers == workers)
+    assert cards(server) == before
+    reply = grpc_client.predict(server.grpc_port, "spare", {"prompt": "Hi", "max_tokens": 1})
+    assert json.loads(reply)["model"] == "spare"
+    wait_for(lambda: "status=200 model=spare" in server.log)  # the server's access_log holds
+
+
+def test_edits_are_followed_and_a_broken_one_changes_nothing(server):
+    config = on_demand(server, "edited")
+    with in_use(server):
+        server.config.write_text(FILE + "  - edited.yaml\n")
+        wait_for(lambda: "edited" in names(server))
+        on_demand(server, "edited", max_model_len=512)
+        wait_for(lambda: cards(server)[1]["max_model_len"] == 512)
+        config.write_text(config.read_text() + "  on_demnd: true\n")
+        line = len(config.read_text().splitlines())
+        wait_for(lambda: f"changes nothing: {config}:{line}: " in server.log)
+        assert cards(server)[1]["max_model_len"] == 512
+        server.config.write_text(FILE)
+        wait_for(lambda: names(server) == {"tiny"})
+
+
+def test_save_writes_the_change_and_keeps_the_comments(server):
+    assert run(server, "add", on_demand(server, "saved"), "--save").returncode == 0
+    assert server.config.read_text() == FILE + "  - saved.yaml\n"
+    assert run(server, "remove", "saved", "--save").returncode == 0
+    assert (server.config.read_text(), names(server)) == (FILE, {"tiny"})
+
+
+def test_names_in_any_script_stay_apart_and_one_of_two_equal_adds_wins(server):
+    adds = [begin(server, "add", file) for file in [on_demand(server, "翻译")] * 2]
+    assert run(server, "add", on_demand(server, "助手")).returncode == 0
+    said = sorted((each.communicate()[0], each.returncode)[::-1] for each in adds)
+    assert [code for code, _ in said] == [0, 2] and "already" in said[1][1]
+    assert names(server) == {"tiny", "翻译", "助手"}
+
+
+def test_what_cannot_load_is_refused_before_anything_steps_aside(server):
+    refused = run(server, "add", "llama3.2:3b", "--on-demand")
+    assert refused.returncode == 2 and "Ollama" in refused.stderr
+    run(server, "add", on_demand(server, "narrow", enable_lora=True, max_lora_rank=1))
+    refused = run(server, "add", "--adapter", "wide=adapter", "--name", "narrow")
+    assert refused.returncode and "rank 8" in refused.stderr
+    assert names(server) == {"tiny", "narrow"}
+
+
+def test_a_load_that_nobody_waits_for_gives_way(server):
+    run(server, "add", on_demand(server, "first"), on_demand(server, "second"))
+    (server.folder / "hold").touch()
+    try:
+        with pytest.raises(httpx.ReadTimeout):
+            server.post("/v1/completions", {"model": "first", "prompt": "Hi"}, timeout=3)
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(server.complete, model="second")
+            wait_for(lambda: "first stops loading" in server.log)
+            (server.folder / "hold").unlink()
+            assert reply.result().status_code == 200
+    finally:
+        (server.folder / "hold").unlink(missing_ok=True)
+    assert models(server)["first"]["state"] == "unloaded"
+
+
+def test_a_removal_is_finished_though_its_command_is_killed(server):
+    run(server, "add", on_demand(server, "doomed"))
+    with server.stream("/v1/completions", endless(model="doomed")) as reply:
+        stream = events(reply)
+        next(stream)
+        with begin(server, "remove", "doomed") as command:
+            wait_for(lambda: models(server)["doomed"]["state"] == "draining")
+            command.kill()
+        assert "choices" in next(stream)
+    wait_for(lambda: names(server) == {"tiny"})
+
+
+def test_adapters_that_change_during_an_upgrade_last(server):
+    run(server, "add", "--adapter", "old=adapter")
+    (server.folder / "hold").touch()
+    with begin(server, "upgrade", "tiny.yaml") as upgrade:
+        try:
+            wait_for(lambda: len(server.engines) == 2)
+            assert run(server, "add", "--adapter", "new=adapter").returncode == 0
+            assert run(server, "remove", "old").returncode == 0
+        finally:
+            (server.folder / "hold").unlink()
+        assert "is serving" in upgrade.communicate()[0]
+    assert [server.complete(model=name).status_code for name in ("new", "old")] == [200, 404]
+
+
+def test_loaded_models_serve_while_the_controller_stands_still(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        assert (server.complete().status_code, server.health()) == (200, 200)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.parametrize("seed", [1])
+def test_changes_and_kills_at_once_end_as_was_asked(server, seed):
+    def comes_and_goes(name, *adding):
+        rng, is_there = random.Random(f"{seed} {name}"), False
+        for _ in range(rng.randint(4, 5)):
+            time.sleep(rng.random())
+            stays = is_there and not name.startswith("adapter") and rng.random() < 0.5
+            words = ["upgrade", *adding] if stays else ["remove", name]
+            done = run(server, *(words if is_there else ["add", *adding]))
+            assert done.returncode == 0, done.stderr
+            is_there = stays or not is_there
+        return {name} if is_there else set()
+
+    def edits():
+        rng, listed = random.Random(seed), []
+        for _ in range(6):
+            listed = rng.sample("xyz", rng.randint(0, 3))
+            server.config.write_text(FILE + "".join(f"  - {name}.yaml\n" for name in listed))
+            time.sleep(rng.uniform(0, 3))
+        return set(listed)
+
+    def upgrades():
+        assert run(server, "upgrade", "tiny.yaml").returncode == 0
+        return {"tiny"}
+
+    def kills():
+        rng = random.Random(seed)
+        for _ in range(2):
+            time.sleep(rng.uniform(1, 4))
+            ready = wait_for(lambda: [w for w in models(server)["tiny"]["workers"] if w["host"]])
+            with suppress(psutil.Error):
+                family = psutil.Process(ready[0]["pid"]).children(recursive=True)
+                for engine in filter(alive, set(family) & set(server.engines)):
+                    engine.kill()
+        return set()
+
+    for name in "xyz":
+        on_demand(server, name)
+    with in_use(server), ThreadPoolExecutor(6) as pool:
+        actors = [pool.submit(comes_and_goes, name, on_demand(server, name)) for name in "ab"]
+        adapter = ("--adapter", "adapter-1=adapter", "--name", "tiny")
+        actors += [pool.submit(comes_and_goes, "adapter-1", *adapter)]
+        actors += map(pool.submit, (edits, upgrades, kills))
+        wanted = set().union(*(each.result() for each in actors))
+        wait_for(lambda: names(server) == wanted, what=lambda: (names(server), wanted))
+    wait_for(lambda: len(server.status()["models"]) == len(wanted - {"adapter-1"}))
+    assert {card["id"] for card in cards(server)} == wanted
