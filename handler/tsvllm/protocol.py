@@ -80,7 +80,7 @@ class Message:
     type: ClassVar[str]
 
     def encode(self) -> str:
-        return MARK + json.dumps({"type": self.type, **vars(self)})
+        return MARK + json.dumps({"type": self.type, **vars(self)})  # Java needs `type` first
 
 
 @dataclass

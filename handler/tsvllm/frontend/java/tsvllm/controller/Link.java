@@ -70,10 +70,19 @@ public final class Link extends SimpleChannelInboundHandler<String> {
                 .connect(new DomainSocketAddress(folder + "/" + socket));
     }
 
-    /** Tells the controller something that it can do without, unless it has stopped reading. */
-    public static void mention(Map<String, Object> news) {
+    /** Has the controller look at the server now. */
+    public static void mentionNews() {
+        mention("{}");
+    }
+
+    public static void relay(String model, Message message) {
+        mention("{\"model\":" + Message.JSON.toJson(model) + ",\"message\":" + message.json + "}");
+    }
+
+    /** The controller can do without these, so one that has stopped reading gets none. */
+    private static void mention(String json) {
         if (channel != null && channel.isWritable()) {
-            send(news);
+            channel.writeAndFlush(json + "\n");
         }
     }
 

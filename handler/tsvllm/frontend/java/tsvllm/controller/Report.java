@@ -1,5 +1,6 @@
 package tsvllm.controller;
 
+import com.google.gson.JsonParser;
 import java.util.HashMap;
 import java.util.Map;
 import org.pytorch.serve.wlm.Model;
@@ -49,7 +50,7 @@ final class Report {
         WorkerChannel worker = replica.connected();
         if (worker != null) {
             json.putAll(Map.of("id", worker.id, "open", worker.open(), "idle_s", worker.idleS(),
-                    "status", worker.status.json));
+                    "status", JsonParser.parseString(worker.status.json)));
         }
         return json;
     }

@@ -3,7 +3,6 @@ package tsvllm.protocol;
 import com.google.gson.FieldNamingPolicy;
 import com.google.gson.Gson;
 import com.google.gson.GsonBuilder;
-import com.google.gson.JsonObject;
 import java.util.Map;
 
 /** What a worker says in the message of its load reply, or of a frame with no predictions. */
@@ -18,16 +17,17 @@ public class Message {
             Map.of("status", Status.class, "usage", Usage.class);
 
     /** All that the worker said, for the controller. */
-    public transient JsonObject json;
+    public transient String json;
 
     /** Null if the text is not a message of ours. */
     public static Message parse(String text) {
         if (!text.startsWith(MARK)) {
             return null;
         }
-        JsonObject json = JSON.fromJson(text.substring(MARK.length()), JsonObject.class);
-        String type = json.get("type").getAsString();
-        Message message = JSON.fromJson(json, KINDS.getOrDefault(type, Message.class));
+        String json = text.substring(MARK.length());
+        // The type comes first, so a long message that we only pass on is never parsed.
+        Class<? extends Message> kind = KINDS.get(json.split("\"", 5)[3]);
+        Message message = kind == null ? new Message() : JSON.fromJson(json, kind);
         message.json = json;
         return message;
     }

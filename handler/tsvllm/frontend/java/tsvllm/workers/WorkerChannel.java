@@ -238,7 +238,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
             String model = replica.deployment.servedName();
             ((Usage) news).tokens.forEach((key, n) -> KeyUsage.add(model, key, n));
         } else if (news != null) {
-            Link.mention(Map.of("model", replica.deployment.name(), "message", news.json));
+            Link.relay(replica.deployment.name(), news);
         }
         heardAt = Clock.now();
         if (!leftWhileSilent.isEmpty()) {
@@ -294,7 +294,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
             replica.onStatus(news);
         }
         if (isNews) {
-            Link.mention(Map.of());
+            Link.mentionNews();
         }
     }
 
