@@ -1,4 +1,4 @@
-"""Three models with room for one, under clients that ask for them at random.
+"""What idle models cost, and three models with room for one, under clients that ask at random.
 
 usage: scripts/benchmark swap [SWAPS]
 
@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from models import make_tiny_model
-from servers import START_TIMEOUT_S, Server, write_config
+from servers import START_TIMEOUT_S, Server, wait_for, write_config
 
 MODELS, CLIENTS, ALLOWED_GROWTH = "abc", 6, 0.05
 
@@ -28,9 +28,10 @@ def ask(server, name):
     return reply.json()["choices"][0]["text"] if reply.is_success else f"{reply} {reply.text}"
 
 
-def memory_mb(server):
-    """Proportional set sizes, so that shared pages count once. One model is loaded, and idle."""
-    ask(server, MODELS[0])
+def memory_mb(server, loaded=MODELS[0]):
+    """Proportional set sizes, so that shared pages count once."""
+    if loaded:
+        ask(server, loaded)
     everyone = [psutil.Process(server.process.pid), *server.family()]
     return round(sum(process.memory_full_info().pss for process in everyone) / 1e6)
 
@@ -56,7 +57,12 @@ def swap(server, expected, count, outcomes, waits_s):
 
 
 def run(server, swaps):
-    expected = {name: ask(server, name) for name in MODELS}
+    expected, alone_s = {}, []
+    for name in MODELS * 3:
+        began = time.monotonic()
+        expected[name] = ask(server, name)
+        alone_s.append(round(time.monotonic() - began, 1))
+    print(f"one client that asks for each in turn waits {alone_s} s")
     assert len(set(expected.values())) == len(MODELS), expected
     outcomes, waits_s, sizes = Counter(), [], [memory_mb(server)]
     first = loads(server)
@@ -71,11 +77,22 @@ def run(server, swaps):
     return int(set(outcomes) != {"right"} or growth > ALLOWED_GROWTH)
 
 
+def many_beside_one(folder, model):
+    for count in (1, 50):
+        configs = [write_config(folder / f"m{n}.yaml", model, f"m{n}") for n in range(count)]
+        began = time.monotonic()
+        with Server(folder / str(count), *configs, "--on-demand") as server:
+            wait_for(lambda: "Ready: " in server.output, START_TIMEOUT_S)
+            seconds = time.monotonic() - began
+            print(f"{count} on demand: ready after {seconds:.1f} s, {memory_mb(server, None)} MB")
+
+
 def main(folder, swaps):
     configs = [
         write_config(folder / f"{name}.yaml", make_tiny_model(folder / name, seed=seed), name)
         for seed, name in enumerate(MODELS)
     ]
+    many_beside_one(folder, folder / MODELS[0])
     with Server(folder, *configs, "--on-demand", "--max-loaded", 1) as server:
         return run(server.wait_ready(), swaps)
 

@@ -266,15 +266,16 @@ def test_chat_in_a_terminal_remembers_and_stops_at_ctrl_c(server):
 
     def prompt_tokens_of(text):
         before = len(latest())
+        made = server.metric("vllm:generation_tokens_total")
         os.write(ours, text)
-        wait_for_metric(server, "tsvllm_in_flight", 1)
-        read_until(b"e")  # of the reply, since what was typed has none
+        wait_for(lambda: server.metric("vllm:generation_tokens_total") > made + 20)
         chat.send_signal(signal.SIGINT)
         read_until(b"\n> ")
         return wait_for(lambda: latest()[: -before or None])[0]["prompt"]
 
     def latest():
-        return [r for r in server.get("/ui/api/requests").json()["requests"] if r["key"] == "boss"]
+        requests = server.get("/ui/api/requests").json()["requests"]
+        return [each for each in requests if (each["key"], each["status"]) == ("boss", 499)]
 
     ours, terminal = pty.openpty()
     command = [BIN / "tsvllm", "chat", "endless", f"--port={server.port}", "--api-key", server.key]

@@ -128,10 +128,10 @@ class Changes:
 
     async def _bring_in(self, change: Change, model: Model, old: Model | None) -> None:
         """It gets no request until it is whole. If it fails, nothing of it is left."""
-        others = [
-            replace(m.config, adapters=m.adapters) for m in self._catalog if m.name != model.name
-        ]
-        conflicts.check([*others, model.config], self._settings.max_loaded)
+        others = [each for each in self._catalog if each.name != model.name]
+        for versions in (others, others[::-1]):  # one that is being upgraded may end as either
+            configs = {each.name: replace(each.config, adapters=each.adapters) for each in versions}
+            conflicts.check([*configs.values(), model.config], self._settings.max_loaded)
         self._catalog.add(model)
         try:
             await self._registrar.package([model])

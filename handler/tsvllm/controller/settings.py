@@ -23,8 +23,9 @@ class Settings:
 
     def apply(self, config: Config) -> Config:
         """The config as this server runs it."""
+        config = self.file.apply(config) if self.file else config
         return replace(
-            self.file.apply(config) if self.file else config,
+            config,
             on_demand=config.on_demand or self.on_demand,
             access_log=config.access_log or self.access_log,
         )

@@ -42,6 +42,12 @@ def resident_bytes(processes: Iterable[psutil.Process]) -> int:
     return total
 
 
+def find_room_for_title() -> None:
+    """Call this before the environment changes, or neither we nor a fork can set a title."""
+    with suppress(ImportError):
+        importlib.import_module("setproctitle").getproctitle()
+
+
 def set_title(title: str) -> None:
     """What `ps` shows for this process. The package that can change it comes with vLLM."""
     with suppress(ImportError):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tsvllm.engine import vllm_args
 from tsvllm.system import machine
+from tsvllm.system.processes import find_room_for_title
 
 # Frequent young collections cost more than they free: a request's objects die by their counts.
 _GC_THRESHOLDS = (50_000, 20, 20)
@@ -40,9 +41,7 @@ def import_vllm() -> None:
     gc.disable()
     try:
         with _noting_variables():
-            with suppress(ImportError):
-                # It finds the room for a title only while the environment is as it was.
-                importlib.import_module("setproctitle").getproctitle()
+            find_room_for_title()
             vllm_args.option_names()
             from vllm.platforms import current_platform
 
