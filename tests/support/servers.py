@@ -9,7 +9,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -31,9 +33,9 @@ LEAN = {
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",  # or the first logprobs would wait for a C++ compiler
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": None,  # a test that has imported vLLM has set it
     "TSVLLM_TEST_HIDE": "av scipy",  # for quick_start/sitecustomize.py: no audio extra
 }
-SPAWN = {}  # engines now start as they do for users, so this changes nothing
 AUDIO = {"TSVLLM_TEST_HIDE": ""}
 SMALL_CACHE = {"kv_cache_memory_bytes": 256 * 1024**2, "gpu_memory_utilization": 0.05}
 
@@ -362,3 +364,28 @@ def dropping_endless_requests(server):
     wait_for_metric(server, "tsvllm_in_flight", 0)
     wait_for(idle)
     assert server.metric("vllm:request_generation_tokens_sum") < before + endless()["max_tokens"]
+
+
+@contextmanager
+def in_use(server):
+    """Two clients, of which no request may fail. Yields how each of their replies began."""
+    finished = threading.Event()
+
+    def client(texts):
+        last = False
+        while not last:
+            last = finished.wait(0.5)  # one request surely begins after the change
+            with server.stream("/v1/completions", endless(model="tiny", max_tokens=50)) as reply:
+                *chunks, done = events(reply)
+            assert (reply.status_code, done) == (200, "[DONE]")
+            texts.append(chunks[0]["choices"][0]["text"][:2])
+
+    seen = [], []
+    with ThreadPoolExecutor(2) as pool:
+        clients = [pool.submit(client, texts) for texts in seen]
+        try:
+            yield seen
+        finally:
+            finished.set()
+        for each in clients:
+            each.result()
