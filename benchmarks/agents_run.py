@@ -27,15 +27,15 @@ LIGHT = Load(1, 64, 16, 1, endpoint="chat")
 FIGURES = ("turns_per_s", "task_p95_ms", "ttft_p50_ms", "ttft_p95_ms", "duration_s", "errors")
 
 
-async def measure(server, workload, load, draw, timeout_s):
-    client, rng, light = Client(server.api, timeout_s), random.Random(draw), []
+async def measure(server, workload, load, draw, args):
+    client, rng, light = Client(server.api, args.timeout), random.Random(draw), []
 
     def encode(body):
         return client.encode({"model": server.model} | body)
 
     async def light_user():
         while True:
-            await asyncio.sleep(rng.uniform(0, 2))
+            await asyncio.sleep(rng.uniform(0, 2 * args.light_pause))
             prompt = Prompt(workload.words.text(LIGHT.input_len, rng))
             body = workload.body(prompt, LIGHT, ignore_eos=True)
             light.append(asyncio.ensure_future(client.send(encode(body))))
@@ -67,6 +67,7 @@ def parse_arguments():
     add("--input-len", type=int, default=4000, help="tokens in a task, on average (4000)")
     add("--output-len", type=int, default=48, help="tokens in a reply, on average (48)")
     add("--pause", type=float, default=0.2, help="seconds for a tool, on average (0.2)")
+    add("--light-pause", type=float, default=1, help="seconds between the light user's asks (1)")
     add("--warmup", type=int, default=600, help="short requests that go first (600)")
     add("--timeout", type=float, default=300, help="seconds for one request or start (300)")
     add("--json", type=Path, help="a file for the figures, rewritten as they come")
@@ -99,7 +100,7 @@ def main():
             shape = (int(agents), args.input_len, args.output_len, int(turns))
             load = Load(*shape, endpoint=TASKS, pause_s=args.pause)
             for name in (OURS, *against):
-                measuring = measure(servers[name], workload, load, str(number), args.timeout)
+                measuring = measure(servers[name], workload, load, str(number), args)
                 results.append({"row": number, "agents": load.clients, "server": name})
                 results[-1] |= run_interruptibly(measuring)
                 print(json.dumps(results[-1]), flush=True)
