@@ -1,11 +1,12 @@
-"""A config, a hook file and a package, as release 0.1.0 had them. It wrote the package itself."""
+"""Files as earlier releases had them. Each release wrote its own package and keys file."""
 
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
-from servers import ROOT, Stock, events, tsvllm
+from servers import ROOT, Endpoint, Server, Stock, events, tsvllm
 from tsvllm.config import load_config
 
 
@@ -16,14 +17,21 @@ def stored(tmp_path, tiny_model):
     (folder / "tiny").symlink_to(tiny_model)
     (folder / "package" / "files" / "model").mkdir(parents=True)
     (folder / "package" / "files" / "model" / "tiny").symlink_to(tiny_model)
+    (folder / "with_keys" / "tiny").symlink_to(tiny_model)
+    (folder / "with_keys" / "package" / "files" / "0").mkdir(parents=True)
+    (folder / "with_keys" / "package" / "files" / "0" / "tiny").symlink_to(tiny_model)
     return folder
 
 
-def test_the_package_serves_with_its_hooks(stored, tmp_path):
-    start = ["--ncs", "--model-store", stored, "--models", "package", "--disable-token-auth"]
+def under_torchserve(store, folder):
+    start = ["--ncs", "--model-store", store, "--models", "package", "--disable-token-auth"]
     flags = shlex.split(tsvllm("flags").stdout)
-    properties, flags[1] = (stored / flags[1]).read_text(), "config.properties"
-    with Stock(tmp_path / "run", *start, *flags, properties=properties) as server:
+    properties, flags[1] = Path(flags[1]).read_text(), "config.properties"
+    return Stock(folder, *start, *flags, properties=properties)
+
+
+def test_the_package_serves_with_its_hooks(stored, tmp_path):
+    with under_torchserve(stored, tmp_path / "run") as server:
         body = {"model": "old", "prompt": "Hi", "ignore_eos": True}
         reply = server.wait_ready().post("/v1/completions", body).json()
         assert reply["usage"]["completion_tokens"] == 3
@@ -50,3 +58,19 @@ def test_the_hook_file_passes_the_check_and_the_package_can_be_replaced(stored):
     assert (checked.returncode, "hooks can be called" in checked.stdout) == (0, True)
     made = tsvllm("package", "config.yaml", "--store", ".", "--name", "package", cwd=stored)
     assert made.returncode == 0, made.stderr
+
+
+def test_a_package_that_loads_on_demand_serves(stored, tmp_path):
+    with under_torchserve(stored / "with_keys", tmp_path / "run") as server:
+        assert server.wait_ready().complete(model="alias").json()["model"] == "second"
+        assert "ready" in tsvllm("status", "--port", server.port).stdout
+
+
+def test_a_keys_file_holds_with_its_roles_and_limits(stored, tmp_path):
+    config, keys = (stored / "with_keys" / name for name in ("config.yaml", "keys.yaml"))
+    with Server(tmp_path / "run", config, "--keys", keys, key="ann") as server:
+        bob = Endpoint(server.wait_ready().url, "bob")
+        headers = bob.complete(model="alias").raise_for_status().headers
+        limits = [headers[f"x-ratelimit-limit-{kind}"] for kind in ("requests", "tokens")]
+        assert limits == ["2", "5000"]
+        assert [each.get("/metrics").status_code for each in (server, bob)] == [200, 403]

@@ -9,7 +9,7 @@ from models import LLAMA_3_8B
 from tsvllm.config import Config
 from tsvllm.engine.features import Features
 from tsvllm.engine.inside.faults import IN_HOST_CACHE
-from tsvllm.engine.inside.host_cache import ONLY_WHEN_NEEDED
+from tsvllm.engine.inside.host_cache_switch import ONLY_WHEN_NEEDED
 from tsvllm.engine.lifecycle import host_cache
 from tsvllm.engine.lifecycle.host_cache import HostCache, Sharers
 from tsvllm.system.machine import GIB, Ram

@@ -7,7 +7,7 @@ import pytest
 
 from modelless import VOCABULARY, Engine
 from models import make_tiny_model
-from tsvllm.engine.inside.host_cache import ONLY_WHEN_NEEDED
+from tsvllm.engine.inside.host_cache_switch import ONLY_WHEN_NEEDED
 from tsvllm.engine.inside.notes import Note
 
 pytestmark = pytest.mark.imports_vllm

@@ -13,7 +13,7 @@ from typing import Any
 
 from tsvllm.engine.inside import notes, verdicts
 from tsvllm.engine.inside.figures import Figures, HitRate
-from tsvllm.engine.inside.host_cache import HostCacheSwitch
+from tsvllm.engine.inside.host_cache_switch import HostCacheSwitch
 from tsvllm.engine.inside.kv_cache import KvCache
 from tsvllm.engine.inside.queue.policy import Engine, Plan, Queue
 from tsvllm.engine.inside.queue.ticket import Ticket

@@ -10,7 +10,7 @@ from tsvllm.config.shape import read_shape
 from tsvllm.engine.features import Features
 from tsvllm.engine.hosts.base import Place
 from tsvllm.engine.inside.faults import IN_HOST_CACHE
-from tsvllm.engine.inside.host_cache import ONLY_WHEN_NEEDED
+from tsvllm.engine.inside.host_cache_switch import ONLY_WHEN_NEEDED
 from tsvllm.engine.lifecycle.sleep import HOST_BYTES_PER_WEIGHT_BYTE
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.system.machine import GIB

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tsvllm.engine.requests.owner import OWNER, Owner
-from tsvllm.engine.requests.pacing import Pacer
+from tsvllm.engine.requests.token_limit import Pacer
 
 
 class Meter:

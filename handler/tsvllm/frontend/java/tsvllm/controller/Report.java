@@ -49,8 +49,8 @@ final class Report {
         json.put("death_key", replica.lastDeath.key);
         WorkerChannel worker = replica.connected();
         if (worker != null) {
-            json.putAll(Map.of("id", worker.id, "open", worker.open(), "idle_s", worker.idleS(),
-                    "status", JsonParser.parseString(worker.status.json)));
+            json.putAll(Map.of("id", worker.id, "open", worker.jobs.count(), "idle_s",
+                    worker.jobs.idleS(), "status", JsonParser.parseString(worker.status.json)));
         }
         return json;
     }

@@ -2,39 +2,25 @@ package tsvllm.http;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import io.netty.buffer.Unpooled;
 import io.netty.channel.Channel;
-import io.netty.channel.ChannelFuture;
-import io.netty.channel.ChannelFutureListener;
-import io.netty.channel.socket.DuplexChannel;
-import io.netty.handler.codec.http.DefaultFullHttpResponse;
-import io.netty.handler.codec.http.DefaultHttpContent;
-import io.netty.handler.codec.http.DefaultHttpResponse;
-import io.netty.handler.codec.http.DefaultLastHttpContent;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpResponse;
-import io.netty.handler.codec.http.HttpResponseStatus;
 import io.netty.handler.codec.http.HttpUtil;
-import io.netty.handler.codec.http.HttpVersion;
-import io.netty.handler.codec.http.LastHttpContent;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.io.ByteArrayOutputStream;
 import java.util.Locale;
 import java.util.Map;
 import java.util.Objects;
 import java.util.concurrent.Executor;
-import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.messages.Predictions;
-import org.pytorch.serve.util.messages.RequestInput;
 import tsvllm.auth.Caller;
 import tsvllm.protocol.Header;
 import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
-import tsvllm.torchserve.StockMetrics;
 import tsvllm.workers.Registry;
 import tsvllm.workers.WorkerChannel;
 
@@ -47,7 +33,6 @@ public final class Exchange {
 
     private static final AtomicInteger UNSENT = new AtomicInteger();
     private static final Pattern PLAIN_ID = Pattern.compile("[\\w.:-]{1,128}");
-    private static final int LINGER_S = 30;
     /** A blank line after it would end an event with no data, on which some clients fail. */
     private static final byte[] COMMENT = ": waiting\n".getBytes(UTF_8);
 
@@ -60,17 +45,11 @@ public final class Exchange {
 
     private final Client client;
     private final Channel channel;
-    private final Runnable finished;
+    private final ReplyWriter writer;
     private Runnable onClientLeft = () -> {};
-    private Map<String, String> addedHeaders = Map.of();
-    private boolean keepAlive;
-    private boolean lingering;
-    private boolean headSent;
     private boolean begun;
     private boolean done;
     private boolean settled;
-    private boolean betweenEvents;
-    private boolean eventStream;
     /** A reply that is no event stream, though the head that we sent has promised one. */
     private ByteArrayOutputStream lateReply;
 
@@ -79,10 +58,13 @@ public final class Exchange {
         this.channel = client.channel;
         this.request = request;
         this.caller = caller;
-        this.finished = finished;
-        this.keepAlive = HttpUtil.isKeepAlive(request);
         String given = request.headers().get("x-request-id");
         this.id = given != null && PLAIN_ID.matcher(given).matches() ? given : jobId;
+        this.writer = new ReplyWriter(client, request, id, written -> {
+            end();
+            written.addListener(sent -> settle());
+            finished.run();
+        });
         UNSENT.incrementAndGet();
     }
 
@@ -97,7 +79,7 @@ public final class Exchange {
 
     /** Sets headers for the reply, whoever gives it. */
     public void addHeaders(Map<String, String> headers) {
-        addedHeaders = headers;
+        writer.addedHeaders = headers;
     }
 
     /** Writes the client's headers and all of ours but the path, which routing chooses. */
@@ -141,10 +123,10 @@ public final class Exchange {
         if (done) {
             return;
         }
-        if (!headSent) {
-            begin(200, EVENT_STREAM + "; charset=utf-8", Map.of(), COMMENT, false);
-        } else if (betweenEvents) {
-            chunk(COMMENT, false);
+        if (!writer.headSent) {
+            writer.begin(200, EVENT_STREAM + "; charset=utf-8", Map.of(), COMMENT, false);
+        } else if (writer.betweenEvents) {
+            writer.chunk(COMMENT, false);
         }
     }
 
@@ -167,13 +149,13 @@ public final class Exchange {
     }
 
     boolean keepsAlive() {
-        return keepAlive;
+        return writer.keepAlive;
     }
 
     /** For a request that routing left to TorchServe, which ignores "Connection: close". */
     void torchServeAnswers(HttpResponse head) {
-        keepAlive &= HttpUtil.isKeepAlive(head);
-        if (!keepAlive) {
+        writer.keepAlive &= HttpUtil.isKeepAlive(head);
+        if (!writer.keepAlive) {
             HttpUtil.setKeepAlive(head, false);
         }
         if (isManagement() && request.method() != HttpMethod.GET
@@ -204,18 +186,19 @@ public final class Exchange {
         if (done) {
             return;
         }
-        if (headSent && !begun && !contentType.startsWith(EVENT_STREAM)) {
+        if (writer.headSent && !begun && !contentType.startsWith(EVENT_STREAM)) {
             lateReply = new ByteArrayOutputStream();
         }
         begun = true;
-        if (!headSent) {
-            begin(status, contentType, headers, body, last);
+        if (!writer.headSent) {
+            writer.begin(status, contentType, headers, body, last);
         } else if (lateReply == null) {
-            chunk(body, last);
+            writer.chunk(body, last);
         } else {
             lateReply.writeBytes(body);
             if (last) {
-                chunk(Refusal.event(path(), lateReply.toString(UTF_8)).getBytes(UTF_8), true);
+                writer.chunk(
+                        Refusal.event(path(), lateReply.toString(UTF_8)).getBytes(UTF_8), true);
             }
         }
     }
@@ -231,11 +214,11 @@ public final class Exchange {
             Jvm.LOG.info("access id={} status={} refused={} key={} client={}", id, refusal.status,
                     refusal.reason, caller, address);
         }
-        if (!headSent) {
+        if (!writer.headSent) {
             byte[] body = refusal.json(path()).getBytes(UTF_8);
             send(refusal.status, "application/json", refusal.headers, body, true);
-        } else if (betweenEvents) {
-            chunk(refusal.event(path()).getBytes(UTF_8), true);
+        } else if (writer.betweenEvents) {
+            writer.chunk(refusal.event(path()).getBytes(UTF_8), true);
         } else {
             channel.close(); // with no last chunk, the client sees that the body was cut
         }
@@ -250,71 +233,10 @@ public final class Exchange {
         fail(new Refusal(500, "internal", "The front end failed; see its log."));
     }
 
-    /** Refuses while the client may still be sending: closing at once would reset it unread. */
+    /** Refuses before the body has been read. */
     void refuseEarly(Refusal refusal) {
-        keepAlive = false;
-        lingering = true;
+        writer.keepAlive = false;
+        writer.lingering = true;
         fail(refusal);
-    }
-
-    private void begin(
-            int code, String contentType, Map<String, String> headers, byte[] body, boolean whole) {
-        headSent = true;
-        HttpResponseStatus status = HttpResponseStatus.valueOf(code);
-        HttpResponse head = whole ? new DefaultFullHttpResponse(HttpVersion.HTTP_1_1, status,
-                                            Unpooled.wrappedBuffer(body))
-                                  : new DefaultHttpResponse(HttpVersion.HTTP_1_1, status);
-        headers.forEach((name, value) -> {
-            if (!name.startsWith(":")) {
-                head.headers().set(name, value);
-            }
-        });
-        addedHeaders.forEach(head.headers()::set);
-        head.headers().remove(RequestInput.TS_STREAM_NEXT).set("x-request-id", id);
-        if (!contentType.isEmpty()) {
-            head.headers().set("content-type", contentType);
-        }
-        Cors.allow(request, head.headers());
-        if (whole) {
-            HttpUtil.setContentLength(head, body.length);
-        } else if (request.protocolVersion().equals(HttpVersion.HTTP_1_0)) {
-            keepAlive = false;
-        } else {
-            HttpUtil.setTransferEncodingChunked(head, true);
-        }
-        HttpUtil.setKeepAlive(head.headers(), request.protocolVersion(), keepAlive);
-        StockMetrics.answered(code);
-        if (whole) {
-            finish((LastHttpContent) head);
-        } else {
-            eventStream = contentType.startsWith(EVENT_STREAM);
-            channel.write(head, channel.voidPromise());
-            chunk(body, false);
-        }
-    }
-
-    private void chunk(byte[] body, boolean last) {
-        if (last) {
-            finish(new DefaultLastHttpContent(Unpooled.wrappedBuffer(body)));
-            return;
-        }
-        betweenEvents = eventStream && (body.length == 0 || body[body.length - 1] == '\n');
-        channel.writeAndFlush(
-                new DefaultHttpContent(Unpooled.wrappedBuffer(body)), channel.voidPromise());
-    }
-
-    private void finish(LastHttpContent last) {
-        end();
-        ChannelFuture written = channel.writeAndFlush(last);
-        written.addListener(sent -> settle());
-        if (lingering) {
-            if (!client.tls && channel instanceof DuplexChannel) {
-                written.addListener(sent -> ((DuplexChannel) channel).shutdownOutput());
-            }
-            channel.eventLoop().schedule(() -> channel.close(), LINGER_S, TimeUnit.SECONDS);
-        } else if (!keepAlive) {
-            written.addListener(ChannelFutureListener.CLOSE);
-        }
-        finished.run();
     }
 }

@@ -22,7 +22,7 @@ public final class Balancer {
         }
         Slot home = homes.get(conversation);
         if (slots.contains(home) && home.open.get() <= 2 * idlest.open.get() + SLACK
-                && home.connection.open() < home.connection.status.maxInFlight) {
+                && home.connection.jobs.count() < home.connection.status.maxInFlight) {
             return home;
         }
         turn = first;

@@ -232,7 +232,7 @@ public final class Deployment {
         Optional<WorkerChannel> soonest = answering().stream().min(Comparator
                         .<WorkerChannel, Integer>comparing(
                                 worker -> SOONEST.indexOf(worker.status.state))
-                        .thenComparing(worker -> - worker.open()));
+                        .thenComparing(worker -> - worker.jobs.count()));
         boolean mayWait = isStartingWorkers()
                 || status.holdS > 0 && !replicas.isEmpty() && state() != State.FAILED;
         if (soonest.isPresent() && (soonest.get().status.state != State.FAILED || !mayWait)) {
@@ -272,6 +272,6 @@ public final class Deployment {
     /** Requests with its workers, and those that wait in the plugin or in TorchServe's queue. */
     public int open() {
         return held() + model.getPendingRequestsInJobQueue()
-                + answering().stream().mapToInt(WorkerChannel::open).sum();
+                + answering().stream().mapToInt(worker -> worker.jobs.count()).sum();
     }
 }

@@ -6,28 +6,23 @@ import io.netty.channel.ChannelHandlerContext;
 import io.netty.channel.ChannelPromise;
 import java.io.IOException;
 import java.util.ArrayList;
-import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
 import java.util.UUID;
 import java.util.concurrent.ConcurrentHashMap;
-import java.util.concurrent.Executor;
 import java.util.concurrent.ThreadLocalRandom;
-import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicReference;
 import org.pytorch.serve.job.Job;
 import org.pytorch.serve.util.messages.ModelInferenceRequest;
 import org.pytorch.serve.util.messages.ModelWorkerResponse;
-import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import org.pytorch.serve.util.messages.WorkerCommands;
 import org.pytorch.serve.wlm.WorkerState;
 import tsvllm.auth.KeyUsage;
 import tsvllm.auth.QueuedCallers;
 import tsvllm.controller.Link;
-import tsvllm.http.Refusal;
 import tsvllm.protocol.Control;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Message;
@@ -37,22 +32,12 @@ import tsvllm.protocol.Usage;
 import tsvllm.torchserve.Jvm;
 
 /**
- * Sits on the socket to one worker process, and owns its open jobs. It stays out of the way until
+ * Sits on the socket to one worker process. It stays out of the way until
  * the load reply shows that the handler is ours.
  */
 public final class WorkerChannel extends ChannelDuplexHandler {
     /** A worker sends its status every second, so one that is silent for this long is stuck. */
     private static final double RESPONSIVE_S = 3;
-
-    private static final class Open {
-        final Receiver receiver;
-        final Slot slot;
-
-        Open(Receiver receiver, Slot slot) {
-            this.receiver = receiver;
-            this.slot = slot;
-        }
-    }
 
     /** Unlike TorchServe's id, this is new for each process. */
     public final String id = newJobId();
@@ -63,13 +48,10 @@ public final class WorkerChannel extends ChannelDuplexHandler {
 
     volatile double heardAt = Clock.now();
 
-    private final Map<String, Open> jobs = new ConcurrentHashMap<>();
-    private final Map<Executor, List<Runnable>> deliveries = new IdentityHashMap<>();
-    private final AtomicInteger open = new AtomicInteger();
+    public final OpenJobs jobs = new OpenJobs();
     private final AtomicReference<Forwarding> suspect = new AtomicReference<>();
     /** Requests whose clients left a stuck worker. One of them may be why it is stuck. */
     private final Set<Fingerprint> leftWhileSilent = ConcurrentHashMap.newKeySet();
-    private volatile double usedAt = Clock.now();
     /** Whether the worker has loaded and has been given the model's adapters. */
     private volatile boolean joined;
 
@@ -110,15 +92,6 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         return state == State.READY || state == State.DRAINING;
     }
 
-    /** Clients' requests, without the plugin's own. */
-    public int open() {
-        return open.get();
-    }
-
-    public double idleS() {
-        return open() > 0 ? 0 : Clock.now() - usedAt;
-    }
-
     boolean takesSuspect(Forwarding request) {
         return isResponsive() && suspect.compareAndSet(null, request);
     }
@@ -129,20 +102,16 @@ public final class WorkerChannel extends ChannelDuplexHandler {
 
     /** `slot` is null for a request that gives the engine no work. */
     public void send(RequestInput input, Receiver receiver, Slot slot) {
-        if (slot != null) {
-            slot.open.incrementAndGet();
-            open.incrementAndGet();
-        }
-        jobs.put(input.getRequestId(), new Open(receiver, slot));
+        jobs.add(input.getRequestId(), receiver, slot);
         write(input);
         if (!channel.isActive()) {
-            channel.eventLoop().execute(() -> fail(input.getRequestId()));
+            failAll();
         }
     }
 
     /** Ends a job from our side, unless it has ended. `control` says why. */
     void takeBack(String id, String control) {
-        Open job = untrack(id);
+        OpenJobs.Open job = jobs.remove(id);
         if (job != null) {
             if (job.slot != null && !isResponsive()) {
                 job.receiver.fingerprint().digest();
@@ -163,36 +132,18 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         boolean stranded = isStranding()
                 && (replica.deployment.refusal() != null
                         || !replica.deployment.readySlots().isEmpty());
-        jobs.values().forEach(job -> job.receiver.poll(stranded));
+        jobs.forEach(receiver -> receiver.poll(stranded));
     }
 
     /** For a stop, which cannot wait until a killed worker's socket closes. */
     void failAll() {
-        channel.eventLoop().execute(() -> jobs.keySet().forEach(this::fail));
+        channel.eventLoop().execute(jobs::failAll);
     }
 
     private void write(RequestInput input) {
         ModelInferenceRequest request = new ModelInferenceRequest("");
         request.addRequest(input);
         channel.writeAndFlush(request);
-    }
-
-    private Open untrack(String id) {
-        Open job = jobs.remove(id);
-        if (job != null && job.slot != null) {
-            usedAt = Clock.now();
-            job.slot.open.decrementAndGet();
-            open.decrementAndGet();
-        }
-        return job;
-    }
-
-    private void fail(String id) {
-        Open job = untrack(id);
-        if (job != null) {
-            Refusal cause = Registry.cutting ? Refusals.cutByShutdown() : Refusals.workerDied();
-            job.receiver.executor().execute(() -> job.receiver.fail(cause));
-        }
     }
 
     /** Takes over each job that TorchServe's worker thread sends. That thread waits meanwhile. */
@@ -248,27 +199,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
             ctx.fireChannelRead(message);
             return;
         }
-        for (Predictions part : response.getPredictions()) {
-            boolean last = "false".equals(part.getHeaders().get(RequestInput.TS_STREAM_NEXT));
-            Open job = last ? untrack(part.getRequestId()) : jobs.get(part.getRequestId());
-            if (job != null) {
-                deliveries.computeIfAbsent(job.receiver.executor(), any -> new ArrayList<>())
-                        .add(() -> job.receiver.receive(part, last));
-            }
-        }
-        // One hand-over for all the streams of a frame, where TorchServe makes one a token.
-        deliveries.forEach((executor, batch) -> executor.execute(() -> deliver(batch)));
-        deliveries.clear();
-    }
-
-    private static void deliver(List<Runnable> batch) {
-        for (Runnable delivery : batch) {
-            try {
-                delivery.run();
-            } catch (RuntimeException e) {
-                Jvm.LOG.warn("a reply could not be delivered", e);
-            }
-        }
+        jobs.receive(response.getPredictions());
     }
 
     private void update(Status news, boolean justLoaded) {
@@ -316,11 +247,11 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         if (status.holdS > 0 && isServing()
                 && replica.worker.getState() != WorkerState.WORKER_SCALED_DOWN) {
             List<Fingerprint> present = new ArrayList<>(leftWhileSilent);
-            jobs.values().forEach(job -> present.add(job.receiver.fingerprint()));
+            jobs.forEach(receiver -> present.add(receiver.fingerprint()));
             present.removeIf(Objects::isNull);
             replica.deployment.fatalRequests.workerDied(present);
         }
-        jobs.keySet().forEach(this::fail);
+        jobs.failAll();
         ctx.fireChannelInactive();
     }
 }
