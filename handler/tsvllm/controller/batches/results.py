@@ -94,7 +94,7 @@ class Results:
         status, body = self._as_json(answer)
         outcome: Outcome = "succeeded" if status < 400 else "errored"
         if self._batch.endpoint == MESSAGES:
-            result = {"type": outcome, "message": body}
+            result: dict[str, Any] = {"type": outcome, "message": body}
             if status >= 400:  # vLLM words some of its errors on this route as OpenAI would
                 error = RequestError(ModelError(bytes(body), status, {}).message, status)
                 result = {"type": outcome, "error": anthropic_body(error)}
