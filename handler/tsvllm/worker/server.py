@@ -51,6 +51,9 @@ class Server:
         siblings = Siblings(self._replica, host.lock_folder(), front_end)
         self._connection = Connection(self._on_job, goes_first=self._usage)
         await loop.connect_accepted_socket(lambda: self._connection, front_end)
+        # A forked worker can load before the plugin has found its socket. Under `serve` there is a
+        # plugin for sure, so the heartbeat begins unasked and makes up for a missed load reply.
+        self._has_plugin = self._replica.supervisor.asks_for_room
         loop.call_later(2, lambda: None if self._has_plugin else log.warning(_NO_PLUGIN))
         supervisor, dispatcher = self._replica.supervisor, self._dispatcher
         chores = asyncio.gather(

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,9 @@ from tsvllm.worker.replica import Replica
 from tsvllm.worker.server import Server
 from tsvllm.worker.status import status
 from tsvllm.worker.torchserve import devices, host
+
+# The plugin looks for new workers' sockets every 50 ms, and a forked worker can fail sooner.
+_PLUGIN_LISTENS_WITHIN_S = 0.5
 
 
 def start(config: Config, context: Any, handle: Handle) -> Backend:
@@ -59,4 +63,5 @@ def explaining_failure(context: Any) -> Iterator[None]:
         key = error.key if isinstance(error, ConfigError) else ()
         problem = error.problem if isinstance(error, ConfigError) and key else cause
         host.put_in_load_reply(Status(State.FAILED, cause=problem[:2000], key=list(key)))
+        time.sleep(_PLUGIN_LISTENS_WITHIN_S)
         raise RuntimeError(cause) from None
