@@ -309,7 +309,8 @@ public final class Forwarding {
                 end();
             } else if (!sender.hasBegun() && worker.isStranding()) {
                 Refusal cannotLoad = deployment.refusal();
-                if (!deployment.readySlots().isEmpty() && !destination.isTiedToHome()) {
+                if (!deployment.readySlots().isEmpty() && !destination.isTiedToHome()
+                        && !worker.mayBeHungBy(Forwarding.this, sentAt)) {
                     leaveWorker(Control.WITHDRAW);
                     place();
                 } else if (cannotLoad != null) {

@@ -96,6 +96,11 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         return isResponsive() && suspect.compareAndSet(null, request);
     }
 
+    /** If so, the request must not go on to hang another worker. */
+    boolean mayBeHungBy(Forwarding request, double sentAt) {
+        return suspect.get() == request && heardAt < sentAt + 1;
+    }
+
     void releaseSuspect(Forwarding request) {
         suspect.compareAndSet(request, null);
     }
