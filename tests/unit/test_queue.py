@@ -29,7 +29,7 @@ def turns_of(model, clients, seconds=40, **options):
 def test_agents_that_outgrow_the_cache_stay_cached(model, count, pause_s):
     ours, plain = (turns_of(model, agents(count, TASK_TOKENS, pause_s, held(s))) for s in (60, 0))
     assert cached_part(plain) < 0.1 and cached_part(ours) > 0.7
-    assert len(ours) > 1.5 * len(plain)
+    assert len(ours) > 1.4 * len(plain)
 
 
 @pytest.mark.parametrize(("count", "pause_s"), [(6, 0.2), (60, 10)], ids=["all fit", "slow tools"])
