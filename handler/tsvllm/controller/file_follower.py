@@ -39,6 +39,7 @@ class FileFollower:
         # Each model's config as of the last edit that took effect for it.
         self._applied = _by_name(self._file)
         self._problem = ""
+        self._there_at_reading: set[str] = set()
 
     async def run(self) -> None:
         # A file may have changed while the server started.
@@ -55,6 +56,7 @@ class FileFollower:
 
     async def _follow(self, is_new: bool) -> None:
         """A file that could not be read is tried again, as it may name one that comes later."""
+        self._there_at_reading = {model.name for model in self._catalog}
         try:
             file = await asyncio.to_thread(self._read)
         except TsvllmError as error:
@@ -118,6 +120,8 @@ class FileFollower:
                 return await self._changes.remove(change, name)
             return ""
         if not self._catalog.versions(name):
+            if name in self._there_at_reading and not await self._is_still_listed(name):
+                return ""
             return await self._changes.add(change, config)
         before = self._applied.get(name, config).with_full_paths().adapters
         outcome = ""
@@ -125,6 +129,11 @@ class FileFollower:
             outcome = await self._changes.upgrade(change, config, name)
         model = self._catalog.find(name)
         return await self._change_adapters(model, before, config) or outcome
+
+    async def _is_still_listed(self, name: str) -> bool:
+        """A command that has just removed the model may be about to save that."""
+        await asyncio.sleep(_LOOK_EVERY_S)
+        return name in _by_name(await asyncio.to_thread(self._read))
 
     async def _change_adapters(self, model: Model, before: dict[str, str], config: Config) -> str:
         wanted, adapters, said = config.with_full_paths().adapters, self._controller.adapters, []
