@@ -120,8 +120,8 @@ class SlowWorkers:
     def report(self):
         def model(name, status):
             said = Status(**vars(status))
-            worker = WorkerReport(name, said.state, True, 1, "", [], name, 1, 0, said)
-            return ModelReport(name, "1", "", "", True, 1, 0, [worker])
+            worker = WorkerReport(name, said.state, 1, "", [], name, 1, 0, said)
+            return ModelReport(name, "1", "", True, 1, 0, [worker])
 
         return Report(models=[model(*each) for each in self.statuses.items()])
 

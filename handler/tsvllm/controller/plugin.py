@@ -20,7 +20,6 @@ _CHANGE_TIMEOUT_S = 600  # an adapter may have to be downloaded
 class WorkerReport(Struct):
     slot: str  # TorchServe's id, which a worker that replaces a dead one keeps
     state: State
-    started: bool  # a worker in this slot has answered
     pid: int
     death: str  # why its last process ended
     death_key: list[str]  # the YAML key at fault, if one is
@@ -34,7 +33,6 @@ class WorkerReport(Struct):
 class ModelReport(Struct):
     name: str
     version: str
-    url: str  # its name in the model store
     folder: str
     default: bool
     open: int

@@ -29,7 +29,6 @@ final class Report {
         Map<String, Object> json = new HashMap<>();
         json.put("name", deployment.name());
         json.put("version", model.getVersion());
-        json.put("url", model.getModelUrl());
         json.put("folder", model.getModelDir().getPath());
         json.put("config_file", model.getModelArchive().getManifest().getModel().getConfigFile());
         json.put("default", deployment.isDefault());
@@ -43,7 +42,6 @@ final class Report {
         Map<String, Object> json = new HashMap<>();
         json.put("slot", replica.worker.getWorkerId());
         json.put("state", replica.state());
-        json.put("started", replica.started);
         json.put("pid", replica.worker.getPid());
         json.put("death", replica.lastDeath.cause);
         json.put("death_key", replica.lastDeath.key);
