@@ -20,6 +20,8 @@ class Faulty(OpenAIHandler):
         user = request.get("user")
         while user == "held" and (SWITCHES / "hold requests").exists():
             await asyncio.sleep(0.05)
+        if user == "always fatal":
+            os._exit(3)
         if user == "fatal":  # it ends two workers, and hangs the next
             with (SWITCHES / "deaths").open("a") as deaths:
                 deaths.write("x")

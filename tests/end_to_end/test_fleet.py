@@ -238,6 +238,15 @@ def test_a_request_that_kills_and_hangs_workers_is_found_and_no_other_fails(repl
     assert [reply.status_code for reply in on_each_replica(replicas, model="kept")] == [404, 404]
 
 
+def test_requests_that_kill_each_worker_before_it_has_loaded_do_not_fail_the_model(replicas):
+    """Together they end more workers in a row than `limits.engine_retries` allows a replica."""
+    expected = text_of(replicas.complete())
+    for seed in range(5):
+        reply = replicas.complete(user="always fatal", seed=seed)
+        assert reply.status_code == 500 and "kills the model's worker" in reply.text
+    assert text_of(replicas.complete()) == expected
+
+
 def test_data_parallel_ranks_count_as_replicas(tmp_path, long_model):
     config = write_config(tmp_path / "tiny.yaml", long_model, data_parallel_size=2)
     with Server(tmp_path, config) as server:

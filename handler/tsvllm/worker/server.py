@@ -43,7 +43,8 @@ class Server:
         )
         self._has_plugin = False
         replica.supervisor.lifecycle.listeners.append(self._send_status)
-        replica.supervisor.gate.on_first_waiter.append(self._send_status)
+        # If we die, the plugin suspects no request once it has heard that they all just waited.
+        replica.supervisor.gate.on_waiter.append(self._send_status)
 
     async def run(self, front_end: socket.socket) -> None:
         """Serves until the front end closes the socket."""

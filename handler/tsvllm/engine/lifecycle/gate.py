@@ -24,7 +24,7 @@ class Gate:
         self.is_wanted = False
         self._lifecycle = lifecycle
         self._model_name = model_name
-        self.on_first_waiter: list[Callable[[], None]] = []
+        self.on_waiter: list[Callable[[], None]] = []
         self._waiters: dict[asyncio.Future[None], None] = {}
         lifecycle.listeners.append(self._state_changed)
 
@@ -43,7 +43,7 @@ class Gate:
         waiter: asyncio.Future[None] = loop.create_future()
         self._waiters[waiter] = None
         timer = loop.call_later(max(patience_s, 0), self._give_up, waiter)
-        for listener in self.on_first_waiter if self.waiting == 1 else ():
+        for listener in self.on_waiter:
             listener()
         try:
             await waiter

@@ -59,7 +59,7 @@ class Supervisor:
         self._must_step_aside = False
         self._rest_s = REST_S
         self._woken = asyncio.Event()
-        self.gate.on_first_waiter.append(self.look_now)
+        self.gate.on_waiter.append(self.look_now)
 
     @property
     def state(self) -> State:

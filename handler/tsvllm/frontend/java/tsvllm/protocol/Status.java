@@ -14,6 +14,8 @@ public final class Status extends Message {
     public List<String> adminRoutes = List.of();
     public int ranks = 1;
 
+    public int running;
+    public int waiting;
     public int engineDeaths;
     public boolean wantsRoom;
     public boolean onDemand;

@@ -310,7 +310,7 @@ public final class Forwarding {
             } else if (!sender.hasBegun() && worker.isStranding()) {
                 Refusal cannotLoad = deployment.refusal();
                 if (!deployment.readySlots().isEmpty() && !destination.isTiedToHome()
-                        && !worker.mayBeHungBy(Forwarding.this, sentAt)) {
+                        && !worker.mayBeHungBy(Forwarding.this)) {
                     leaveWorker(Control.WITHDRAW);
                     place();
                 } else if (cannotLoad != null) {

@@ -22,12 +22,13 @@ public final class Replica {
     public volatile Status lastDeath = new Status();
 
     volatile WorkerChannel connection;
+    /** How many starts in a row have failed. */
+    volatile int failures;
     private Thread thread;
     private Process exited;
     private Process hung;
     private double silentS;
     private double refreshedAt;
-    private volatile int failures;
 
     Replica(Deployment deployment, WorkerThread worker) {
         this.deployment = deployment;

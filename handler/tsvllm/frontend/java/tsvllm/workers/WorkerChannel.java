@@ -97,8 +97,14 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     }
 
     /** If so, the request must not go on to hang another worker. */
-    boolean mayBeHungBy(Forwarding request, double sentAt) {
-        return suspect.get() == request && heardAt < sentAt + 1;
+    boolean mayBeHungBy(Forwarding request) {
+        return suspect.get() == request && !onlyWaits();
+    }
+
+    /** Whether its requests just wait for an engine. Their hooks run first, even during a load. */
+    private boolean onlyWaits() {
+        return !isServing() && leftWhileSilent.isEmpty()
+                && jobs.count() <= status.waiting + status.running;
     }
 
     void releaseSuspect(Forwarding request) {
@@ -248,13 +254,13 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         if (replica.deployment.ours) {
             TorchServeFields.forgetLoad(replica.worker);
         }
-        // In any other state, its requests were only waiting.
-        if (status.holdS > 0 && isServing()
+        if (status.holdS > 0 && !onlyWaits()
                 && replica.worker.getState() != WorkerState.WORKER_SCALED_DOWN) {
             List<Fingerprint> present = new ArrayList<>(leftWhileSilent);
             jobs.forEach(receiver -> present.add(receiver.fingerprint()));
             present.removeIf(Objects::isNull);
             replica.deployment.fatalRequests.workerDied(present);
+            replica.failures = 0; // a request may be the cause, and must not fail the replica
         }
         jobs.failAll();
         ctx.fireChannelInactive();
