@@ -41,7 +41,7 @@ async def _main(folder: str, model_store: str, max_loaded: str, model_api: str) 
     threading.Thread(target=_exit_with_the_plugin, args=(Path(folder),), daemon=True).start()
     controller = Controller(settings, None, _in_child)
     await controller.plugin.listen(settings.private_folder / "link")
-    served = routes.routes(controller) + Management(controller, Changes(controller)).routes
+    served = routes.routes(controller) + Management(controller, Changes(controller), None).routes
     await asyncio.gather(controller.run(), serve_routes(served, settings.private_folder / "http"))
 
 

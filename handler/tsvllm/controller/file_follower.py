@@ -21,6 +21,8 @@ log = logging.getLogger("tsvllm")
 _LOOK_EVERY_S = 0.5
 # A running server takes these up. The other flags need a restart.
 _LIVE_FLAGS = {"on_demand", "access_log", "max_loaded", "handler", "extra_files"}
+# Writes a command's change to a server's file.
+Save = Callable[[Path], None]
 
 
 class FileFollower:
@@ -39,7 +41,7 @@ class FileFollower:
         # Each model's config as of the last edit that took effect for it.
         self._applied = _by_name(self._file)
         self._problem = ""
-        self._there_at_reading: set[str] = set()
+        self._using_file = asyncio.Lock()
 
     async def run(self) -> None:
         # A file may have changed while the server started.
@@ -54,11 +56,22 @@ class FileFollower:
                 await self._follow(is_new)
             before = now
 
+    async def save(self, write: Save) -> Path:
+        """The change is made already. If it were followed too, it could undo a later command's."""
+        async with self._using_file:
+            before = _by_name(await asyncio.to_thread(self._read))
+            await asyncio.to_thread(write, self._file.path)
+            after = _by_name(await asyncio.to_thread(self._read))
+            for name in {*before, *after}:
+                if _same(before.get(name), self._applied.get(name)):  # no edit of it is pending
+                    self._note_applied(name, after.get(name))
+        return self._file.path
+
     async def _follow(self, is_new: bool) -> None:
         """A file that could not be read is tried again, as it may name one that comes later."""
-        self._there_at_reading = {model.name for model in self._catalog}
         try:
-            file = await asyncio.to_thread(self._read)
+            async with self._using_file:
+                file = await asyncio.to_thread(self._read)
         except TsvllmError as error:
             if is_new or str(error) != self._problem:
                 log.error("the edit changes nothing: %s", error)
@@ -109,19 +122,20 @@ class FileFollower:
             return
         if change.status.outcome:
             log.info("%s: %s", self._file.path.name, change.status.outcome)
+        self._note_applied(name, config)
+
+    def _note_applied(self, name: str, config: Config | None) -> None:
         self._applied.pop(name, None)
         self._applied |= {name: config} if config else {}
 
     async def _change(self, change: Change, name: str, config: Config | None) -> str:
-        """Gives no words if a command has made the change already, and saved it."""
+        """Gives no words if a command has made the change already."""
         await self._changes.wait_for_turn(name)
         if config is None:
             with suppress(ConfigError):
                 return await self._changes.remove(change, name)
             return ""
         if not self._catalog.versions(name):
-            if name in self._there_at_reading and not await self._is_still_listed(name):
-                return ""
             return await self._changes.add(change, config)
         before = self._applied.get(name, config).with_full_paths().adapters
         outcome = ""
@@ -129,11 +143,6 @@ class FileFollower:
             outcome = await self._changes.upgrade(change, config, name)
         model = self._catalog.find(name)
         return await self._change_adapters(model, before, config) or outcome
-
-    async def _is_still_listed(self, name: str) -> bool:
-        """A command that has just removed the model may be about to save that."""
-        await asyncio.sleep(_LOOK_EVERY_S)
-        return name in _by_name(await asyncio.to_thread(self._read))
 
     async def _change_adapters(self, model: Model, before: dict[str, str], config: Config) -> str:
         wanted, adapters, said = config.with_full_paths().adapters, self._controller.adapters, []
@@ -159,8 +168,8 @@ def _by_name(file: ServerFile) -> dict[str, Config]:
     return {config.name: config for config in file.configs}
 
 
-def _same(one: Config, other: Config | None) -> bool:
-    return other is not None and one.with_full_paths() == other.with_full_paths()
+def _same(one: Config | None, other: Config | None) -> bool:
+    return (one and one.with_full_paths()) == (other and other.with_full_paths())
 
 
 def _without_adapters(config: Config) -> Config:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import pickle
 import uuid
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,22 +18,22 @@ from tsvllm.config import Config, saving
 from tsvllm.controller.change import Change, Wish
 from tsvllm.controller.changes import UPGRADE_ADVICE, Changes
 from tsvllm.controller.controller import Controller
+from tsvllm.controller.file_follower import FileFollower, Save
 from tsvllm.controller.web import caller_of
 from tsvllm.errors import ConfigError, RequestError, TsvllmError
 
 log = logging.getLogger("tsvllm")
 
 _REMEMBERED_CHANGES = 1000
-# Writes a change to a server's file.
-Save = Callable[[Path], None]
 
 
 class Management:
-    def __init__(self, controller: Controller, changes: Changes) -> None:
+    def __init__(self, controller: Controller, changes: Changes, file: FileFollower | None) -> None:
         self._controller = controller
         self._catalog = controller.catalog
         self._settings = controller.settings
         self._changes = changes
+        self._file = file
         self._begun: LRUCache[str, Change] = LRUCache(_REMEMBERED_CHANGES)
         self.routes = [
             Route("/tsvllm/status", self._status),
@@ -67,7 +66,7 @@ class Management:
 
     async def _carry_out(self, wish: Wish, key: str, change: Change) -> str:
         config = self._take_config(wish.config_file) if wish.config_file else None
-        file = self._settings.file
+        file = self._file
         if wish.save and file is None:
             raise ConfigError("--save needs a server that was started from a server's file")
         while not self._catalog.report.started:
@@ -82,10 +81,10 @@ class Management:
         log.info("change key=%s %s: %s", key, wish.action, outcome)
         if save and file and wish.save:
             try:
-                await asyncio.to_thread(save, file.path)
+                path = await file.save(save)
             except (TsvllmError, OSError) as error:
                 raise TsvllmError(f"{outcome}, but only until a restart: {error}") from None
-            change.step(f"saved in {file.path}")
+            change.step(f"saved in {path}")
         elif save:
             advice = "--save would keep it" if file else "a server's file and --save would keep it"
             change.step(f"the change lasts until the server restarts; {advice}")

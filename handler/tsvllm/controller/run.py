@@ -115,6 +115,8 @@ class _Server:
         self._controller = Controller(settings, ledger, torchserve.in_fork)
         self._catalog, self._plugin = self._controller.catalog, self._controller.plugin
         self._changes = Changes(self._controller)
+        read = options.read_file_again
+        self._file = FileFollower(self._controller, self._changes, read) if read else None
         keys_file = Path(options.listen.keys) if options.listen.keys else None
         self._keys = KeyTable(keys_file, ledger.spending, self._publish_keys)
         controller, files = self._controller, options.state / "files"
@@ -135,7 +137,7 @@ class _Server:
             self._ledger, self._keys, self._controller.status, changes.load, changes.unload
         )
         served += OpenAIRoutes(self._batches).routes + AnthropicRoutes(self._batches).routes
-        served += Management(self._controller, self._changes).routes
+        served += Management(self._controller, changes, self._file).routes
         work: list[Coroutine[Any, Any, None]] = [
             self._start_and_follow(configs, properties),
             serve_routes(served, folder / "http"),
@@ -175,10 +177,7 @@ class _Server:
         await self._controller.look()
         self._progress.finish_loading()
         say(welcome.text(self._options.listen, properties, self._catalog), sys.stdout)
-        work = [self._batches.run()]
-        if read := self._options.read_file_again:
-            work.append(FileFollower(self._controller, self._changes, read).run())
-        await asyncio.gather(*work)
+        await asyncio.gather(*(part.run() for part in (self._batches, self._file) if part))
 
     async def _register(self, models: list[Model]) -> None:
         """From here on, a request for one of them waits for it."""
