@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import psutil
 
 from cluster import ADDRESS, Cluster
 from models import make_tiny_model
@@ -144,21 +143,17 @@ def speed(folder, model, cluster, rounds=6):
 
 
 def head(folder, model, cluster, replicas=4, streams=64, tokens=400):
-    def cpu_s():
-        return sum(sum(each.cpu_times()[:2]) for each in processes)
-
     cluster.env["PYTHONPATH"] = f"{ROOT / 'tests/support'}:{ROOT / 'handler'}"
     cluster.add(engines=replicas).wait_until_joined()
     with serve(folder, model, cluster, replicas, worker_cls="idle_worker.IdleWorker") as server:
         wait_for(lambda: len(hosts(server)) == replicas, START_TIMEOUT_S)
         tokens_per_s(server, streams, 10)
-        processes = [psutil.Process(server.process.pid), *server.family()]
-        before = cpu_s()
+        before = server.cpu_s()
         time.sleep(10)
-        idle, before = (cpu_s() - before) / 10, cpu_s()
+        idle, before = (server.cpu_s() - before) / 10, server.cpu_s()
         rate = tokens_per_s(server, streams * replicas, tokens)
-        each_us = 1e6 * (cpu_s() - before) / (streams * replicas * tokens)
-        memory_mb = sum(each.memory_full_info().pss for each in processes) / 1e6
+        each_us = 1e6 * (server.cpu_s() - before) / (streams * replicas * tokens)
+        memory_mb = server.memory_mb()
     print(f"{replicas} replicas: {memory_mb:.0f} MB and {idle:.1%} of a core when idle")
     print(f"{rate:.0f} tokens/s, at {each_us:.0f} microseconds of the head's CPU each")
 

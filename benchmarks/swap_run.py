@@ -14,8 +14,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from models import make_tiny_model
 from servers import START_TIMEOUT_S, Server, wait_for, write_config
 
@@ -28,12 +26,10 @@ def ask(server, name):
     return reply.json()["choices"][0]["text"] if reply.is_success else f"{reply} {reply.text}"
 
 
-def memory_mb(server, loaded=MODELS[0]):
-    """Proportional set sizes, so that shared pages count once."""
-    if loaded:
-        ask(server, loaded)
-    everyone = [psutil.Process(server.process.pid), *server.family()]
-    return round(sum(process.memory_full_info().pss for process in everyone) / 1e6)
+def memory_mb(server):
+    """Always with the same model loaded."""
+    ask(server, MODELS[0])
+    return server.memory_mb()
 
 
 def loads(server):
@@ -84,7 +80,7 @@ def many_beside_one(folder, model):
         with Server(folder / str(count), *configs, "--on-demand") as server:
             wait_for(lambda: "Ready: " in server.output, START_TIMEOUT_S)
             seconds = time.monotonic() - began
-            print(f"{count} on demand: ready after {seconds:.1f} s, {memory_mb(server, None)} MB")
+            print(f"{count} on demand: ready after {seconds:.1f} s, {server.memory_mb()} MB")
 
 
 def main(folder, swaps):

@@ -14,8 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-import psutil
-
 from browser import chromium, go_to
 from models import make_tiny_model
 from servers import Server, tsvllm, write_config
@@ -68,21 +66,16 @@ def time_the_page(page):
         print(f"the page, {period}: {statistics.median(show(period) for _ in range(TRIES)):.2f} s")
 
 
-def cpu_s(server):
-    everyone = [psutil.Process(server.process.pid), *server.family()]
-    return sum(sum(process.cpu_times()[:2]) for process in everyone)
-
-
 def cores_in_use(server, seconds, clients):
     def client(_):
         while time.monotonic() < began + seconds:
             server.complete(max_tokens=32, ignore_eos=True).raise_for_status()
 
-    before, began = cpu_s(server), time.monotonic()
+    before, began = server.cpu_s(), time.monotonic()
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(client, range(clients)))
     time.sleep(max(0, began + seconds - time.monotonic()))
-    return (cpu_s(server) - before) / (time.monotonic() - began)
+    return (server.cpu_s() - before) / (time.monotonic() - began)
 
 
 def cost_of_the_page(server, page, seconds):

@@ -21,6 +21,8 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tsvllm.measure.servers.usage import ProcessTree
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 # Only a failing test waits this long, so neither may come near what a slow, busy machine takes.
@@ -199,6 +201,12 @@ class Process(Endpoint):
         with suppress(psutil.NoSuchProcess):
             return psutil.Process(self.process.pid).children(recursive=True)
         return []
+
+    def cpu_s(self):
+        return sum(ProcessTree(psutil.Process(self.process.pid), "").cpu_seconds().values())
+
+    def memory_mb(self):
+        return round(sum(ProcessTree(psutil.Process(self.process.pid), "").memory_mb().values()))
 
     def named(self, fragment):
         found = []
