@@ -111,6 +111,7 @@ def hosts(server):
 def test_replicas_are_spread_and_their_sockets_take_no_stranger(cluster, server):
     assert hosts(server) == ["machine2", "machine3"]
     assert (len(cluster.first.engines), len(cluster.second.engines), server.engines) == (1, 1, [])
+    assert cluster.first.engines[0].nice() == server.workers[0].nice()
     assert server.status()["models"][0]["features"]["resume"] is True
     listening = server.workers[0].net_connections("tcp")
     ports = [each.laddr.port for each in listening if each.status == psutil.CONN_LISTEN]

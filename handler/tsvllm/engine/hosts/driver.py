@@ -20,6 +20,8 @@ from tsvllm.errors import TsvllmError
 _SILENCE_S = 4
 _TICK_S = 0.25
 _LOOK_AT_POOL_EVERY_S = 2
+# Ray lowers the CPU priority of its workers, and the engine would inherit that from its agent.
+_AT_NORMAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
 
 
 class Driver:
@@ -40,7 +42,8 @@ class Driver:
         except TsvllmError as error:
             self._end(Cause(str(error)))
         devices = {order.devices_variable: ",".join(held.device_ids)} if held.device_ids else {}
-        self._agent = ray.remote(Agent).options(**check.on_machine(held.node)).remote(devices)
+        options = check.on_machine(held.node) | {"runtime_env": _AT_NORMAL_PRIORITY}
+        self._agent = ray.remote(Agent).options(**options).remote(devices)
         cause = self._follow(check.MACHINE_TIMEOUT_S)
         if not cause:
             names = [f"{held.node}-{each}" for each in held.device_ids or ["cpu"]]
