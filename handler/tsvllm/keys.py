@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 KEYS_VARIABLE = "VLLM_API_KEY"
 DIGESTS_VARIABLE = "TSVLLM_KEY_DIGESTS"
+NAMED_PREFIX = "tsv-"  # of each key that `tsvllm keys add` makes
 
 
 def listed(variable: str) -> list[str]:

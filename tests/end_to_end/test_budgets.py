@@ -40,9 +40,10 @@ def team(tmp_path, long_model):
     secrets = {name: add_key(file, name, *limits) for name, limits in LIMITS.items()}
     boss = add_key(file, "boss", "--role", "admin")
     config = write_config(tmp_path / "tiny.yaml", long_model, enable_prompt_tokens_details=True)
+    left_in_the_shell = {"VLLM_API_KEY": secrets["daily"]}  # which must not lift its limit
     return SimpleNamespace(
         file=file,
-        start=lambda: Server(tmp_path, config, "--keys", file, key=boss),
+        start=lambda: Server(tmp_path, config, "--keys", file, key=boss, env=left_in_the_shell),
         member=lambda server, name: Endpoint(server.url, secrets[name]),
     )
 

@@ -5,8 +5,10 @@ import argparse
 import pytest
 
 from certificates import make_certificate
+from teams import add_key, keys
 from tsvllm.controller import listen
 from tsvllm.errors import ConfigError
+from tsvllm.keys import digest
 
 
 def parse(line, **from_file):
@@ -27,6 +29,16 @@ def parse(line, **from_file):
 )
 def test_the_url(line, url):
     assert parse(line).url == url
+
+
+def test_a_named_key_is_never_a_fixed_admins(tmp_path):
+    file = tmp_path / "keys.yaml"
+    listed, revoked = add_key(file, "ann"), add_key(file, "bob")
+    keys(file, "revoke", "bob")
+    file.write_text(file.read_text().replace(digest(listed), digest("by-hand")))
+    given = f"--api-key {listed} {revoked} by-hand fixed"
+    assert parse(f"{given} --keys {file}").admin_digests() == [digest("fixed")]
+    assert len(parse(given).admin_digests()) == 4
 
 
 def test_a_flag_wins_over_a_file_whose_values_may_be_text():

@@ -12,7 +12,7 @@ from tsvllm.controller.keys.edit import add_key, change_key, revoke_key
 from tsvllm.controller.keys.file import ROLES, Key, make_key, read_keys
 from tsvllm.controller.usage.periods import read_moment, write_moment
 from tsvllm.errors import ConfigError
-from tsvllm.keys import digest
+from tsvllm.keys import NAMED_PREFIX, digest
 
 # Each setting of a key, with its flag's placeholder and help.
 _SETTINGS = {
@@ -75,11 +75,12 @@ def _given(args: argparse.Namespace) -> dict[str, str]:
 
 
 def _add(args: argparse.Namespace) -> int:
-    secret = f"tsv-{secrets.token_urlsafe(32)}"
+    secret = NAMED_PREFIX + secrets.token_urlsafe(32)
     key = make_key(args.name, {"sha256": digest(secret), **_given(args)})
+    file = args.keys if args.keys.exists() else f"the new file {args.keys}"
     add_key(args.keys, args.name, key)
     print(secret)
-    done = f"Added '{args.name}' to {args.keys}. Its key cannot be shown again."
+    done = f"Added '{args.name}' to {file}. Its key cannot be shown again."
     print(done + _word_on_expiry(key), file=sys.stderr)
     return 0
 

@@ -53,6 +53,14 @@ class Listen:
     def _has_keys(self) -> bool:
         return bool(self.api_key or self.keys)
 
+    def admin_digests(self) -> list[str]:
+        """A named key may be in VLLM_API_KEY for other commands. Only the file gives it rights."""
+        if not self.keys:
+            return list(map(keys.digest, self.api_key))
+        named = {key.sha256 for key in read_keys(Path(self.keys)).values()}
+        others = (key for key in self.api_key if not key.startswith(keys.NAMED_PREFIX))
+        return [digest for digest in map(keys.digest, others) if digest not in named]
+
     @property
     def _prefix(self) -> str:
         return quote(f"/{self.root_path.strip('/')}", safe="/:@!$&'()*+,;=").rstrip("/")

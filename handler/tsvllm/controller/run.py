@@ -85,7 +85,7 @@ def serve(configs: list[Config], options: Options) -> None:
         progress = held.enter_context(Progress(settings.log, options.verbose))
         progress.step(f"state and logs: {state}")
         progress.record(f"starting with {', '.join(config.name for config in configs)}")
-        digests = ",".join(map(keys.digest, listen.api_key))
+        digests = ",".join(listen.admin_digests())
         environment = {keys.DIGESTS_VARIABLE: digests, "TSVLLM_URL": listen.url}
         environment |= {"TSVLLM_RAY_ADDRESS": options.ray} if options.ray else {}
         torchserve = TorchServe(state, properties, environment)
@@ -149,6 +149,7 @@ class _Server:
         try:
             await self._watch(parts)
             parts[0].cancel()
+            await asyncio.wait(parts[:1], timeout=1)  # batches take their lines back
             await self._drain()
         except TsvllmError as error:
             self._progress.record(f"stopping: {error}")
