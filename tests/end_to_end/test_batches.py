@@ -14,9 +14,11 @@ from servers import (
     Endpoint,
     Server,
     assert_all_end,
+    endless,
     environment,
     tsvllm,
     wait_for,
+    wait_for_metric,
     write_config,
 )
 from tsvllm.controller.batches.records import ENDED
@@ -147,6 +149,19 @@ def test_a_keys_models_and_budget_hold_and_its_revocation_stops_the_batch(server
 
     counts = wait_for(stopped)[0]["request_counts"]
     assert counts["completed"] + counts["failed"] == 200
+
+
+def test_a_line_that_is_cut_short_is_not_counted_as_a_request(server):
+    def used():
+        report = tsvllm("usage", "--json", "--port", server.port, "--api-key", server.key)
+        return [row for row in json.loads(report.stdout)["rows"] if row["key"] == "bea"]
+
+    bea = member(server, "bea")
+    batch = submit(bea, "/v1/completions", [endless(model="tiny")] * 3)
+    wait_for(used)
+    wait(bea, bea.batches.cancel(batch.id))
+    wait_for_metric(server, "tsvllm_in_flight", 0)
+    assert [row["requests"] for row in used()] == [0]
 
 
 def test_a_file_that_is_too_large_is_refused_before_it_is_sent(server):

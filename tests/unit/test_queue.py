@@ -2,9 +2,9 @@
 
 import pytest
 
-from modelless import VOCABULARY, Engine
+from modelless import VOCABULARY, Device, Engine
 from models import make_tiny_model
-from simulated_users import agents, cached_part, of, one_offs, p95, run
+from simulated_users import Turn, agents, cached_part, of, one_offs, p95, run, words
 from tsvllm.engine.inside.host_cache_switch import ONLY_WHEN_NEEDED
 from tsvllm.engine.inside.notes import Note
 
@@ -81,6 +81,22 @@ def test_a_key_with_few_agents_does_not_wait_for_one_with_many(model):
 def test_a_batch_alone_has_the_whole_engine(model):
     lines, plain = (turns_of(model, one_offs(300, 64, 64, Note(batch=b)), 5) for b in ("spare", ""))
     assert len(lines) == len(plain)
+
+
+@pytest.mark.parametrize("splits_prompts", [True, False])
+def test_on_a_slow_device_a_batch_keeps_its_steps_short_and_its_speed(model, splits_prompts):
+    slow = {"device": Device(0.05, 0, 0.005), "enable_chunked_prefill": splits_prompts}
+    light = held(key="light")
+
+    def latecomer():
+        yield 30
+        yield Turn(words(16), 2, light)
+
+    lines, plain = (one_offs(64, 300, 4, Note(batch=batch)) for batch in ("spare", ""))
+    ours, plain = (turns_of(model, [latecomer(), *each], 400, **slow) for each in (lines, plain))
+    [ttft], [plain_ttft] = ([turn.ttft for turn in of(light, each)] for each in (ours, plain))
+    assert ttft < 6 and plain_ttft > 40
+    assert len(ours) > 0.9 * len(plain)
 
 
 def test_a_batch_yields_to_a_light_user_and_keeps_over_half_its_speed(model):

@@ -67,6 +67,8 @@ def _check_paths(file: Path, output: Path) -> None:
     """Before the batch runs, and not hours later."""
     if not file.is_file():
         raise ConfigError(f"there is no file {file}")
+    if not output.parent.is_dir():
+        raise ConfigError(f"there is no folder {output.parent}")
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise ConfigError(f"cannot write a file at {output}")
     if output.exists() and output.samefile(file):

@@ -10,6 +10,7 @@ from statistics import median
 _SLOWDOWN = 1.33  # of the steps that make people's replies
 # Someone who arrives waits for the step under way, which may take this part of a prompt's time.
 _PART_OF_A_PROMPT = 0.4
+_LONGEST_STEP_S = 1  # of a batch that is alone, since someone may come at any moment
 _TIME_REPLIES_EVERY = 24  # steps; in one of these the batch sits out
 
 
@@ -25,7 +26,7 @@ class People(enum.Enum):
 class Pacing:
     def __init__(self, most_tokens: int) -> None:
         self._most_tokens = most_tokens
-        self._tokens = {People.REPLYING: 8.0, People.EXPECTED: 8.0}
+        self._tokens = {People.REPLYING: 8.0, People.EXPECTED: 8.0, People.AWAY: 128.0}
         # The seconds of recent steps that had no batch in them.
         self._replying_s: deque[float] = deque(maxlen=5)
         self._prompting_s: deque[float] = deque(maxlen=9)
@@ -33,7 +34,7 @@ class Pacing:
 
     def allowance(self, people: People) -> int | None:
         """The batch's tokens in the next step. None is no limit."""
-        if people is People.AWAY:
+        if people is People.AWAY and self._tokens[people] >= self._most_tokens:
             return None
         if people is People.PROMPTING:
             return 0
@@ -43,7 +44,18 @@ class Pacing:
                 return 0
         return int(self._tokens[people])
 
+    def note_speed(self, tokens: int, seconds: float) -> None:
+        """Of any step. A short one is mostly overhead, so it shows only that more would fit."""
+        if tokens and seconds > 0:
+            fitting = max(1, tokens * _LONGEST_STEP_S / seconds)
+            if seconds > _LONGEST_STEP_S or fitting > self._tokens[People.AWAY]:
+                self._tokens[People.AWAY] = fitting
+
     def note_step(self, people: People, allowed: int, used: int, seconds: float) -> None:
+        if people is People.AWAY:
+            if allowed and not used:  # a line needs more, as when its prompt cannot be split
+                self._tokens[people] *= 2
+            return
         if people is People.PROMPTING:
             self._prompting_s.append(seconds)
         elif people is People.REPLYING and not used:

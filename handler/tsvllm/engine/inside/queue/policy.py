@@ -112,7 +112,9 @@ class Queue:
 
     def note_step(self, plan: Plan | None, tokens: int, line_tokens: int, seconds: float) -> None:
         self.conversations.patience.note_step(tokens, seconds)
-        if plan and plan.line_tokens is not None and (tokens or plan.people is People.EXPECTED):
+        self._pacing.note_speed(tokens, seconds)
+        is_alone = plan and plan.people in (People.EXPECTED, People.AWAY)
+        if plan and plan.line_tokens is not None and (tokens or is_alone):
             self._pacing.note_step(plan.people, plan.line_tokens, line_tokens, seconds)
 
     def count_held(self) -> int:
@@ -131,7 +133,8 @@ class Queue:
 
     def has_a_say(self, is_anyone_waiting: bool, now: float) -> bool:
         """If not, vLLM's own order is the right one for this step."""
-        if self._batches and (self._people or now - self._person_left_at < _IN_USE_S):
+        is_in_use = self._people or now - self._person_left_at < _IN_USE_S
+        if self._batches and (is_in_use or self._pacing.allowance(People.AWAY)):
             return True
         return is_anyone_waiting and (
             self.is_contested or self.conversations.patience.seconds(now) > 0
