@@ -90,7 +90,7 @@ def cards(server):
 def test_a_model_has_no_process_until_it_loads_and_looks_the_same(server):
     workers = server.workers
     added = run(server, "add", on_demand(server, "spare"))
-    assert "until the server restarts; --save would keep it" in added.stderr
+    assert "until the server restarts; to keep it, edit its file" in added.stderr
     before = cards(server)
     assert server.workers == workers and server.admin.get("/models/spare").status_code == 200
     assert run(server, "load", "spare").stdout == "spare is loaded\n"
@@ -115,9 +115,12 @@ def test_edits_are_followed_and_a_broken_one_changes_nothing(server):
         config.write_text(config.read_text() + "  on_demnd: true\n")
         line = len(config.read_text().splitlines())
         wait_for(lambda: f"changes nothing: {config}:{line}: " in server.log)
+        assert f"changes nothing: {config}:{line}: " in run(server, "status").stdout
+        assert f"{config}:{line}: " in run(server, "remove", "edited", "--save").stderr
         assert cards(server)[1]["max_model_len"] == 512
         server.config.write_text(FILE)
         wait_for(lambda: names(server) == {"tiny"})
+        assert "changes nothing" not in run(server, "status").stdout
 
 
 def test_save_writes_the_change_and_keeps_the_comments(server):
@@ -125,6 +128,13 @@ def test_save_writes_the_change_and_keeps_the_comments(server):
     assert server.config.read_text() == FILE + "  - saved.yaml\n"
     assert run(server, "remove", "saved", "--save").returncode == 0
     assert (server.config.read_text(), names(server)) == (FILE, {"tiny"})
+
+
+def test_the_name_of_a_preset_does_not_remove_its_model(server):
+    handler = {"on_demand": True, "presets": {"quick": {"max_tokens": 1}}}
+    run(server, "add", write_config(server.folder / "p.yaml", server.model, "p", handler=handler))
+    assert "'quick' is a preset of p." in run(server, "remove", "quick").stderr
+    assert names(server) == {"tiny", "p", "quick"}
 
 
 def test_names_in_any_script_stay_apart_and_one_of_two_equal_adds_wins(server):
@@ -241,3 +251,9 @@ def test_changes_and_kills_at_once_end_as_was_asked(server, seed):
         wait_for(lambda: names(server) == wanted, what=lambda: (names(server), wanted))
     wait_for(lambda: len(server.status()["models"]) == len(wanted - {"adapter-1"}))
     assert {card["id"] for card in cards(server)} == wanted
+
+
+def test_a_server_with_no_model_lists_none(server):
+    server.config.write_text("models: []\n")
+    wait_for(lambda: not names(server))
+    assert server.get("/v1/models").json() == {"object": "list", "data": []}

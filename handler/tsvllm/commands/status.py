@@ -91,6 +91,8 @@ def as_text(status: ServerStatus) -> str:
         rows += [[name, *_figures(r), *[r.host or "-"] * has_hosts] for r in model.workers]
         notes += dict.fromkeys(map(plain, _notes(name, model)))
     parts = [table(rows), "\n".join(notes)]
+    if status.refused_edit:
+        parts.append(plain(f"In the server's file, {status.refused_edit}"))
     if status.usage:
         usage = [[u.key, u.model, *map(str, (u.prompt, u.cached, u.output))] for u in status.usage]
         parts.append(table([["KEY", "MODEL", "PROMPT TOKENS", "CACHED", "OUTPUT"], *usage]))

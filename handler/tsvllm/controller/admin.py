@@ -31,6 +31,8 @@ class Admin:
             body = reply.read()
             if reply.status < 400:
                 return body
+            if reply.status == 404 and path == "/tsvllm/status":
+                raise ValueError("give the port that its clients call")
             refusal = json.loads(body)
             message = refusal.get("error", refusal)["message"]
         except (OSError, OverflowError, ValueError, KeyError, http.client.HTTPException) as error:

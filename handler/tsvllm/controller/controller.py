@@ -93,8 +93,8 @@ class Controller:
         report, settings = self.catalog.report, self.settings
         models = [model_status(model) for model in self.catalog if model.report]
         usage = [KeyUsage(*names, *counts) for names, counts in sorted(self.tokens.items())]
-        places = str(settings.private_folder), str(settings.log)
-        return ServerStatus(report.healthy, report.unsent, models, usage, *places)
+        rest = str(settings.private_folder), str(settings.log), settings.refused_edit
+        return ServerStatus(report.healthy, report.unsent, models, usage, *rest)
 
     async def learn_card(self, model: Model) -> None:
         """A loaded model knows its final length, and its hooks may change what it lists."""

@@ -56,12 +56,15 @@ class FileFollower:
                 await self._follow(is_new)
             before = now
 
+    async def read(self) -> ServerFile:
+        return await asyncio.to_thread(self._read)
+
     async def save(self, write: Save) -> Path:
         """The change is made already. If it were followed too, it could undo a later command's."""
         async with self._using_file:
-            before = _by_name(await asyncio.to_thread(self._read))
+            before = _by_name(await self.read())
             await asyncio.to_thread(write, self._file.path)
-            after = _by_name(await asyncio.to_thread(self._read))
+            after = _by_name(await self.read())
             for name in {*before, *after}:
                 if _same(before.get(name), self._applied.get(name)):  # no edit of it is pending
                     self._note_applied(name, after.get(name))
@@ -71,10 +74,10 @@ class FileFollower:
         """A file that could not be read is tried again, as it may name one that comes later."""
         try:
             async with self._using_file:
-                file = await asyncio.to_thread(self._read)
+                file = await self.read()
         except TsvllmError as error:
             if is_new or str(error) != self._problem:
-                log.error("the edit changes nothing: %s", error)
+                self._refuse(f"the edit changes nothing: {error}")
             self._problem = str(error)
             return
         self._problem, self._file.watched = "", file.watched
@@ -84,8 +87,9 @@ class FileFollower:
         try:
             await self._check(file, changed, gone)
         except TsvllmError as error:
-            log.error("the edit changes nothing: %s", error)
+            self._refuse(f"the edit changes nothing: {error}")
             return
+        self._settings.refused_edit = ""
         self._take_flags(file)
         for name in gone:
             await self._make(name, None)
@@ -118,11 +122,15 @@ class FileFollower:
         change = Change(lambda change: self._change(change, name, config))
         await change.task
         if change.status.exit_code:
-            log.error("the edit of %s did not take effect: %s", name, change.status.outcome)
+            self._refuse(f"the edit of {name} did not take effect: {change.status.outcome}")
             return
         if change.status.outcome:
             log.info("%s: %s", self._file.path.name, change.status.outcome)
         self._note_applied(name, config)
+
+    def _refuse(self, problem: str) -> None:
+        log.error("%s", problem)
+        self._settings.refused_edit = problem
 
     def _note_applied(self, name: str, config: Config | None) -> None:
         self._applied.pop(name, None)

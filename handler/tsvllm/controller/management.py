@@ -69,6 +69,8 @@ class Management:
         file = self._file
         if wish.save and file is None:
             raise ConfigError("--save needs a server that was started from a server's file")
+        if wish.save and file:
+            await file.read()  # if it is broken, the change is not made at all
         while not self._catalog.report.started:
             await self._controller.next_look()
         if config:
@@ -86,8 +88,8 @@ class Management:
                 raise TsvllmError(f"{outcome}, but only until a restart: {error}") from None
             change.step(f"saved in {path}")
         elif save:
-            advice = "--save would keep it" if file else "a server's file and --save would keep it"
-            change.step(f"the change lasts until the server restarts; {advice}")
+            advice = "edit its file, or pass --save next time" if file else "use a server's file"
+            change.step(f"the change lasts until the server restarts; to keep it, {advice}")
         return outcome
 
     async def _bring(self, change: Change, wish: Wish, config: Config) -> tuple[str, Save]:
@@ -107,6 +109,9 @@ class Management:
             raise ConfigError(f"say with --name which model gets the adapter: {', '.join(names)}")
         model = self._catalog.find(wish.name or names.pop())
         served, adapter = model.served_name, wish.adapter or wish.name
+        if wish.action == "remove" and wish.name in model.config.presets:
+            advice = "Take it out of handler.presets in that model's config."
+            raise ConfigError(f"'{wish.name}' is a preset of {served}. {advice}")
         if wish.action == "remove" and adapter not in model.adapters:
             self._require_model_api()
             outcome = await self._changes.remove(change, wish.name)

@@ -19,6 +19,7 @@ class Settings:
     allows_changes: bool = True
     ray: str | None = None
     file: ServerFile | None = None
+    refused_edit: str = ""  # why the file, as it stands, is not wholly in force
     log: Path = Path(os.devnull)
 
     def apply(self, config: Config) -> Config:

@@ -65,6 +65,7 @@ class ServerStatus(Struct):
     # Where a command leaves a config, and where it finds the log.
     private_folder: str = ""
     log: str = ""
+    refused_edit: str = ""
 
     def versions(self, name: str) -> list[ModelStatus]:
         """Those of the model that has this name, with the one that serves last."""

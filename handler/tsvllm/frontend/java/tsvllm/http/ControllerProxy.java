@@ -66,11 +66,12 @@ final class ControllerProxy extends ChannelInboundHandlerAdapter {
         if (port != ConnectorType.INFERENCE_CONNECTOR && path.startsWith("/tsvllm/")) {
             return true;
         }
-        boolean listsSeveral = path.equals("/v1/models") && Registry.hasStarted()
-                && Registry.ours(true).size() > 1;
+        // With just one model, its worker gives the list.
+        boolean listsModels = path.equals("/v1/models") && Registry.hasStarted()
+                && Registry.ours(true).size() != 1;
         boolean changesAdapters = ADAPTERS_OPEN && Access.changesAdapters(path);
         return port != ConnectorType.MANAGEMENT_CONNECTOR && !Cors.isPreflight(head)
-                && (changesAdapters || listsSeveral || OPEN_ROUTES.matcher(path).matches());
+                && (changesAdapters || listsModels || OPEN_ROUTES.matcher(path).matches());
     }
 
     /** Takes the place of the handler `guard`, which has checked the head. */
