@@ -3,9 +3,13 @@
 usage: scripts/benchmark cluster faults [LOSSES] [SEED]   two replicas on three machines
        scripts/benchmark cluster speed [ROUNDS]           a remote engine beside a local one
        scripts/benchmark cluster head [REPLICAS]          what simulated engines cost the head
+
+`speed` runs Ray Serve LLM too, if RAY_SERVE_PYTHON names a Python that has it.
 """
 
 import itertools
+import json
+import os
 import random
 import statistics
 import sys
@@ -17,16 +21,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import yaml
 
 from cluster import ADDRESS, Cluster
 from models import make_tiny_model
 from servers import (
     ROOT,
     START_TIMEOUT_S,
+    Process,
     Server,
     assert_all_end,
     endless,
     events,
+    free_ports,
     wait_for,
     write_config,
 )
@@ -53,8 +60,9 @@ def hosts(server):
 def ask(server, prompt, tokens):
     """The text, or else what went wrong, and the times of the request and of each event."""
     pieces, times = [], [time.monotonic()]
+    body = endless(model="tiny", prompt=prompt, max_tokens=tokens)
     try:
-        with server.stream("/v1/completions", endless(prompt=prompt, max_tokens=tokens)) as reply:
+        with server.stream("/v1/completions", body) as reply:
             for event in events(reply.raise_for_status()):
                 times.append(time.monotonic())
                 pieces.append(event if event == "[DONE]" else event["choices"][0]["text"])
@@ -117,7 +125,7 @@ def tokens_per_s(server, streams, tokens):
     """The replies are not parsed, so that the client takes little from the server."""
 
     def read(number):
-        body = endless(prompt=f"Story {number}", max_tokens=tokens)
+        body = endless(model="tiny", prompt=f"Story {number}", max_tokens=tokens)
         with server.stream("/v1/completions", body) as reply:
             assert reply.read().endswith(b"[DONE]\n\n")
 
@@ -127,10 +135,22 @@ def tokens_per_s(server, streams, tokens):
     return streams * tokens / (time.monotonic() - began)
 
 
+def ray_serve(python, folder, model, cluster):
+    config = yaml.safe_load(write_config(folder / "c.yaml", model).read_text())
+    options, port = json.dumps(config["handler"]["vllm_engine_config"]), free_ports()
+    env = {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0", "VLLM_PLUGINS": ""}
+    command = [python, ROOT / "benchmarks/ray_serve_peer.py", port, options]
+    peer = cluster.enter_context(Process(command, folder, port, cluster.env | env))
+    wait_for(lambda: "The peer serves." in peer.output, what=lambda: peer.output[-3000:])
+    return peer
+
+
 def speed(folder, model, cluster, rounds=6):
     cluster.add().wait_until_joined()
     with serve(folder / "a", model) as local, serve(folder / "b", model, cluster) as remote:
         servers = {"local": local.wait_ready(), "remote": remote.wait_ready()}
+        if python := os.environ.get("RAY_SERVE_PYTHON"):
+            servers["Ray Serve LLM"] = ray_serve(python, folder / "c", model, cluster)
         speeds, firsts = defaultdict(list), defaultdict(list)
         for _, (name, server) in itertools.product(range(rounds + 1), servers.items()):
             speeds[name].append(tokens_per_s(server, 32, 128))
