@@ -98,7 +98,7 @@ class Status(Message):
     names: list[str] = field(default_factory=list)  # served names, then adapters
     adapters: list[str] = field(default_factory=list)
     routes: list[str] = field(default_factory=list)  # empty until the first load
-    admin_routes: list[str] = field(default_factory=list)  # patterns of those that we do not know
+    admin_routes: str = ""  # a pattern for those that we do not know
     features: dict[str, bool | str] = field(default_factory=dict)  # true, or why one is off
     host: str = ""  # the machine that the engine is on
     ranks: int = 1

@@ -54,12 +54,12 @@ class App:
             for each in app.user_middleware
             if not (each.cls.__name__ in _DONE_BY_US and _is_stock(each, args))
         ]
-        # Patterns of paths, in a form that Java reads too.
-        self.admin_routes: list[str] = [
+        # One pattern for all their paths, in a form that Java reads too.
+        self.admin_routes: str = "|".join(
             re.sub(r"\?P<\w+>", "", route.path_regex.pattern)
             for route in app.routes
             if _home(route).startswith("vllm.") and not _FOR_CLIENTS.fullmatch(route.path)
-        ]
+        )
         # True if a user's code may want to see every request.
         self.is_extended = bool(
             getattr(app.state, "endpoint_plugins", None)
@@ -89,7 +89,7 @@ class App:
         return self.fastapi.state.openai_serving_models
 
     def is_for_admins(self, path: str) -> bool:
-        return any(re.match(pattern, path) for pattern in self.admin_routes)
+        return bool(re.fullmatch(self.admin_routes, path))
 
     def add_routes(self, paths: list[str], app: AsgiApp) -> None:
         """Inside vLLM's app, so that a user's middleware sees these too."""

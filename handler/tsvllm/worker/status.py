@@ -25,7 +25,7 @@ def status(replica: Replica, backend: Backend) -> Status:
         names=[*config.served_names, *config.presets, *adapters],
         adapters=adapters,
         routes=list(backend.served),
-        admin_routes=backend.app.admin_routes if backend.app else [],
+        admin_routes=backend.app.admin_routes if backend.app else "",
         features=service.features.verdicts,
         ranks=service.ranks,
         running=supervisor.gate.running,

@@ -11,7 +11,7 @@ public final class Status extends Message {
     public List<String> names = List.of();
     public List<String> adapters = List.of();
     public List<String> routes = List.of();
-    public List<String> adminRoutes = List.of();
+    public String adminRoutes = "";
     public int ranks = 1;
 
     public int running;

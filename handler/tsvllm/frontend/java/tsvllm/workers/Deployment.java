@@ -10,6 +10,7 @@ import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.CopyOnWriteArrayList;
+import java.util.regex.Pattern;
 import org.pytorch.serve.archive.model.ModelVersionNotFoundException;
 import org.pytorch.serve.wlm.Model;
 import org.pytorch.serve.wlm.ModelManager;
@@ -39,7 +40,7 @@ public final class Deployment {
     public volatile Status status = new Status();
     /** Empty until they are known. */
     public volatile List<String> routes = List.of();
-    private volatile List<String> adminRoutes = List.of();
+    private volatile Pattern adminRoutes = Pattern.compile("");
     /** Whether the handler is tsvllm's. Other models are left to TorchServe. */
     volatile boolean ours;
     final Balancer balancer = new Balancer();
@@ -91,7 +92,7 @@ public final class Deployment {
         status = listing != null ? listing.status : news;
         if (!news.routes.isEmpty()) {
             routes = news.routes;
-            adminRoutes = news.adminRoutes;
+            adminRoutes = Pattern.compile(news.adminRoutes);
         }
         started = true;
     }
@@ -138,7 +139,7 @@ public final class Deployment {
 
     /** Whether this is a route of vLLM's that we do not know to be harmless. */
     public boolean isAdminRoute(String route) {
-        return adminRoutes.stream().anyMatch(route::matches);
+        return adminRoutes.matcher(route).matches();
     }
 
     boolean needsOrder() {
