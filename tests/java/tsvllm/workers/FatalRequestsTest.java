@@ -38,7 +38,8 @@ public class FatalRequestsTest {
         assertEquals(List.of("suspect", "suspect", "fine"),
                 List.of(verdict("bad"), verdict("one"), verdict("two")));
         workerDiesWith("bad", "two");
-        assertEquals(List.of("500 kills_workers", "suspect", "suspect"),
+        workerDiesWith("one", "two");
+        assertEquals(List.of("500 kills_workers", "fine", "fine"),
                 List.of(verdict("bad"), verdict("one"), verdict("two")));
     }
 

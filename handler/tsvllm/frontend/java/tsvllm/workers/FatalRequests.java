@@ -53,6 +53,7 @@ final class FatalRequests {
         }
         if (suspects.size() == 1) {
             suspects.get(0).kills = true;
+            known.values().removeIf(other -> !other.kills); // it explains the deaths that they saw
         }
     }
 

@@ -29,6 +29,7 @@ public final class OpenJobs {
     private final Map<Executor, List<Runnable>> deliveries = new IdentityHashMap<>();
     private final AtomicInteger count = new AtomicInteger();
     private volatile double usedAt = Clock.now();
+    volatile boolean arePastHooks = true;
 
     /** Clients' requests, without the plugin's own. */
     public int count() {
@@ -39,10 +40,16 @@ public final class OpenJobs {
         return count() > 0 ? 0 : Clock.now() - usedAt;
     }
 
-    void add(String id, Receiver receiver, Slot slot) {
+    /** This is judged when the worker speaks, since jobs may leave one that has hung since. */
+    synchronized void notePastHooks(int requests) {
+        arePastHooks = count() <= requests;
+    }
+
+    synchronized void add(String id, Receiver receiver, Slot slot) {
         if (slot != null) {
             slot.open.incrementAndGet();
             count.incrementAndGet();
+            arePastHooks = false;
         }
         jobs.put(id, new Open(receiver, slot));
     }

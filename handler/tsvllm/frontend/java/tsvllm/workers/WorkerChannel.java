@@ -103,8 +103,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
 
     /** Whether its requests just wait for an engine. Their hooks run first, even during a load. */
     private boolean onlyWaits() {
-        return !isServing() && leftWhileSilent.isEmpty()
-                && jobs.count() <= status.waiting + status.running;
+        return !isServing() && jobs.arePastHooks;
     }
 
     void releaseSuspect(Forwarding request) {
@@ -224,6 +223,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         }
         boolean isNews = justLoaded || news.state != status.state || news.order != status.order
                 || news.wantsRoom != status.wantsRoom;
+        jobs.notePastHooks(news.waiting + news.running);
         status = news;
         if (justLoaded) {
             heardAt = Clock.now();
