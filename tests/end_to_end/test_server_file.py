@@ -170,6 +170,17 @@ def test_a_load_that_nobody_waits_for_gives_way(server):
     assert models(server)["first"]["state"] == "unloaded"
 
 
+def test_a_replica_of_a_model_on_demand_is_replaced_when_its_worker_dies(server):
+    def ready():
+        return {w["pid"] for w in models(server)["pair"]["workers"] if w["state"] == "ready"}
+
+    run(server, "add", on_demand(server, "pair", top={"minWorkers": 2}))
+    assert run(server, "load", "pair").returncode == 0
+    killed = wait_for(ready).pop()
+    psutil.Process(killed).kill()
+    wait_for(lambda: len(ready() - {killed}) == 2)
+
+
 def test_a_removal_is_finished_though_its_command_is_killed(server):
     run(server, "add", on_demand(server, "doomed"))
     with server.stream("/v1/completions", endless(model="doomed")) as reply:

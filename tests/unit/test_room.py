@@ -65,6 +65,14 @@ def test_max_loaded_counts_models_and_not_replicas():
     assert (plan(*claims, max_loaded=2), plan(*claims, max_loaded=1)) == (("b", ""), ("", "a a"))
 
 
+@pytest.mark.parametrize(
+    ("is_new", "share", "loads"), [(True, 0.4, "a"), (True, 0.7, ""), (False, 0.4, "")]
+)
+def test_a_replica_that_died_comes_back_but_one_that_went_idle_does_not(is_new, share, loads):
+    resting = [claim(name, Use.RESTING, share, is_new=is_new) for name in "ab"]
+    assert plan(serving("a", 0.4, 0), *resting) == (loads, "")
+
+
 def test_replicas_load_together_as_far_as_there_is_room():
     resting = [claim(name, Use.RESTING, share) for name, share in [("a", 0.4)] * 2 + [("b", 0.1)]]
     assert plan(wanting("a", 0.4), *resting) == ("a a", "")

@@ -170,6 +170,7 @@ def _claim(model: Model, replica: Replica, now: float) -> Claim:
         turn_s=max(_SHORTEST_TURN_S, min(replica.load_s, _LONGEST_TURN_S)),
         will_pin=model.is_pinned,
         for_batch=0 < model.open <= model.spare_lines and not model.loads_asked,
+        is_new=replica.is_set_up and replica.state is State.UNLOADED and not replica.has_loaded,
     )
 
 

@@ -34,6 +34,7 @@ class Claim:
     turn_s: float = 0  # how long it may go on serving while others wait
     will_pin: bool = False  # it is wanted for good
     for_batch: bool = False  # only a batch wants it, and that has time
+    is_new: bool = False  # its worker has yet to load, as when it replaces one that died
 
 
 @dataclass
@@ -67,8 +68,10 @@ class Room:
             fixed.append(wanted)
         # A model's other replicas load with it, if that costs no other model its place.
         loading = {claim.model for claim in plan.load}
+        up = {c.model for c in self._having(Use.SERVING, Use.ARRIVING) if c not in plan.step_aside}
         for resting in self._having(Use.RESTING):
-            if resting.model in loading and self._fits(resting, fixed + movable):
+            follows = resting.model in loading or (resting.is_new and resting.model in up)
+            if follows and self._fits(resting, fixed + movable):
                 plan.load.append(resting)
                 fixed.append(resting)
         return plan
