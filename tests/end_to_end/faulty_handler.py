@@ -13,7 +13,7 @@ SWITCHES = Path(os.environ["SWITCHES"])
 class Faulty(OpenAIHandler):
     def initialize(self, context):
         if (SWITCHES / "refuse to start").exists():
-            raise RuntimeError("told to refuse")
+            raise SystemExit("told to refuse")
         super().initialize(context)
 
     async def preprocess(self, request):

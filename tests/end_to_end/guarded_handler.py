@@ -11,6 +11,8 @@ class Handler(OpenAIHandler):
             raise RequestError("not for you", 403, headers=headers)
         if user == "crash":
             raise KeyError(request["prompt"])
+        if user == "exit":
+            raise SystemExit(request["prompt"])
         if user == "print":
             print(request["prompt"], flush=True)
         if user == "replace":

@@ -180,7 +180,7 @@ def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
         assert replicas.metric("tsvllm_frontend_moved_total") == moved + 2
         assert replicas.health() == 200
     if victim == "worker":  # past maxRetryTimeoutInSec, TorchServe alone would stop trying
-        wait_for(lambda: replicas.log.count("did not load: RuntimeError('told to") >= 3)
+        wait_for(lambda: replicas.log.count("did not load: SystemExit('told to") >= 3)
     (folder / "refuse to start").unlink()
     wait_for(lambda: replicas.metric("tsvllm_ready_replicas") == 2, START_TIMEOUT_S)
 

@@ -272,9 +272,10 @@ def test_postprocess_sees_a_whole_reply_and_each_event(server):
     assert done == "[DONE]"
 
 
-def test_an_exception_in_a_hook_ends_only_its_request(server):
+@pytest.mark.parametrize("bug", ["crash", "exit"])
+def test_an_exception_in_a_hook_ends_only_its_request(server, bug):
     with server.stream("/v1/completions", endless()):
-        reply = server.complete(user="crash", prompt="hidden")
+        reply = server.complete(user=bug, prompt="hidden")
         tokens = server.metric("vllm:generation_tokens_total")
         wait_for(lambda: server.metric("vllm:generation_tokens_total") > tokens + 20)
         assert server.metric("tsvllm_in_flight") == 1

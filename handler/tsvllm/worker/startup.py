@@ -56,7 +56,7 @@ def explaining_failure(context: Any) -> Iterator[None]:
     set_up_process(context.model_name)
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, TsvllmError) else repr(error)
         trace = not isinstance(error, ConfigError)
         log.error("did not load: %s", cause, exc_info=trace)

@@ -92,6 +92,8 @@ class Runner:
             if not call.reply.ended:
                 # An override of `handle` that only wraps ours need not return anything.
                 await _send(handling.result if result is None else result, handling)
+        except SystemExit as error:  # asyncio would end the worker, and its other requests too
+            raise RuntimeError("a hook called sys.exit") from error
         finally:
             for task in handling.tasks:
                 task.cancel()
