@@ -286,6 +286,8 @@ def test_chat_in_a_terminal_remembers_and_stops_at_ctrl_c(server):
             assert prompt_tokens_of(b"Hi\n") > first
             os.write(ours, b"/clear\n")
             read_until(b"\n> ")
+            os.write(ours, b"/help\n")
+            read_until(b"\n> ")
             assert prompt_tokens_of(b"Hi\n") == first
             os.write(ours, b"\x04")
             assert wait_for(lambda: chat.poll() is not None) and chat.returncode == 0

@@ -57,10 +57,12 @@ def _talk(conversation: "_Conversation") -> None:
     while True:
         try:
             line = input("\n> ").strip()
-            if line == "/bye":
+            if line in ("/bye", "/exit", "/quit"):
                 return
             if line == "/clear":
                 conversation.turns.clear()
+            elif line in ("/help", "/?"):
+                _aside(_HELP)
             elif line:
                 _aside(conversation.ask(line))
         except EOFError:
