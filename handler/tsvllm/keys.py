@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 KEYS_VARIABLE = "VLLM_API_KEY"
 DIGESTS_VARIABLE = "TSVLLM_KEY_DIGESTS"
 NAMED_PREFIX = "tsv-"  # of each key that `tsvllm keys add` makes
+FIXED_TEAM = "api-keys"  # the team of the keys from VLLM_API_KEY and --api-key
 
 
 def listed(variable: str) -> list[str]:

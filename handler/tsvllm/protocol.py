@@ -42,7 +42,9 @@ class Header:
     ROOT_PATH = ":root-path"
     KEY = ":key"  # the key's name
     KEY_WEIGHT = ":key-weight"
+    CACHE_SCOPE = ":cache-scope"  # whose caches it uses; absent with no keys, and for fixed keys
     TOKENS_LEFT = ":tokens-left"  # what the key's limits allow now; absent if it has none
+    RESERVATION = ":reservation"  # the number under which the plugin has reserved its tokens
     BATCH = ":batch"  # a line of a batch: "spare" takes only spare time, "due" is running late
     ADMIN = ":admin"  # the plugin has checked that the sender may change adapters
     DEATHS = ":deaths"  # how many engines died under this request on other replicas
@@ -131,6 +133,7 @@ class Usage(Message):
     type = "usage"
 
     tokens: dict[str, list[int]]  # prompt, cached and output tokens, and then finished requests
+    reservations: dict[int, int]  # how many more tokens each request is now expected to use
 
 
 @dataclass

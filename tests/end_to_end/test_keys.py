@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -163,12 +164,53 @@ def test_max_in_flight_holds_over_all_models_and_a_hang_up_frees_the_place(serve
         assert "max_in_flight" in refused.json()["error"]["message"]
         assert grpc_status(server, client) == "RESOURCE_EXHAUSTED"
         assert client.get("/v1/models").status_code == server.complete().status_code == 200
+    assert client.complete().status_code == 200
+    for body in [endless(), endless(stream=True)] * 3:
+        with connect(client, body):
+            wait_for(lambda: server.get("/load").json()["server_load"] == 1)
+        assert client.complete().status_code == 200
+    with connect(client, endless()) as only_done_sending:
+        only_done_sending.shutdown(socket.SHUT_WR)
+        wait_for(lambda: server.get("/load").json()["server_load"] == 1)
+        assert client.complete().status_code == 429
     wait_for(lambda: client.complete().status_code == 200)
     stream = grpc_client.stream(server.grpc_port, "a", endless(stream=True), client.key)
     next(stream)
     assert client.complete().status_code == 429
     stream.close()
     wait_for(lambda: client.complete().status_code == 200)
+
+
+@pytest.mark.parametrize(
+    ("limit", "prompt", "output", "served"),
+    [("--tokens-per-day", 1500, 1, 2), ("--tokens-per-month", 10, 500, 4)],
+)
+def test_a_burst_on_two_models_does_not_pass_a_budget(member, limit, prompt, output, served):
+    client = member(limit, 2000)
+    body = endless(prompt=[7] * prompt, max_tokens=output)
+    with ThreadPoolExecutor(40) as pool:
+        replies = list(pool.map(lambda model: client.complete(**body, model=model), "ab" * 20))
+    assert sorted(reply.status_code for reply in replies) == [200] * served + [429] * (40 - served)
+    refused = client.complete()
+    assert (
+        refused.json()["error"]["type"] == refused.json()["error"]["code"] == "insufficient_quota"
+    )
+    assert refused.headers["x-should-retry"] == "false"
+    assert client.post("/v1/messages", BODY).json()["error"]["type"] == "billing_error"
+
+
+def test_a_burst_that_fits_a_budget_is_served_though_its_bytes_do_not_fit(member):
+    client = member("--tokens-per-day", 2000)
+    with ThreadPoolExecutor(20) as pool:
+        replies = pool.map(lambda _: client.complete(user="x" * 5000), range(20))
+    assert {reply.status_code for reply in replies} == {200}
+
+
+def test_a_rotated_key_is_replaced_at_once_and_keeps_its_limits(server, member):
+    client = member("--models", "b")
+    rotated = Endpoint(server.url, keys(server.file, "rotate", client.name))
+    wait_for(lambda: rotated.complete().status_code == 200)
+    assert (client.complete().status_code, rotated.complete(model="a").status_code) == (401, 403)
 
 
 def test_a_client_that_hangs_up_is_charged_against_tokens_per_minute(server, member):

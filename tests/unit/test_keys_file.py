@@ -5,10 +5,12 @@ import random
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from servers import tsvllm
+from teams import keys
 from tsvllm.cli import main
 from tsvllm.controller.keys.edit import add_key, change_key, revoke_key
 from tsvllm.controller.keys.file import Key, read_keys
@@ -62,14 +64,38 @@ def test_add_prints_the_key_alone_and_stores_its_digest(path, capsys):
 
     assert main(["keys", "list", "--keys", str(path)]) == 0
     row = capsys.readouterr().out.splitlines()[1]
-    assert row.split() == ["지수", "user", "a,b", "-", "500", "0.5", "-", "-", "-"]
+    assert row.split() == ["지수", "user", "a,b", "-", "500", "0.5", "-", "-", "-", "-"]
     assert main(["keys", "revoke", "지수", "--keys", str(path)]) == 0
     assert read_keys(path) == {}
+
+
+def test_a_rotated_key_keeps_its_settings(path):
+    old = keys(path, "add", "bob", "--team", "search", "--tokens-per-day", 5, "--expires", "9d")
+    before = read_keys(path)["bob"]
+    new = keys(path, "rotate", "bob")
+    assert new != old
+    assert read_keys(path)["bob"] == replace(
+        before, sha256=hashlib.sha256(new.encode()).hexdigest()
+    )
+
+
+def test_only_the_keys_of_one_team_share_a_cache_scope(path):
+    def scope(name, *options):
+        keys(path, "add", name, *options)
+        return read_keys(path)[name].cache_scope
+
+    scopes = [scope("x"), scope("y"), scope("a", "--team", "x"), scope("b", "--team", "y")]
+    keys(path, "revoke", "x")
+    assert len({*scopes, scope("x"), None}) == 6
+    assert scope("c", "--team", "x") == scopes[2]
+    assert scope("d", "--team", "api-keys") is None
 
 
 @pytest.mark.parametrize(
     ("words", "problem"),
     [
+        (["add", "bob", "--team", "a b"], "'team' is up to 64"),
+        (["rotate", "bob"], "has no key named 'bob'"),
         (["add", "ann"], "already has a key named 'ann'"),
         (["add", "a b"], "a name is up to 64"),
         (["add", "api-key-1"], "keeps the name"),

@@ -16,7 +16,7 @@ from tsvllm.cli import main
 from tsvllm.controller.database import Database, DatabaseError
 from tsvllm.controller.keys import table
 from tsvllm.controller.keys.table import KeyTable
-from tsvllm.controller.usage.ledger import Ledger
+from tsvllm.controller.usage.ledger import Ledger, NewUsage
 from tsvllm.controller.usage.report import read_question
 from tsvllm.protocol import FinishedRequest
 
@@ -169,11 +169,21 @@ def test_the_tighter_budget_holds_across_restarts_days_and_months(tmp_path):
 
 def test_what_a_key_has_overspent_in_a_minute_outlasts_a_restart(tmp_path):
     with Run(tmp_path, ann={"tokens_per_minute": 600}) as run:
-        run.use(3000)
+        run.ledger.take(NewUsage({"m": {"ann": [2999, 0, 1, 1]}}, {"ann": NOON + 300}))
         asyncio.run(run.ledger.write())
-    for later_s, debt in [(30, 2700), (300, 0)]:
-        with Run(tmp_path, NOON + later_s, ann={"tokens_per_minute": 600}) as run:
-            assert run.ann()["spent"] == debt
+    with Run(tmp_path, NOON + 30, ann={"tokens_per_minute": 600}) as run:
+        assert run.ann()["paid_at"] == NOON + 300
+
+
+def test_a_batch_leaves_the_plugin_less_of_a_budget_and_no_debt(tmp_path):
+    with Run(tmp_path, ann={"tokens_per_day": 100, "tokens_per_minute": 10}) as run:
+        run.use(5)
+        revision = run.ledger.spending.revision
+        run.ledger.charge_batch("ann", "m", [20, 0, 10, 1])
+        assert run.ledger.spending.revision > revision
+        assert (run.ann()["budget"]["stop_at"], run.ann()["paid_at"]) == (70, 0)
+        assert run.ledger.since_start == {("ann", "m"): [24, 0, 11]}
+        assert run.report()["rows"][0]["requests"] == 2
 
 
 def test_keys_are_published_at_each_good_edit_and_at_midnight(tmp_path, caplog):

@@ -24,11 +24,12 @@ _SETTINGS = {
     "tokens_per_day": ("N", "its budget for each day, in UTC"),
     "tokens_per_month": ("N", "its budget for each calendar month, in UTC"),
     "expires": ("WHEN", "a duration such as 30d, or a date such as 2027-01-31"),
+    "team": ("TEAM", "the keys of one team share their caches; a key with no team has its own"),
 }
 
 
 def add_commands(commands: Any) -> None:
-    summary = "Add, change, list and revoke the named API keys of `tsvllm serve --keys`."
+    summary = "Add, change, rotate, list and revoke the named API keys of `tsvllm serve --keys`."
     parser = commands.add_parser("keys", help=summary, description=summary)
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
@@ -52,6 +53,9 @@ def add_commands(commands: Any) -> None:
         help="lift a limit, as in --unset tokens-per-day; it can be repeated",
     )
 
+    action("rotate", _rotate, "Replace a key, and keep its settings, usage and batches.")(
+        "name", metavar="NAME"
+    )
     action("list", _list, "Show each key's name, role and limits.")
     action("revoke", _revoke, "Remove a key.")("name", metavar="NAME")
 
@@ -74,8 +78,12 @@ def _given(args: argparse.Namespace) -> dict[str, str]:
     return given
 
 
+def _new_secret() -> str:
+    return NAMED_PREFIX + secrets.token_urlsafe(32)
+
+
 def _add(args: argparse.Namespace) -> int:
-    secret = NAMED_PREFIX + secrets.token_urlsafe(32)
+    secret = _new_secret()
     key = make_key(args.name, {"sha256": digest(secret), **_given(args)})
     file = args.keys if args.keys.exists() else f"the new file {args.keys}"
     add_key(args.keys, args.name, key)
@@ -91,6 +99,15 @@ def _set(args: argparse.Namespace) -> int:
         raise ConfigError("name a setting to change, such as --tokens-per-day 1000000")
     key = change_key(args.keys, args.name, given, args.unset)
     print(f"Changed '{args.name}'.{_word_on_expiry(key)}", file=sys.stderr)
+    return 0
+
+
+def _rotate(args: argparse.Namespace) -> int:
+    secret = _new_secret()
+    key = change_key(args.keys, args.name, {"sha256": digest(secret)}, unset=())
+    print(secret)
+    done = f"Replaced the key of '{args.name}'. The new one cannot be shown again."
+    print(done + _word_on_expiry(key), file=sys.stderr)
     return 0
 
 

@@ -16,8 +16,10 @@ from tsvllm.controller import routes
 from tsvllm.controller.app import serve_routes
 from tsvllm.controller.changes import Changes
 from tsvllm.controller.controller import Controller
+from tsvllm.controller.database import Database
 from tsvllm.controller.management import Management
 from tsvllm.controller.settings import Settings
+from tsvllm.controller.usage.ledger import Ledger
 
 
 async def _in_child(function: Callable[..., Any], *arguments: object) -> Any:
@@ -39,7 +41,7 @@ async def _main(folder: str, model_store: str, max_loaded: str, model_api: str) 
     settings = Settings(Path(model_store).absolute(), Path(folder), max_loaded=int(max_loaded))
     settings.allows_changes = model_api == "true"
     threading.Thread(target=_exit_with_the_plugin, args=(Path(folder),), daemon=True).start()
-    controller = Controller(settings, None, _in_child)
+    controller = Controller(settings, Ledger(Database(None)), _in_child)
     await controller.plugin.listen(settings.private_folder / "link")
     served = routes.routes(controller) + Management(controller, Changes(controller), None).routes
     await asyncio.gather(controller.run(), serve_routes(served, settings.private_folder / "http"))

@@ -27,16 +27,14 @@ _MOST_KILLERS = 1000
 
 
 class Controller:
-    def __init__(self, settings: Settings, ledger: Ledger | None, in_fork: InFork) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, in_fork: InFork) -> None:
         self.settings = settings
         self.plugin = Plugin()
         self.catalog = Catalog(self.plugin)
         self.loader = Loader(self.catalog, self.plugin, settings)
         self.adapters = Adapters(self.catalog, self.plugin)
         self.registrar = Registrar(self.catalog, self.plugin, settings, in_fork)
-        # Prompt, cached and output tokens by key and model, since the server started.
-        self.tokens: dict[tuple[str, str], list[int]] = {}
-        self._ledger = ledger
+        self.ledger = ledger
         self._looked = asyncio.Event()
         self._status: ServerStatus | None = None
         self._met: set[Replica] = set()
@@ -56,7 +54,7 @@ class Controller:
         report = await self.plugin.report()
         for model in self.catalog.take(report):
             self._start_chore(self._check_adopted(model))
-        self._count(report.usage)
+        self.ledger.take(report.usage)
         self._take_relayed()
         replicas = {r: model for model in self.catalog for r in model.replicas if r.report.status}
         for replica in replicas.keys() - self._met:
@@ -92,7 +90,8 @@ class Controller:
     def _make_status(self) -> ServerStatus:
         report, settings = self.catalog.report, self.settings
         models = [model_status(model) for model in self.catalog if model.report]
-        usage = [KeyUsage(*names, *counts) for names, counts in sorted(self.tokens.items())]
+        used = sorted(self.ledger.since_start.items())
+        usage = [KeyUsage(*names, *counts) for names, counts in used]
         rest = str(settings.private_folder), str(settings.log), settings.refused_edit
         return ServerStatus(report.healthy, report.unsent, models, usage, *rest)
 
@@ -117,20 +116,11 @@ class Controller:
                 await self.registrar.describe([model])
         model.is_checked = True
 
-    def _count(self, usage: dict[str, dict[str, list[int]]]) -> None:
-        for model, by_key in usage.items():
-            if self._ledger:
-                self._ledger.add(model, by_key)
-            for key, counts in by_key.items():
-                sums = self.tokens.get((key, model), [0, 0, 0])
-                if key:
-                    self.tokens[key, model] = [a + b for a, b in zip(sums, counts, strict=False)]
-
     def _take_relayed(self) -> None:
         relayed, self.plugin.relayed = self.plugin.relayed, []
         for name, message in relayed:
-            if message["type"] == "finished" and self._ledger:
-                self._ledger.note([FinishedRequest(**each) for each in message["requests"]])
+            if message["type"] == "finished":
+                self.ledger.note([FinishedRequest(**each) for each in message["requests"]])
             for model in self.catalog.versions(name)[-1:] if message["type"] == "killer" else ():
                 model.killers = [*model.killers[-_MOST_KILLERS:], message["digest"]]
                 for replica in model.replicas:

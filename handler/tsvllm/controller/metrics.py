@@ -78,7 +78,7 @@ class _OwnSeries(Collector):
             refusals.add_metric([reason], count)
         meaning, labels = "Tokens by API key and model.", ["key", "model_name", "kind"]
         tokens = CounterMetricFamily("tsvllm_key_tokens", meaning, labels=labels)
-        for names, counts in self._controller.tokens.items():
+        for names, counts in self._controller.ledger.since_start.items():
             for kind, count in zip(("prompt", "cached", "output"), counts, strict=True):
                 tokens.add_metric([*names, kind], count)
         yield from (refusals, tokens)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from tsvllm.controller.usage.ledger import NewUsage
 from tsvllm.errors import TsvllmError
 from tsvllm.protocol import Header, State, Status
 
@@ -46,8 +47,7 @@ class Report(Struct):
     started: bool = False
     unsent: int = 0  # requests whose replies have not yet left
     models: list[ModelReport] = []
-    # By model and key, since the last report. The numbers are those of `protocol.Usage`.
-    usage: dict[str, dict[str, list[int]]] = {}
+    usage: NewUsage = msgspec.field(default_factory=NewUsage)
     counters: dict[str, dict[str, int]] = {}
 
 

@@ -52,6 +52,7 @@ class Server:
         siblings = Siblings(self._replica, host.lock_folder(), front_end)
         self._connection = Connection(self._on_job, goes_first=self._usage)
         await loop.connect_accepted_socket(lambda: self._connection, front_end)
+        self.backend.meter.report_soon = lambda: loop.call_soon(self._connection.flush)
         # A forked worker can load before the plugin has found its socket. Under `serve` there is a
         # plugin for sure, so the heartbeat begins unasked and makes up for a missed load reply.
         self._has_plugin = self._replica.supervisor.asks_for_room

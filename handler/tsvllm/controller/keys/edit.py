@@ -20,7 +20,7 @@ keys:
 def add_key(path: Path, name: str, key: Key) -> None:
     with _editing(path, name, _NEW_FILE) as keys:
         if name in keys:
-            advice = "Change it with `tsvllm keys set`, or revoke it first."
+            advice = "Change it with `tsvllm keys set`, or replace it with `tsvllm keys rotate`."
             raise ConfigError(f"{path} already has a key named '{name}'. {advice}")
         keys[name] = key
 

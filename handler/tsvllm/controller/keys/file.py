@@ -10,6 +10,7 @@ from tsvllm.config.text import nearest
 from tsvllm.config.values import Rule, convert
 from tsvllm.controller.usage.periods import Span, read_date
 from tsvllm.errors import ConfigError, KeyPath
+from tsvllm.keys import FIXED_TEAM, digest
 
 FORMAT_VERSION = 1
 ROLES = ("user", "admin", "metrics")
@@ -21,6 +22,10 @@ _DIGEST = Rule(
     "'sha256' must be the key's SHA-256, as 64 hex digits, and never the key itself",
 )
 _ROLE = Rule(ROLES.__contains__, "'role' must be user, admin or metrics, not '{value}'")
+_TEAM = Rule(
+    lambda value: bool(_NAME.fullmatch(value)),
+    "'team' is up to 64 letters, digits and _.@+-, unlike '{value}'",
+)
 _POSITIVE = Rule(lambda value: 0 < value < 1e15, "'{key}' must be above 0, not {value}")
 _SOME = Rule(bool, "'models' is empty; leave it out to allow every model")
 _DATE = Rule(
@@ -42,6 +47,15 @@ class Key:
     tokens_per_day: Annotated[int, _POSITIVE] = 0
     tokens_per_month: Annotated[int, _POSITIVE] = 0
     expires: Annotated[str, _DATE] = ""
+    team: Annotated[str, _TEAM] = ""
+
+    @property
+    def cache_scope(self) -> str | None:
+        """Names the caches that its requests use. None stands for those of the fixed keys."""
+        if self.team == FIXED_TEAM:
+            return None
+        # A name may pass to another person once it is revoked, so a key's digest stands for it.
+        return digest(f"team {self.team}" if self.team else f"key {self.sha256}")[:32]
 
     @property
     def budgets(self) -> dict[Span, int]:

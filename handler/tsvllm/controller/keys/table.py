@@ -64,9 +64,8 @@ class KeyTable:
             if published != (current := (self._keys, self._spending.revision)):
                 self._publish(self.entries())
                 published = current
-            else:
-                await asyncio.sleep(_LOOK_EVERY_S)
-                await self._follow(self._path)
+            await asyncio.sleep(_LOOK_EVERY_S)
+            await self._follow(self._path)
 
     async def _follow(self, path: Path) -> None:
         try:
@@ -85,7 +84,6 @@ class KeyTable:
 
     def _adopt(self, keys: dict[str, Key]) -> None:
         self._keys, self._problem = keys, ""
-        self._spending.set_rates({name: key.tokens_per_minute for name, key in keys.items()})
         log.info("keys in force from %s: %d", self._path, len(keys))
 
     def _entry(self, name: str, key: Key) -> Entry:
@@ -93,12 +91,13 @@ class KeyTable:
             "name": name,
             "sha256": key.sha256,
             "role": key.role,
+            "cache_scope": key.cache_scope,
             "weight": key.weight,
             "models": list(key.models),
             "max_in_flight": key.max_in_flight,
             "tokens_per_minute": key.tokens_per_minute,
             "expires_at": int(key.expires_at),
-            "spent": self._spending.debt(name, self._clock()),
+            "paid_at": self._spending.paid_at.get(name, 0),
             "budget": self._tighter_budget(name, key) if key.budgets else None,
         }
 

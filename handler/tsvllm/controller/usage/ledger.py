@@ -5,7 +5,10 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from operator import add
 from sqlite3 import Connection
+
+from msgspec import Struct
 
 from tsvllm.controller.database import Database, DatabaseError
 from tsvllm.controller.usage import store
@@ -24,15 +27,25 @@ _MAX_UNWRITTEN = 100_000  # rows that wait in memory for a database that cannot 
 _Stored = tuple[dict[Span, dict[str, int]], dict[str, float]]  # what `Spending.restore` takes
 
 
+class NewUsage(Struct):
+    """What the plugin has counted since it last reported."""
+
+    tokens: dict[str, dict[str, list[int]]] = {}  # by model, and then as in `protocol.Usage`
+    paid_at: dict[str, float] = {}  # when each key's tokens_per_minute will have paid for it all
+
+
 class Ledger:
     """Counting never waits for the database, and goes on when that is full or broken."""
 
     def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
         self.spending = Spending(clock())
         self.recent = Recent()
+        # Prompt, cached and output tokens by key and model, since the server started.
+        self.since_start: dict[tuple[str, str], list[int]] = {}
         self._database = database
         self._clock = clock
         self._unwritten: store.Hourly = {}
+        self._paid_at: dict[str, float] = {}
         self._writing = asyncio.Lock()
         self._reporting = asyncio.Lock()
         self._is_restored = False
@@ -42,14 +55,29 @@ class Ledger:
         with suppress(DatabaseError):
             self._restore(database.run_blocking(self._read_spending))
 
+    def take(self, usage: NewUsage) -> None:
+        self._paid_at |= usage.paid_at
+        for model, tokens in usage.tokens.items():
+            self.add(model, tokens)
+
     def add(self, model: str, tokens: Mapping[str, Sequence[int]]) -> None:
         """`tokens` is as in a worker's usage message."""
-        now = self._clock()
         for key, counts in tokens.items():
-            prompt, _cached, output, _requests = counts
-            self._hold((start_of("hour", now), key, model), counts)
-            self.spending.add(key, prompt + output, now)
-            self.recent.add_tokens(key, prompt, output, now)
+            self._count(key, model, counts, is_known_to_plugin=True)
+
+    def charge_batch(self, key: str, model: str, counts: Sequence[int]) -> None:
+        """For one result of a batch. It counts against budgets, but not tokens_per_minute."""
+        self._count(key, model, counts, is_known_to_plugin=False)
+
+    def _count(self, key: str, model: str, counts: Sequence[int], is_known_to_plugin: bool) -> None:
+        now = self._clock()
+        prompt, cached, output, _requests = counts
+        self._hold((start_of("hour", now), key, model), counts)
+        self.spending.add(key, prompt + output, now, is_known_to_plugin)
+        self.recent.add_tokens(key, prompt, output, now)
+        if key:
+            before = self.since_start.get((key, model), (0, 0, 0))
+            self.since_start[key, model] = list(map(add, before, (prompt, cached, output)))
 
     def note(self, requests: Iterable[FinishedRequest]) -> None:
         for request in requests:
@@ -86,7 +114,7 @@ class Ledger:
         """Writes the last counts. The database must still be open."""
         if self._unwritten:
             try:
-                self._database.run_blocking(store.add, self._unwritten, self.spending.paid_at)
+                self._database.run_blocking(store.add, self._unwritten, self._paid_at)
             except DatabaseError as error:
                 log.error("the latest usage is lost: %s", error)
 
@@ -100,8 +128,7 @@ class Ledger:
         if not self._unwritten:
             return
         hourly, self._unwritten = self._unwritten, {}
-        debts = self.spending.paid_at
-        paid_at = {key: debts[key] for _, key, _ in hourly if key in debts}
+        paid_at = {key: self._paid_at.get(key, 0) for _, key, _ in hourly}
         try:
             await self._database.run(store.add, hourly, paid_at)
         except DatabaseError:

@@ -13,28 +13,27 @@ class Spending:
 
     def __init__(self, now: float) -> None:
         self.starts = {span: start_of(span, now) for span in BUDGET_SPANS}
-        self.paid_at: dict[str, float] = {}  # when tokens_per_minute will have paid for them all
+        # When each key's tokens_per_minute will have paid for what it used in earlier runs.
+        self.paid_at: Mapping[str, float] = {}
         self.revision = 0  # rises when `stop_at` changes for any reason but a new budget
-        self._per_minute: Mapping[str, int] = {}
-        self._this_run: Counter[str] = Counter()
+        self._known_to_plugin: Counter[str] = Counter()
         self._used: dict[Span, Counter[str]] = {span: Counter() for span in BUDGET_SPANS}
-
-    def set_rates(self, tokens_per_minute: Mapping[str, int]) -> None:
-        self._per_minute = tokens_per_minute
 
     def restore(self, used: Mapping[Span, Mapping[str, int]], paid_at: Mapping[str, float]) -> None:
         """Adds what earlier runs of the server have stored."""
         for span, tokens in used.items():
             self._used[span].update(tokens)
-        self.paid_at = {**paid_at, **self.paid_at}
+        self.paid_at = paid_at
         self.revision += 1
 
-    def add(self, key: str, tokens: int, now: float) -> None:
+    def add(self, key: str, tokens: int, now: float, is_known_to_plugin: bool) -> None:
         self.turn_periods(now)
-        for counter in (self._this_run, *self._used.values()):
-            counter[key] += tokens
-        if rate := self._per_minute.get(key):
-            self.paid_at[key] = max(self.paid_at.get(key, 0), now) + tokens * 60 / rate
+        for used in self._used.values():
+            used[key] += tokens
+        if is_known_to_plugin:
+            self._known_to_plugin[key] += tokens
+        else:
+            self.revision += 1
 
     def turn_periods(self, now: float) -> None:
         for span, start in self.starts.items():
@@ -48,9 +47,4 @@ class Spending:
 
     def stop_at(self, key: str, span: Span, budget: int) -> int:
         """The plugin counts a key's tokens since the server started. This count ends the budget."""
-        return self._this_run[key] + budget - self.used(key, span)
-
-    def debt(self, key: str, now: float) -> int:
-        """The tokens that the key's tokens_per_minute has not paid for yet."""
-        unpaid_s = max(0, self.paid_at.get(key, 0) - now)
-        return round(unpaid_s * self._per_minute.get(key, 0) / 60)
+        return self._known_to_plugin[key] + budget - self.used(key, span)

@@ -5,11 +5,12 @@ It needs none of our other additions to vLLM, and does nothing for a single toke
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tsvllm.engine.requests.owner import OWNER, Owner
-from tsvllm.engine.requests.token_limit import Pacer
+from tsvllm.engine.requests.token_limit import Pacer, expected_tokens
+from tsvllm.protocol import Usage
 
 
 class Meter:
@@ -17,6 +18,9 @@ class Meter:
         self._states: Mapping[str, Any] = {}
         self._open: set[Owner] = set()
         self._usage: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+        self._resized: set[Owner] = set()
+        # The key's other requests may be waiting in the plugin to hear how long a prompt is.
+        self.report_soon: Callable[[], object] = lambda: None
 
     def watch(self, llm: Any) -> None:
         """From now on, each sequence that this AsyncLLM starts is noted in its owner."""
@@ -31,6 +35,9 @@ class Meter:
                 owner.sent_at = owner.sent_at or time.monotonic()
                 owner.sequences.append(self._states[request.request_id])
                 self._open.add(owner)
+                if owner.reservation:
+                    self._resized.add(owner)
+                    self.report_soon()
 
         processor.add_request = register_and_note
         llm.engine_core.add_request_async = pacer.send
@@ -53,6 +60,8 @@ class Meter:
             usage[0] += prompt - owner.prompt_tokens
             usage[1] += cached - owner.cached_tokens
             usage[2] += output - owner.output_tokens
+            if owner.reservation:
+                self._resized.add(owner)
         owner.prompt_tokens, owner.cached_tokens, owner.output_tokens = prompt, cached, output
         if not is_open:
             self._open.discard(owner)
@@ -64,8 +73,16 @@ class Meter:
     def count_request(self, owner: Owner) -> None:
         self._usage[owner.key][3] += 1
 
-    def take_usage(self) -> dict[str, list[int]]:
-        """Prompt, cached and output tokens and then requests, by key, since the last call."""
-        usage = dict(self._usage)
+    def take_usage(self) -> Usage | None:
+        """What the plugin has not been told yet."""
+        if not (self._usage or self._resized):
+            return None
+        reservations = {owner.reservation: self._still_expected(owner) for owner in self._resized}
+        usage = Usage(dict(self._usage), reservations)
         self._usage.clear()
+        self._resized.clear()
         return usage
+
+    def _still_expected(self, owner: Owner) -> int:
+        expected = sum(expected_tokens(state, self._states) for state in owner.sequences)
+        return max(0, expected - owner.prompt_tokens - owner.output_tokens)

@@ -21,10 +21,12 @@ class Owner:
 
     fail: Callable[[RequestError], None] = lambda error: None
     key: str = ""
+    cache_scope: str = ""  # equal for keys that share caches; empty with no keys or a fixed one
     weight: float = 1.0
     batch: str = ""  # "spare" or "due" for a line of a batch
     deaths_elsewhere: int = 0
     tokens_left: int | None = None  # what the key's limits allowed when the request came
+    reservation: int = 0  # the plugin's number for the tokens that it has reserved, if it has
     conversation: str = ""  # the request's prompt_cache_key
     conversation_wait_s: float = 0
     preset: str = ""  # the name that its reply gives as the model, if it asked for a preset

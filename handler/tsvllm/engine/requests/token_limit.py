@@ -51,11 +51,13 @@ class Pacer:
                 started = [each for each in owner.sequences if each.request_id not in unsent]
                 if sum(map(_spent, started)) > limit and len(started) >= ALWAYS_STARTED:
                     raise _past_the_limit(len(started), len(owner.sequences), tokens_left)
-                expected, count = sum(map(self._expected, started)), len(started)
+                expected = sum(expected_tokens(each, self._open_states) for each in started)
+                count = len(started)
                 while waiting and (expected <= limit or count < ALWAYS_STARTED):
                     request = waiting.popleft()
                     if state := self._open_states.get(request.request_id):  # else it was aborted
-                        expected, count = expected + self._expected(state), count + 1
+                        expected += expected_tokens(state, self._open_states)
+                        count += 1
                         await self._send(request)
                 if waiting:
                     await asyncio.sleep(_LOOK_EVERY_S)
@@ -66,11 +68,13 @@ class Pacer:
         finally:
             del self._waiting[owner]
 
-    def _expected(self, state: Any) -> int:
-        if state.request_id not in self._open_states:
-            return _spent(state)
-        output = min(state.max_tokens_param or 0, _USUAL_OUTPUT_TOKENS)
-        return max(_spent(state), _prompt_tokens(state) + output)
+
+def expected_tokens(state: Any, open_states: Mapping[str, Any]) -> int:
+    """What a sequence is likely to have used once it has ended."""
+    if state.request_id not in open_states:
+        return _spent(state)
+    output = min(state.max_tokens_param or 0, _USUAL_OUTPUT_TOKENS)
+    return max(_spent(state), _prompt_tokens(state) + output)
 
 
 def _prompt_tokens(state: Any) -> int:

@@ -32,7 +32,7 @@ class Accounts:
             ended, self._ended = self._ended, []
             for call, at in ended:
                 self._close(call, at)
-        return Usage(tokens) if (tokens := self._meter.take_usage()) else None
+        return self._meter.take_usage()
 
     def charge_open(self, calls: Iterable[Call]) -> None:
         """A request whose client has had nothing may yet move to a replica that charges for it."""

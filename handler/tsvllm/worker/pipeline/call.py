@@ -44,12 +44,14 @@ class Call:
         self.owner = Owner(
             fail=self.abort,
             key=job.headers.get(Header.KEY, ""),
+            cache_scope=job.headers.get(Header.CACHE_SCOPE, ""),
             weight=float(job.headers.get(Header.KEY_WEIGHT, 1)),
             batch=job.headers.get(Header.BATCH, ""),
             deaths_elsewhere=int(job.headers.get(Header.DEATHS, 0)),
         )
         if Header.TOKENS_LEFT in job.headers:
             self.owner.tokens_left = int(job.headers[Header.TOKENS_LEFT])
+            self.owner.reservation = int(job.headers[Header.RESERVATION])
         self.commented_at = self.began
         self.method = "POST"
         self.route: routes.Route | None = None

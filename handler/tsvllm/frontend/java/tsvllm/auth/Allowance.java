@@ -1,7 +1,10 @@
 package tsvllm.auth;
 
 import java.util.HashMap;
+import java.util.HashSet;
+import java.util.LinkedHashSet;
 import java.util.Map;
+import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.LongSupplier;
 import tsvllm.http.Refusal;
@@ -9,109 +12,156 @@ import tsvllm.http.Refusal;
 /**
  * What one key has in flight and has spent, over all models. It outlasts edits of the keys file.
  *
- * <p>A request's tokens are known only as they are made, so a key can overspend. What it has spent
- * drains at its rate, and it waits until that is under one minute's worth again.
+ * <p>A request's tokens are known only as they are made, so each running request has a reservation
+ * for those that it is expected to use. While the reservations would use up a limit, newer requests
+ * wait in order, and are then admitted or refused by what was really spent.
  */
-public final class Allowance {
+final class Allowance {
     private static final Map<String, Allowance> BY_KEY = new ConcurrentHashMap<>();
     private static final double MINUTE_NS = 60e9;
 
     private final LongSupplier clock;
-    private long inFlight;
-    private long tokensPerMinute;
-    private double spent;
-    private long total;
-    private boolean isNew = true;
+    private final Set<Admission> running = new HashSet<>();
+    private final Set<Admission> waiting = new LinkedHashSet<>();
+    private Caller key = Caller.ANYONE;
+    private long reserved;
+    /** The tokens that `tokens_per_minute` has not paid for yet. They drain at that rate. */
+    private double debt;
     private long drainedAt;
+    private long spentSinceStart;
 
     Allowance(LongSupplier nanoClock) {
         clock = nanoClock;
         drainedAt = clock.getAsLong();
     }
 
-    public static Allowance of(String key) {
+    static Allowance of(String key) {
         return BY_KEY.computeIfAbsent(key, any -> new Allowance(System::nanoTime));
     }
 
-    /** Counts one more request until `release`. Returns the headers that state the key's limits. */
-    public synchronized Map<String, String> take(Caller caller) throws Refusal {
+    synchronized void setLimits(Caller entry) {
         drain();
-        tokensPerMinute = caller.tokensPerMinute;
-        spent += isNew ? caller.spent : 0;
-        isNew = false;
-        checkBudget(caller);
-        if (tokensPerMinute > 0 && spent >= tokensPerMinute) {
-            long wait = Math.max(1, secondsToDrain(spent - tokensPerMinute + 1));
-            String problem = "has used its " + tokensPerMinute
-                    + " tokens a minute (tokens_per_minute). Try again in " + inWords(wait) + ".";
-            throw refusal(
-                    caller, "key_tokens_per_minute", "The key '" + caller + "' " + problem, wait);
+        if (entry.paidAt != key.paidAt) {
+            debt += Math.max(0, entry.paidAt - now()) * entry.tokensPerMinute / 60;
         }
-        if (caller.maxInFlight > 0 && inFlight >= caller.maxInFlight) {
-            String limit = caller.maxInFlight + " requests open (max_in_flight).";
-            throw refusal(caller, "key_max_in_flight",
-                    "The key '" + caller + "' already has its " + limit, 1);
-        }
-        inFlight++;
-        return headers(caller);
+        key = entry;
+        wakeNext();
     }
 
-    /** A batch's line is held to this alone. */
-    public synchronized void checkBudget(Caller caller) throws Refusal {
-        if (caller.budget != null && total >= caller.budget.stopAt) {
-            long wait =
-                    Math.max(1, (long) caller.budget.resetsAt - System.currentTimeMillis() / 1000);
-            String problem = caller.budget.problem + " Try again in " + inWords(wait) + ".";
-            throw refusal(caller, "key_budget", problem, wait).with("x-should-retry", false);
+    /** False if the request must wait, in which case it is woken when its turn comes. */
+    synchronized boolean admit(Admission request) throws Refusal {
+        drain();
+        checkBudget();
+        checkRate();
+        int ahead = waiting.contains(request) ? 0 : waiting.size();
+        boolean hasSlot = key.maxInFlight == 0 || running.size() + ahead < key.maxInFlight;
+        if (!hasSlot && !(ahead < countLeaving() && request.waitsForHangUp())) {
+            throw refusal("key_max_in_flight", 1,
+                    "The key '" + key + "' already has its " + key.maxInFlight
+                            + " requests open (max_in_flight).");
         }
+        boolean isNext = waiting.isEmpty() || waiting.iterator().next() == request;
+        if (!isNext || !hasSlot || reserved >= tokensLeft()) {
+            waiting.add(request);
+            return false;
+        }
+        waiting.remove(request);
+        running.add(request);
+        reserved += request.reserved;
+        request.sender.addHeaders(headers());
+        wakeNext();
+        return true;
+    }
+
+    synchronized void checkBudget() throws Refusal {
+        if (key.budget != null && spentSinceStart >= key.budget.stopAt) {
+            long wait = Math.max(1, (long) (key.budget.resetsAt - now()));
+            throw refusal(Refusal.SPENT_BUDGET, wait, key.budget.problem + tryAgainIn(wait))
+                    .with("x-should-retry", false);
+        }
+    }
+
+    private void checkRate() throws Refusal {
+        if (key.tokensPerMinute > 0 && debt >= key.tokensPerMinute) {
+            long wait = secondsToDrain(debt - key.tokensPerMinute + 1);
+            throw refusal("key_tokens_per_minute", wait,
+                    "The key '" + key + "' has used its " + key.tokensPerMinute
+                            + " tokens a minute (tokens_per_minute)." + tryAgainIn(wait));
+        }
+    }
+
+    private long countLeaving() {
+        return running.stream().filter(each -> each.sender.mayHaveLeft()).count();
     }
 
     /** What the key's limits allow now, or Long.MAX_VALUE if it has none. */
-    public synchronized long tokensLeft(Caller caller) {
-        long ofMinute = tokensPerMinute > 0 ? tokensPerMinute - (long) spent : Long.MAX_VALUE;
-        return caller.budget == null ? ofMinute : Math.min(ofMinute, caller.budget.stopAt - total);
+    synchronized long tokensLeft() {
+        long left = key.tokensPerMinute > 0 ? key.tokensPerMinute - (long) debt : Long.MAX_VALUE;
+        return key.budget == null ? left : Math.min(left, key.budget.stopAt - spentSinceStart);
     }
 
-    private static String inWords(long seconds) {
-        return seconds < 120     ? seconds + " s"
-                : seconds < 7200 ? (seconds + 59) / 60 + " minutes"
-                                 : (seconds + 3599) / 3600 + " hours";
+    synchronized void resize(Admission request, long tokens) {
+        reserved += running.contains(request) ? tokens - request.reserved : 0;
+        request.reserved = tokens;
+        wakeNext();
     }
 
-    public synchronized void release() {
-        inFlight--;
+    synchronized void release(Admission request) {
+        resize(request, 0);
+        running.remove(request);
+        waiting.remove(request);
+        wakeNext();
     }
 
-    synchronized void spend(long tokens) {
+    /** Returns the time, in seconds since 1970, at which the rate will have paid for them all. */
+    synchronized double spend(long tokens) {
         drain();
-        spent += tokens;
-        total += tokens;
+        spentSinceStart += tokens;
+        debt += tokens;
+        return key.tokensPerMinute == 0 ? 0 : now() + debt * 60 / key.tokensPerMinute;
+    }
+
+    private void wakeNext() {
+        if (!waiting.isEmpty()) {
+            waiting.iterator().next().wake();
+        }
     }
 
     private void drain() {
         long now = clock.getAsLong();
-        double drained = (now - drainedAt) / MINUTE_NS * tokensPerMinute;
-        spent = tokensPerMinute == 0 ? 0 : Math.max(0, spent - drained);
+        double drained = (now - drainedAt) / MINUTE_NS * key.tokensPerMinute;
+        debt = key.tokensPerMinute == 0 ? 0 : Math.max(0, debt - drained);
         drainedAt = now;
     }
 
-    private long secondsToDrain(double tokens) {
-        return (long) Math.ceil(tokens * 60 / tokensPerMinute);
+    private static double now() {
+        return System.currentTimeMillis() / 1000.0;
     }
 
-    private Refusal refusal(Caller caller, String reason, String problem, long waitSeconds) {
+    private long secondsToDrain(double tokens) {
+        return (long) Math.ceil(tokens * 60 / key.tokensPerMinute);
+    }
+
+    private static String tryAgainIn(long seconds) {
+        String wait = seconds < 120 ? seconds + " s"
+                : seconds < 7200    ? (seconds + 59) / 60 + " minutes"
+                                    : (seconds + 3599) / 3600 + " hours";
+        return " Try again in " + wait + ".";
+    }
+
+    private Refusal refusal(String reason, long waitSeconds, String problem) {
         Refusal refusal = new Refusal(429, reason, problem);
-        headers(caller).forEach(refusal::with);
+        headers().forEach(refusal::with);
         return refusal.with("retry-after", waitSeconds);
     }
 
-    private Map<String, String> headers(Caller caller) {
+    private Map<String, String> headers() {
         Map<String, String> headers = new HashMap<>();
-        if (caller.maxInFlight > 0) {
-            state(headers, "requests", caller.maxInFlight, inFlight, 1);
+        if (key.maxInFlight > 0) {
+            state(headers, "requests", key.maxInFlight, running.size(), 1);
         }
-        if (tokensPerMinute > 0) {
-            state(headers, "tokens", tokensPerMinute, (long) spent, secondsToDrain(spent));
+        if (key.tokensPerMinute > 0) {
+            state(headers, "tokens", key.tokensPerMinute, (long) debt, secondsToDrain(debt));
         }
         return headers;
     }

@@ -27,6 +27,10 @@ public final class Caller {
     Role role;
     /** Null unless the key is from the keys file. */
     String sha256;
+    /** Null for the caches that the fixed keys share. */
+    String cacheScope;
+    /** Whether a batch runs under the key's name, and so goes on when the key is rotated. */
+    boolean isBatch;
     double weight = 1;
     /** Empty for all. */
     Set<String> models = Set.of();
@@ -35,12 +39,22 @@ public final class Caller {
     long tokensPerMinute;
     double expiresAt;
     Budget budget;
-    /** What it still owed of `tokensPerMinute` when the server last stopped. */
-    double spent;
+    /** When `tokensPerMinute` will have paid for what it used before the server last stopped. */
+    double paidAt;
 
     Caller(String name, Role role) {
         this.name = name;
         this.role = role;
+    }
+
+    boolean isFromFile() {
+        return sha256 != null;
+    }
+
+    Caller forBatch() {
+        Caller copy = Message.JSON.fromJson(Message.JSON.toJsonTree(this), Caller.class);
+        copy.isBatch = true;
+        return copy;
     }
 
     /** A model has several names, and a key may list any of them. Its adapters come with it. */
@@ -53,6 +67,9 @@ public final class Caller {
         if (name != null) {
             headers.put(Header.KEY, name);
             headers.put(Header.KEY_WEIGHT, String.valueOf(weight));
+        }
+        if (cacheScope != null) {
+            headers.put(Header.CACHE_SCOPE, cacheScope);
         }
     }
 

@@ -11,6 +11,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
+import java.util.stream.Collectors;
 import java.util.stream.Stream;
 import org.pytorch.serve.util.TokenAuthorization;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
@@ -22,6 +23,8 @@ public final class Keys {
     /** Both maps are by the key's SHA-256, in hex. */
     private static final Map<String, Caller> FIXED = fixedKeys();
     private static volatile Map<String, Caller> named = FILE.isEmpty() ? null : Map.of();
+    private static volatile Map<String, Caller> byName =
+            FIXED.values().stream().collect(Collectors.toMap(key -> key.name, key -> key));
 
     private Keys() {}
 
@@ -38,27 +41,25 @@ public final class Keys {
     }
 
     public static void update(List<Caller> keys) {
-        Map<String, Caller> callers = new HashMap<>();
-        keys.forEach(key -> callers.put(key.sha256, key));
-        named = callers;
+        keys.forEach(key -> Allowance.of(key.name).setLimits(key));
+        byName = Stream.concat(FIXED.values().stream(), keys.stream())
+                         .collect(Collectors.toMap(key -> key.name, Caller::forBatch));
+        named = keys.stream().collect(Collectors.toMap(key -> key.sha256, key -> key));
     }
 
-    /** The caller for a key's name, which is empty on a server that has no keys. */
+    /** The caller for a batch, by its key's name, which is empty on a server that has no keys. */
     public static Caller named(String name) {
         if (name.isEmpty() && FIXED.isEmpty() && !haveFile()) {
             return Caller.ANYONE;
         }
-        return Stream
-                .concat(FIXED.values().stream(),
-                        haveFile() ? named.values().stream() : Stream.empty())
-                .filter(each -> each.name.equals(name))
-                .findFirst()
-                .orElse(Caller.VISITOR);
+        return byName.getOrDefault(name, Caller.VISITOR);
     }
 
     /** Whether the key has left the keys file since it was presented. */
     public static boolean isRevoked(Caller caller) {
-        return caller.sha256 != null && !named.containsKey(caller.sha256);
+        return caller.isFromFile()
+                && !(caller.isBatch ? byName.containsKey(caller.name)
+                                    : named.containsKey(caller.sha256));
     }
 
     static boolean haveFile() {

@@ -3,6 +3,7 @@ package tsvllm.http;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import io.netty.channel.Channel;
+import io.netty.channel.socket.DuplexChannel;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpResponse;
@@ -111,6 +112,11 @@ public final class Exchange {
     /** Whether the reply has ended, or the client has left. */
     public boolean isDone() {
         return done;
+    }
+
+    /** Whether the client will send no more. Unlike the other methods, any thread may ask. */
+    public boolean hasClosedItsSide() {
+        return !channel.isActive() || ((DuplexChannel) channel).isInputShutdown();
     }
 
     /** Sets what to do if the client leaves before the reply ends, in place of what was set. */

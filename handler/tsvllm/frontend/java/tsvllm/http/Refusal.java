@@ -5,6 +5,7 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import com.google.gson.JsonElement;
 import com.google.gson.JsonObject;
 import com.google.gson.JsonParser;
+import com.google.gson.JsonPrimitive;
 import io.netty.handler.codec.http.HttpResponseStatus;
 import java.io.InputStreamReader;
 import java.util.HashMap;
@@ -12,6 +13,8 @@ import java.util.Map;
 
 /** An error that the front end gives by itself. `reason` labels it in the metrics. */
 public final class Refusal extends Exception {
+    public static final String SPENT_BUDGET = "key_budget";
+
     private static final long serialVersionUID = 1;
     /** The names of errors by their status, from the file that `errors.py` reads too. */
     private static final JsonObject TYPES =
@@ -50,15 +53,17 @@ public final class Refusal extends Exception {
         }
         JsonObject error = new JsonObject();
         error.addProperty("message", getMessage());
+        // Clients retry a rate limit, so a spent budget has the names that these APIs give to that.
+        boolean isSpent = reason.equals(SPENT_BUDGET);
         if (path.matches(".*/messages(/count_tokens|/batches.*)?/?")) {
-            error.addProperty("type", type("anthropic"));
+            error.addProperty("type", isSpent ? "billing_error" : type("anthropic"));
             body.addProperty("type", "error");
             body.add("error", error);
             return body.toString();
         }
-        error.addProperty("type", type("openai"));
+        error.addProperty("type", isSpent ? "insufficient_quota" : type("openai"));
         error.addProperty("param", reason.equals("unknown_model") ? "model" : null);
-        error.addProperty("code", status);
+        error.add("code", isSpent ? error.get("type") : new JsonPrimitive(status));
         body.add("error", error);
         return body.toString();
     }

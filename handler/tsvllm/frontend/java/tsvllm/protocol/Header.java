@@ -13,7 +13,9 @@ public final class Header {
     public static final String ROOT_PATH = ":root-path";
     public static final String KEY = ":key";
     public static final String KEY_WEIGHT = ":key-weight";
+    public static final String CACHE_SCOPE = ":cache-scope";
     public static final String TOKENS_LEFT = ":tokens-left";
+    public static final String RESERVATION = ":reservation";
     public static final String ADMIN = ":admin";
     public static final String BATCH = ":batch";
     public static final String DEATHS = ":deaths";

@@ -2,8 +2,8 @@ package tsvllm.protocol;
 
 import java.util.Map;
 
-/** Tokens since the last such message. */
+/** Tokens since the last such message. `protocol.py` explains the fields. */
 public final class Usage extends Message {
-    /** For each key's name: prompt, cached and output tokens, and finished requests. */
     public Map<String, long[]> tokens = Map.of();
+    public Map<Long, Long> reservations = Map.of();
 }

@@ -63,6 +63,11 @@ final class HttpSender implements Sender {
     }
 
     @Override
+    public boolean mayHaveLeft() {
+        return exchange.hasClosedItsSide();
+    }
+
+    @Override
     public void keepWaiting() {
         if (streams == null) {
             streams = CompletableFuture.supplyAsync(

@@ -10,7 +10,7 @@ import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import tsvllm.auth.Access;
-import tsvllm.auth.Allowance;
+import tsvllm.auth.Admission;
 import tsvllm.auth.Caller;
 import tsvllm.auth.Keys;
 import tsvllm.http.BodyBudget;
@@ -41,14 +41,13 @@ public final class Forwarding {
     private final Destination destination;
     private final String path;
     private final Fingerprint fingerprint;
+    private final Admission admission;
     private final long began = System.nanoTime();
 
     /** Null while the request is with no worker. */
     private Attempt attempt;
     /** Null unless the request waits in the plugin. */
     private Deployment heldBy;
-    /** Null unless the request counts against its key's limits. */
-    private Allowance counted;
     private boolean ended;
     private boolean sentBefore;
     private int engineDeaths;
@@ -66,6 +65,7 @@ public final class Forwarding {
         String rest = headers.getOrDefault(Header.REST, headers.getOrDefault("url_path", ""));
         this.path = headers.getOrDefault(Header.PATH, "/" + rest);
         caller.writeHeaders(headers);
+        this.admission = new Admission(caller, input, sender, this::place);
         List<byte[]> parts = new ArrayList<>(List.of(path.getBytes(UTF_8)));
         input.getParameters().forEach(parameter -> parts.add(parameter.getValue()));
         this.fingerprint = new Fingerprint(parts);
@@ -86,8 +86,8 @@ public final class Forwarding {
             if (destination.deployment().isAdminRoute(path)) {
                 input.getHeaders().put(Header.ADMIN, "true");
             }
-            if (!sentBefore && heldBy == null) {
-                countAgainstKey();
+            if (!admission.ask()) {
+                return;
             }
             boolean suspect = isSuspect();
             Slot slot = destination.pick();
@@ -104,10 +104,7 @@ public final class Forwarding {
     /** Takes the request from wherever it is, and tells the client nothing. */
     public void end() {
         ended = true;
-        if (counted != null) {
-            counted.release();
-            counted = null;
-        }
+        admission.release();
         stopHolding();
         leaveWorker(Control.CANCEL);
     }
@@ -119,28 +116,6 @@ public final class Forwarding {
                 place();
             }
         });
-    }
-
-    private void countAgainstKey() throws Refusal {
-        Map<String, String> headers = input.getHeaders();
-        // A key that is over its limits can still list the models, or cancel a Response.
-        boolean isFree =
-                input.getParameters().stream().allMatch(each -> each.getValue().length == 0)
-                && headers.getOrDefault(Header.QUERY, "").isEmpty();
-        if (caller.name == null || isFree) {
-            return;
-        }
-        Allowance allowance = Allowance.of(caller.name);
-        if (headers.containsKey(Header.BATCH)) {
-            allowance.checkBudget(caller);
-            return;
-        }
-        sender.addHeaders(allowance.take(caller));
-        counted = allowance;
-        long left = allowance.tokensLeft(caller);
-        if (left != Long.MAX_VALUE) {
-            headers.put(Header.TOKENS_LEFT, String.valueOf(left));
-        }
     }
 
     private void fail(Refusal refusal) {

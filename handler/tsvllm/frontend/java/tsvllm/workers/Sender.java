@@ -9,6 +9,11 @@ public interface Sender extends Receiver {
 
     boolean hasLeft();
 
+    /** Also true while it is unclear whether a client has left or has only finished sending. */
+    default boolean mayHaveLeft() {
+        return hasLeft();
+    }
+
     /** Shows a client that waits for a stream that its connection is alive. */
     default void keepWaiting() {}
 

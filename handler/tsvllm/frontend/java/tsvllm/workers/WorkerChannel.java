@@ -196,8 +196,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         if (news instanceof Status) {
             update((Status) news, !loaded && response.getCode() == 200);
         } else if (news instanceof Usage) {
-            String model = replica.deployment.servedName();
-            ((Usage) news).tokens.forEach((key, n) -> KeyUsage.add(model, key, n));
+            KeyUsage.add(replica.deployment.servedName(), (Usage) news);
         } else if (news != null) {
             Link.relay(replica.deployment.name(), news);
         }
