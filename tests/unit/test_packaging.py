@@ -1,11 +1,14 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
+from config_map import update_config_map
 from servers import tsvllm, write_config
 from tsvllm.config import load_config
+from tsvllm.errors import ConfigError
 
 
 @pytest.fixture
@@ -14,7 +17,8 @@ def package(tmp_path, tiny_model):
 
     def package(*options, name="org/tiny", expect=0, **settings):
         write_config(tmp_path / "c.yaml", "my model", name, **settings)
-        result = tsvllm("package", "c.yaml", *options, cwd=tmp_path, env={"TMPDIR": str(tmp_path)})
+        env = {"TMPDIR": str(tmp_path), "XDG_STATE_HOME": str(tmp_path / "home")}
+        result = tsvllm("package", "c.yaml", *options, cwd=tmp_path, env=env)
         assert result.returncode == expect, result.stderr
         return result.stderr if expect else tmp_path / result.stdout.strip()
 
@@ -96,3 +100,44 @@ def test_a_snapshot_in_the_hubs_cache_is_named_after_its_repository(tmp_path, ti
     shutil.copytree(tiny_model, tmp_path / "models--org--tiny" / "snapshots" / "0e9e39f2")
     (tmp_path / "c.yaml").write_text("handler: {model_path: models--org--tiny/snapshots/0e9e39f2/}")
     assert tsvllm("package", "c.yaml", cwd=tmp_path).stdout == "model_store/org-tiny\n"
+
+
+def test_no_secret_is_written_to_a_package(package, tmp_path, monkeypatch):
+    remote = {"url": "redis://ann:SECRET-2@cache", "s3_secret_access_key": "SECRET-3"}
+    engine = {"hf_token": "SECRET-1", "additional_config": remote}
+    engine["hf_overrides"] = {"eos_token_id": 2, "pad_token": "<pad>"}
+    custom = {"services": [{"api_key": "SECRET-4"}]}
+    (tmp_path / "my model" / "c.yaml").symlink_to(tmp_path / "c.yaml")
+    folder = package("--copy", handler={"custom": custom}, **engine)
+    assert not any(b"SECRET-" in path.read_bytes() for path in folder.rglob("*.yaml"))
+    config = load_config(folder / "model_config.yaml")
+    assert (config.engine.items() >= engine.items(), config.custom) == (True, custom)
+    secrets = tmp_path / "home" / "tsvllm" / "secrets"
+    assert secrets.stat().st_mode & 0o077 == 0
+    shutil.rmtree(secrets)  # as on another machine
+    for variable in ("ADDITIONAL_CONFIG_URL", "ADDITIONAL_CONFIG_S3_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(f"TSVLLM_{variable}", "given")
+    with pytest.raises(ConfigError, match="set the variable TSVLLM_CUSTOM_SERVICES_0_API_KEY"):
+        load_config(folder / "model_config.yaml")
+    monkeypatch.setenv("TSVLLM_CUSTOM_SERVICES_0_API_KEY", "given")
+    config = load_config(folder / "model_config.yaml")
+    assert config.custom == {"services": [{"api_key": "given"}]}
+    assert ("hf_token" in config.engine, config.engine["hf_overrides"]["eos_token_id"]) == (
+        False,
+        2,
+    )
+
+
+def test_a_package_outlasts_an_update_of_its_config_map(tmp_path, tiny_model):
+    mount = tmp_path / "mount"
+    (tmp_path / "current").symlink_to(tiny_model)
+    settings = {"chat_template": "chat.jinja", "extra_files": ["code"]}
+    update_config_map(mount, 1, {"chat.jinja": "one", "code/words.py": "one"})
+    write_config(mount / "c.yaml", tmp_path / "current", handler=settings)
+    folder = tmp_path / tsvllm("package", mount / "c.yaml", cwd=tmp_path).stdout.strip()
+    config = load_config(folder / "model_config.yaml").with_full_paths()
+    update_config_map(mount, 2, {"chat.jinja": "two", "code/words.py": "two"})
+    (tmp_path / "current").unlink()
+    assert Path(config.engine["chat_template"]).read_text() == "two"
+    assert (folder / "words.py").read_text() == "two"
+    assert load_config(folder / "model_config.yaml").model == str(tiny_model)

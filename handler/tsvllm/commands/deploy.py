@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import Config
+from tsvllm.config import Config, secrets
 from tsvllm.config.options import parse_command_line
 from tsvllm.config.server_file import ServerFile, is_server_file, read_server_file
 from tsvllm.controller import listen
@@ -66,7 +66,16 @@ def _package(args: argparse.Namespace) -> int:
     config = arguments.load_one(args)
     model_folder.check_files(config)
     name = packaging.check_name("name", args.name or config.name)
-    packaging.package(config, args.store / name, name, args.version, copy=args.copy)
+    variables = packaging.package(
+        config,
+        args.store / name,
+        name,
+        args.version,
+        copy=args.copy,
+        secrets_in=secrets.state_home(),
+    )
+    for note in secrets.advice(variables):
+        say(f"note: {note}")
     for key, value in packaging.with_torchserve_keys(config).torchserve.items():
         if key in _REASONS and key not in config.torchserve:
             say(f"set {key}: {json.dumps(value)} ({_REASONS[key]})")

@@ -1,13 +1,13 @@
 """`tsvllm serve`, and the two commands that ready Java and the plugin for `torchserve`."""
 
 import argparse
-import os
 import shlex
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tsvllm.commands.deploy import server_file_of
+from tsvllm.config.secrets import state_home
 from tsvllm.config.server_file import ServerFile
 from tsvllm.controller import listen, torchserve
 from tsvllm.deploy import arguments, java
@@ -50,8 +50,7 @@ def _serve(args: argparse.Namespace) -> int:
     file = _read_server_file(args)
     configs, from_file = (file.configs, file.server) if file else arguments.load_all(args)
     where = listen.from_arguments(args, from_file)
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    state = args.state_dir or from_file.get("state_dir") or home / "tsvllm" / str(where.port)
+    state = args.state_dir or from_file.get("state_dir") or state_home() / str(where.port)
     flags = {name: from_file[name] for name in _OWN_FLAGS if name in from_file} | _given(args)
     if file:
         # These two are in the file's configs already, and an edit may take them away.

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from tsvllm.config import generation, treatments
+from tsvllm.config import generation, secrets, treatments
 from tsvllm.config.document import Document, plain_key, read_document
 from tsvllm.config.options import ALIASES, AskVllm, find_flag, known_options, opposite
 from tsvllm.config.schema import ENGINE, FORMAT_VERSION, OWN_KEYS, SECTIONS, Config, Limits
@@ -205,7 +205,7 @@ def _load(document: Document, options: Mapping[str, Any]) -> Config:
         config = replace(config, engine=engine, torchserve=torchserve, **own)
         if engine.get("model"):
             _check_together(config)
-            return _translate(config)
+            return secrets.fill_in(_translate(config))
     except ConfigError as error:
         raise config.error(error.problem, *error.key) from None
     problem = "no model: set handler.vllm_engine_config.model, or `model` in a file of vLLM's"

@@ -1,6 +1,7 @@
 """Which of vLLM's options hold a path, and where in their values it is."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ INPUTS += ["logging_config.pylogging_config_file"]
 # Each names a place that the server writes to or watches. It need not exist, and is never copied.
 PLACES = ["download_dir", "allowed_local_media_path", "mm_encoder_fp8_scale_save_path"]
 PLACES += ["compilation_config.cache_dir", "compilation_config.debug_dump_path"]
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf", ".rbln")
 _NOT_PATHS = [("generation_config", "auto"), ("generation_config", "vllm")]
 
 
@@ -41,10 +43,18 @@ def map_options(
     return mapped
 
 
-def follow_links(path: Path) -> Path:
-    """The real path. A file keeps its name, since vLLM goes by endings such as .py and .gguf."""
-    if path.is_dir():
+def lasting_path(path: Path) -> Path:
+    """The absolute path under which later loads of a model should look for a file or folder.
+
+    Links to weights are resolved, so that a running model keeps its weights when a link such as
+    `current` moves. Other links stay: Kubernetes updates a ConfigMap by moving one, and then
+    deletes the folder that it led to.
+    """
+    if path.is_dir() and any(each.suffix in _WEIGHTS for each in path.glob("*")):
         return path.resolve()
-    while path.is_symlink() and path.readlink().name == path.name:
-        path = path.parent / path.readlink()
-    return path.parent.resolve() / path.name
+    # A package's links have the names of their targets. Any other name is kept, since vLLM goes by
+    # endings such as .py, and the hub's cache links each file to a name with no ending.
+    if path.is_symlink() and path.readlink().is_absolute() and path.readlink().name == path.name:
+        return lasting_path(path.readlink())
+    plain = Path(os.path.normpath(path.absolute()))
+    return plain if plain.exists() and plain.samefile(path) else path.resolve()  # `..` after a link

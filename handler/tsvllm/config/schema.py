@@ -126,7 +126,7 @@ class Config:
             places += [self.source.parent / wanted] if self.source else []
             # The archiver puts what is inside each extra folder at the top of the model's folder.
             places += [self.folder / Path(x).expanduser() / wanted for x in self.extra_files]
-            return next((paths.follow_links(place) for place in places if place.exists()), None)
+            return next((paths.lasting_path(place) for place in places if place.exists()), None)
         except (OSError, RuntimeError, ValueError):  # a template's text is no path at all
             return None
 

@@ -51,7 +51,14 @@ class Registrar:
             is_first = not self._catalog.report.started
             name = model.name if is_first else f"{model.name}-{model.version}"
             folder = self._settings.model_store / name
-            packaging.package(config, folder, model.name, model.version, marks=[WAITS_FOR_ORDER])
+            packaging.package(
+                config,
+                folder,
+                model.name,
+                model.version,
+                marks=[WAITS_FOR_ORDER],
+                secrets_in=self._settings.private_folder,
+            )
             model.package = folder
             model.weight_bytes = await asyncio.to_thread(guess_weight_bytes, config)
 

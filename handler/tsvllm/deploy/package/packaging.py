@@ -13,7 +13,7 @@ from model_archiver import ModelArchiverConfig
 from model_archiver.model_packaging_utils import ModelExportUtils
 
 import tsvllm
-from tsvllm.config import ENGINE, Config, dump_config
+from tsvllm.config import ENGINE, Config, dump_config, secrets
 from tsvllm.config.text import read_json_object
 from tsvllm.errors import ConfigError
 
@@ -64,10 +64,12 @@ def package(
     *,
     copy: bool = False,
     marks: Sequence[str] = (),
-) -> None:
+    secrets_in: Path | None = None,
+) -> list[str]:
     """Writes the folder `target`, with an empty file for each of `marks`.
 
-    Until it is whole, an earlier one stays as it is.
+    Until it is whole, an earlier one stays as it is. The config's secrets go to the folder
+    `secrets_in`, and the result names the variables that can stand in for them.
     """
     check_name("name", name)
     check_name("version", version)
@@ -78,7 +80,9 @@ def package(
         files = _Files(with_torchserve_keys(config))
         built = scratch / "built"
         (built / "MAR-INF").mkdir(parents=True)
-        _write_archive(built, files.portable_config(copy), _entry(config, built), name, version)
+        secrets_file = secrets_in and secrets.file_for(target, secrets_in)
+        portable, variables = secrets.set_aside(files.portable_config(copy), secrets_file)
+        _write_archive(built, portable, _entry(config, built), name, version)
         for mark in marks:
             (built / mark).touch()
         files.place(built, target, copy)
@@ -93,6 +97,7 @@ def package(
             if earlier.exists() and not target.exists():
                 earlier.rename(target)
             raise
+    return variables
 
 
 def remove(folder: Path) -> None:
@@ -171,9 +176,11 @@ class _Files:
         from huggingface_hub import snapshot_download
 
         others = ["onnx/*", "openvino/*", "original/*", "runs/*", "*.h5", "*.msgpack", "*.ot"]
-        revision = self.config.engine.get("revision")
+        revision, token = map(self.config.engine.get, ("revision", "hf_token"))
         try:
-            return Path(snapshot_download(model, revision=revision, ignore_patterns=others))
+            return Path(
+                snapshot_download(model, revision=revision, token=token, ignore_patterns=others)
+            )
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
             raise self.config.error(f"cannot fetch '{model}': {reason}", *ENGINE, "model") from None
@@ -186,9 +193,12 @@ class _Files:
                     f"there is no extra file '{path}'", "handler", "extra_files"
                 )
             for item in sorted(source.iterdir()) if source.is_dir() else [source]:
-                # A model inside an extra folder is in the package already.
-                if item.name != "__pycache__" and item.resolve() not in self.sources.values():
-                    self.sources[item.name] = item.resolve()
+                # A model inside an extra folder is in the package already. Names that start with
+                # two dots are Kubernetes' own, and change with each update of a ConfigMap.
+                is_taken = item.resolve() in map(Path.resolve, self.sources.values())
+                is_wanted = item == source or not self._is_config(item)
+                if is_wanted and not (is_taken or item.name.startswith(("__pycache__", ".."))):
+                    self.sources[item.name] = item
 
     def place(self, built: Path, target: Path, copy: bool) -> None:
         for inside, source in self.sources.items():
@@ -197,14 +207,21 @@ class _Files:
                 raise ConfigError(
                     f"the extra file {source} clashes with the package's own {inside}"
                 )
-            if not copy and source.is_relative_to(target.resolve()):
+            if not copy and source.resolve().is_relative_to(target.resolve()):
                 raise ConfigError(f"{source} lies in the folder being replaced; pass --copy")
-            if copy and built.is_relative_to(source):
+            if copy and built.is_relative_to(source.resolve()):
                 raise ConfigError(f"{source} holds the model store, so it cannot be copied into it")
             destination.parent.mkdir(parents=True, exist_ok=True)
             if not copy:
                 destination.symlink_to(source)
             elif source.is_dir():
-                shutil.copytree(source, destination, ignore=shutil.ignore_patterns(".git"))
+                shutil.copytree(source, destination, ignore=self._not_copied)
             else:
                 shutil.copyfile(source, destination)
+
+    def _not_copied(self, folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if name == ".git" or self._is_config(Path(folder, name))]
+
+    def _is_config(self, path: Path) -> bool:
+        """The user's own YAML may lie among the files to package, and holds the secrets."""
+        return self.config.source is not None and path.resolve() == self.config.source.resolve()

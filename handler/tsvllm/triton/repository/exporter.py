@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import Config, Limits, dump_config
+from tsvllm.config import ENGINE, Config, Limits, dump_config, secrets
 from tsvllm.engine import vllm_args
 from tsvllm.engine.bare import engine_keyword
 from tsvllm.errors import ConfigError
@@ -34,8 +34,13 @@ def export(config: Config, root: Path, form: str, name: str) -> list[str]:
         )
     args = vllm_args.parse(config)
     groups, notes = placement.instance_groups(config)
-    portable = config.with_full_paths()
+    secrets_file = secrets.file_for(root / name, secrets.state_home())
+    portable, variables = secrets.set_aside(config.with_full_paths(), secrets_file)
+    notes += secrets.advice(variables)
     if form == "vllm":
+        portable = _without_engine_secrets(config.with_full_paths(), portable)
+        if secrets.HUB_VARIABLE in variables:
+            notes.append("hf_token is left out; start Triton with HF_TOKEN set")
         engine, others = _model_json(portable, args)
         # The model is there only because a config needs one; `enable_lora`, only if it was set.
         kept = {k: v for k, v in portable.engine.items() if k in {*others, "model", "enable_lora"}}
@@ -55,6 +60,16 @@ def export(config: Config, root: Path, form: str, name: str) -> list[str]:
             notes.append(f"{path} is not ASCII, and Triton 2.51 cannot open such a path")
     write_owned(root, name, files)
     return notes
+
+
+def _without_engine_secrets(config: Config, portable: Config) -> Config:
+    """Triton's own backend cannot fill a secret in, but the hub's token also works as HF_TOKEN."""
+    engine = {key: value for key, value in portable.engine.items() if key != "hf_token"}
+    for option in engine:
+        if engine[option] != config.engine[option] and engine_keyword(option):
+            problem = f"'{option}' holds a secret, which model.json would show. Use --as python."
+            raise config.error(problem, *ENGINE, option)
+    return replace(portable, engine=engine)
 
 
 def _paths_in(config: Config) -> list[str]:
