@@ -1,5 +1,8 @@
 """`tsvllm upgrade`, `add` and `remove` on a server that is in use, and how `serve` itself ends."""
 
+import os
+import re
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -150,10 +153,32 @@ def test_serve_outlives_its_terminal_and_warns_of_a_log_it_cannot_write(tmp_path
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
-def test_serve_says_that_it_stops_and_why(tmp_path, tiny_model, stop):
-    with Server(tmp_path, write_config(tmp_path / "c.yaml", tiny_model)) as server:
+def test_serve_in_a_terminal_says_that_it_stops_and_why(tmp_path, tiny_model, stop):
+    keyboard, terminal = os.openpty()
+    command = ["bash", "-c", f'exec "$0" serve "$@" <{os.ttyname(terminal)}', BIN / "tsvllm"]
+    with Server(tmp_path, write_config(tmp_path / "c.yaml", tiny_model), command=command) as server:
         wait_for(server.health)
         server.process.send_signal(stop)
         assert server.process.wait(PATIENCE_S) == 0
         assert server.output.endswith(f"Stopping on {stop.name}.\nStopped.\n")
         assert f"serve: Stopping on {stop.name}." in server.log
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_sighup_does_not_stop_a_server_with_no_terminal(server):
+    with in_use(server):
+        server.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: "SIGHUP: the server reads its files again" in server.output)
+    assert server.health() == 200
+
+
+def test_with_its_state_folder_gone_serve_exits_when_it_needs_a_worker(server):
+    """This ends the server, so it comes last."""
+    family = server.family()
+    shutil.rmtree(server.state)
+    assert server.complete().status_code == 200
+    server.worker.kill()
+    assert server.process.wait(PATIENCE_S) == 1
+    assert re.search(f"tsvllm: no worker .* {server.state}.* has been deleted", server.output)
+    assert_all_end(family)

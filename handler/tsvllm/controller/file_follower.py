@@ -42,19 +42,23 @@ class FileFollower:
         self._applied = _by_name(self._file)
         self._problem = ""
         self._using_file = asyncio.Lock()
+        # The files' contents when they were last followed. They may change while the server starts.
+        self._seen: list[bytes] | None = None
 
     async def run(self) -> None:
-        # A file may have changed while the server started.
-        seen: object = None
         before = _contents(self._file.watched)
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
             now = _contents(self._file.watched)
             # A file that is half written may be valid, so it must stand still first.
-            if now == before and (now != seen or self._problem):
-                is_new, seen = now != seen, now
+            if now == before and (now != self._seen or self._problem):
+                is_new, self._seen = now != self._seen, now
                 await self._follow(is_new)
             before = now
+
+    def read_again(self) -> None:
+        """Follows the files though they are unchanged, so an edit that failed is tried again."""
+        self._seen = None
 
     async def read(self) -> ServerFile:
         return await asyncio.to_thread(self._read)

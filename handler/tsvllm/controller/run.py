@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import signal
 import sys
@@ -124,12 +125,17 @@ class _Server:
             database, files, controller.ask, controller.status, self._keys, options.batch_quota_gb
         )
         self._signals: list[signal.Signals] = []
+        # Why the server must stop, though it can still finish its open requests.
+        self._fault = ""
 
     async def run(self, configs: list[Config], properties: dict[str, object]) -> None:
         """Until a signal comes, or a part fails."""
         folder = self._controller.settings.private_folder
         for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self._signals.append, number)
+        # In a terminal, SIGHUP means that the terminal has closed. To a service it means "reload".
+        if signal.SIGHUP not in stop_signals() or not any(map(os.isatty, range(3))):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._read_files_again)
         await self._plugin.listen(folder / "link")
         served = routes.routes(self._controller) + usage_routes.routes(self._ledger)
         changes = self._changes
@@ -151,12 +157,20 @@ class _Server:
             parts[0].cancel()
             await asyncio.wait(parts[:1], timeout=1)  # batches take their lines back
             await self._drain()
+            if self._fault:
+                raise TsvllmError(self._fault)
         except TsvllmError as error:
             self._progress.record(f"stopping: {error}")
             raise
         finally:
             # Threads that wait for a fork would hold up the end of the loop.
             self._torchserve.stop()
+
+    def _read_files_again(self) -> None:
+        """The keys file and the TLS files are read every second anyway."""
+        log.info("SIGHUP: the server reads its files again, and serves on")
+        if self._file:
+            self._file.read_again()
 
     def _publish_keys(self, entries: list[dict[str, Any]]) -> None:
         self._plugin.send("keys", keys=entries)
@@ -215,9 +229,9 @@ class _Server:
             raise TsvllmError(f"{problem}, and those of {model.name} cannot be counted: {why}")
 
     async def _watch(self, parts: list["asyncio.Task[None]"]) -> None:
-        """Returns at a signal."""
+        """Returns when it is time to stop."""
         checked_at = 0.0
-        while not self._signals:
+        while not (self._signals or self._fault):
             await asyncio.sleep(0.1)
             self._progress.follow()
             if self._torchserve.process.poll() is not None:
@@ -230,6 +244,17 @@ class _Server:
                 self._torchserve.note_descendants()
                 self._progress.check_log()
                 self._exit_if_all_gave_up()
+                self._fault = self._why_no_worker_can_start()
+
+    def _why_no_worker_can_start(self) -> str:
+        """Workers that run need none of these files, so their loss matters only at a start."""
+        for model in self._catalog:
+            if any(replica.report.status is None for replica in model.replicas):
+                needed = [*self._torchserve.needed_for_workers, model.package]
+                if lost := next((path for path in needed if path and not path.exists()), None):
+                    problem = f"no worker of {model.name} can start, as {lost} has been deleted"
+                    return f"{problem}. Start the server again, which makes it anew."
+        return ""
 
     def _exit_if_all_gave_up(self) -> None:
         """Whatever started us may do better. A model that `add` could not load is no reason."""
@@ -238,7 +263,7 @@ class _Server:
             raise self._progress.error(f"gave up: {models[0].replicas[0].cause}")
 
     async def _drain(self) -> None:
-        name = self._signals[0].name
+        name = self._signals[0].name if self._signals else "a fault"
         # Before the server has started, there is nobody to tell.
         with suppress(PluginError):
             await self._plugin.call("drain")
@@ -250,7 +275,7 @@ class _Server:
         else:
             self._tell(f"Stopping on {name}.")
         with suppress(PluginError):
-            await self._wait_until_idle(timeout_s, signals=1)
+            await self._wait_until_idle(timeout_s, signals=0 if self._fault else 1)
             if left := self._open():
                 self._tell(f"Cutting {left} requests.")
             await self._plugin.call("drain", cut=True)

@@ -73,7 +73,9 @@ class TorchServe:
         command += [f"-Dlog4j.configurationFile={LOG_CONFIG.as_uri()}", "-Dtsvllm.console=off"]
         command += [f"-Djava.io.tmpdir={self._temp}", "-cp", f"{jar.server_jar()}:{plugins}/*"]
         command += ["org.pytorch.serve.ModelServer", "-ncs"]
-        command += ["--python", self._forks.write_stand_in()]
+        python = self._forks.write_stand_in()
+        self.needed_for_workers = [state, Path(self._temp), Path(python)]
+        command += ["--python", python]
         command += ["-f", str(config_file), "-s", str(state / "model_store")]
         command += ["--disable-token-auth", "--enable-model-api"]
         with self.output.open("ab") as output:
