@@ -1,11 +1,15 @@
 """`scripts/setup` on machines that this one is not. pip has no index, so nothing is downloaded."""
 
+import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from models import LLAMA_3_8B
 from servers import ROOT
 
 
@@ -45,6 +49,35 @@ def test_a_vendors_editable_vllm_is_kept(tmp_path, bare_python):
     assert "installing vllm" not in said.lower()
     command = [tmp_path / "venv" / "bin" / "python", "-I", "-c", "import vllm"]
     assert subprocess.check_output(command, text=True) == "the vendors\n"
+
+
+@pytest.mark.imports_vllm
+def test_what_set_up_made_runs_vision_models_and_vllms_own_command():
+    resize = "import torch, torchvision.transforms.v2 as t; print(t.Resize(2)(torch.ones(1, 4, 4)))"
+    subprocess.run([sys.executable, "-c", resize], check=True)
+    command = [Path(sys.executable).with_name("vllm"), "--version"]
+    said = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": ""}, text=True)
+    assert re.search(r"^0\.\d+\.\d+", said, re.M)
+
+
+@pytest.mark.imports_vllm
+def test_a_model_whose_code_does_not_import_names_the_import(tmp_path, monkeypatch):
+    from vllm import ModelRegistry
+
+    from tsvllm.config import load_target
+    from tsvllm.engine import build, vllm_args
+    from tsvllm.errors import TsvllmError
+
+    (tmp_path / "seeing.py").write_text("import absent_vision_library")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B | {"architectures": ["Seeing"]}))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    ModelRegistry.register_model("Seeing", "seeing:Seeing")
+    # vLLM's child process takes many seconds to import vLLM, and then fails likewise.
+    monkeypatch.setattr("vllm.model_executor.models.registry._SUBPROCESS_COMMAND", ["false"])
+    args = vllm_args.parse(load_target(str(tmp_path), {"model_impl": "vllm"}, {}))
+    with pytest.raises(TsvllmError, match=r"Seeing: importing seeing .*'absent_vision_library'"):
+        build.engine_config(args)
 
 
 def test_an_old_driver_is_named_before_anything_is_made(tmp_path, bare_python):

@@ -2,10 +2,14 @@
 
 import argparse
 import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tsvllm.config import Config
 from tsvllm.engine import vllm_args
+from tsvllm.errors import TsvllmError
 
 
 def engine_arguments(config: Config) -> argparse.Namespace:
@@ -20,6 +24,35 @@ def engine_arguments(config: Config) -> argparse.Namespace:
     return args
 
 
+@contextmanager
+def naming_failed_imports() -> Iterator[None]:
+    """vLLM imports a model's code in a child process, and then only says that this failed."""
+    from vllm import ModelRegistry
+
+    try:
+        yield
+    except ValueError as error:
+        if "failed to be inspected" in str(error):
+            for architecture, model in ModelRegistry.models.items():
+                try:
+                    if repr(architecture) in str(error):
+                        model.load_model_cls()
+                except Exception as cause:
+                    problem = f"vLLM cannot load {architecture}: {_failed_import(cause)}"
+                    raise TsvllmError(problem) from cause
+        raise
+
+
+def _failed_import(error: BaseException) -> str:
+    while error.__cause__:  # Transformers wraps the error in one that names no module
+        error = error.__cause__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [
+        frame.f_globals["__name__"] for frame in frames if frame.f_code.co_name == "<module>"
+    ]
+    return f"importing {modules[-1] if modules else 'it'} raised {type(error).__name__}: {error}"
+
+
 def engine_config(args: argparse.Namespace) -> Any:
     """A VllmConfig. Each engine needs its own, since it holds ports and an engine's findings."""
     from vllm import AsyncEngineArgs
@@ -28,7 +61,8 @@ def engine_config(args: argparse.Namespace) -> Any:
     engine_args = AsyncEngineArgs.from_cli_args(args)
     if propagate := vllm_args.vllm_function("propagate_flash_late_interaction"):
         propagate(args, engine_args)
-    config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    with naming_failed_imports():
+        config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
     if (transfer := config.kv_transfer_config) and hasattr(args, "kv_engine_id"):
         transfer.engine_id = args.kv_engine_id  # see lifecycle/connector.py
         if getattr(args, "pins_in_background", False):  # see lifecycle/host_cache.py
