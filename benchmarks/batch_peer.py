@@ -1,7 +1,6 @@
 """`vllm run-batch` for batch_run.py, with one engine for all files, so that no start is timed."""
 
 import asyncio
-import json
 import sys
 import time
 from contextlib import nullcontext
@@ -29,8 +28,8 @@ async def main(answers, config):
     async with entry.build_async_engine_client(args) as engine:
         entry.build_async_engine_client = lambda *_, **__: nullcontext(engine)
         pipe.send(answers, "ready")
-        while line := await asyncio.to_thread(sys.stdin.readline):
-            args.input_file, args.output_file = json.loads(line)
+        while files := await asyncio.to_thread(pipe.next_order):
+            args.input_file, args.output_file = files
             await run_batch.main(args)
             pipe.send(answers, time.perf_counter() - began[-1])
 

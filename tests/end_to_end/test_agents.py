@@ -26,7 +26,7 @@ def test_they_take_turns_in_the_cache_through_a_kill_and_status_shows_it(server)
         server.engine.kill()
         assert bench.result().returncode == 0, bench.result().stderr
     [run] = json.loads((server.folder / "tsvllm-bench.json").read_text())["runs"]
-    assert run["completed"] == 360 and run["turns_per_s"] and run["task_p95_ms"]
+    assert run["completed"] == 360 and run["turns_per_s"] and run["ttft_p95_ms"]
     assert run["cached_tokens"] > 0.5 * run["input_tokens"]
     [model] = json.loads(tsvllm("status", "--json", "--port", server.port).stdout)["models"]
     assert model["replicas"][0]["cache_hit_rate"] > 0.5 < server.metric("tsvllm_cache_hit_rate")

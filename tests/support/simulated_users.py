@@ -2,13 +2,12 @@
 
 import heapq
 import itertools
+import math
 import random
 from dataclasses import dataclass, field
 
 from tsvllm.engine.inside.notes import Note
 from tsvllm.measure.load.stats import percentile
-from tsvllm.measure.load.tasks import script
-from tsvllm.measure.load.workload import Load
 
 _WORDS = itertools.count(1000)
 
@@ -66,18 +65,34 @@ def run(engine, clients, seconds):
     return answered
 
 
+def _tasks(tokens, reply_tokens, pause_s, seed):
+    """Each is about ten turns of (pause, new tokens, reply tokens). Every figure varies widely."""
+    rng = random.Random(seed)
+
+    def about(mean, largest_to_smallest):
+        smallest = mean * math.log(largest_to_smallest) / (largest_to_smallest - 1)
+        return smallest * largest_to_smallest ** rng.random()
+
+    def turn(new_tokens, pause_s):
+        return pause_s, math.ceil(new_tokens), math.ceil(about(reply_tokens, 10))
+
+    while True:
+        later = [turn(about(50, 20), about(pause_s, 100)) for _ in range(round(about(10, 5)) - 1)]
+        yield [turn(about(tokens, 5), 0), *later]
+
+
 def agents(count, tokens, pause_s, note, reply_tokens=48, shared=(), task_times=None, seed=0):
-    """They work through the tasks of `tsvllm bench`."""
-    tasks = iter(script(Load(count, tokens, reply_tokens, 400 * count, pause_s=pause_s), seed))
+    """Each works through one short task after another."""
+    tasks = _tasks(tokens, reply_tokens, pause_s, seed)
 
     def agent():
         for task in tasks:
             prompt, turns = list(shared), []
-            for turn in task:
-                yield turn.pause_s
-                turns.append(Turn(prompt + words(turn.new_tokens), turn.reply_tokens, note))
+            for pause, new_tokens, reply in task:
+                yield pause
+                turns.append(Turn(prompt + words(new_tokens), reply, note))
                 yield turns[-1]
-                prompt = turns[-1].prompt + words(turn.reply_tokens)
+                prompt = turns[-1].prompt + words(reply)
             if task_times is not None:
                 task_times.append(turns[-1].arrivals[-1] - turns[0].sent)
 

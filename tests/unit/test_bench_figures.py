@@ -4,6 +4,7 @@ import asyncio
 import random
 from array import array
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,15 +86,16 @@ def test_arrivals_are_seeded_and_keep_the_rate():
 def test_an_overload_never_has_more_in_flight_than_its_cap():
     in_flight, most = set(), []
 
-    async def send(request):
+    async def send(request, _):
         in_flight.add(request)
         most.append(len(in_flight))
         await asyncio.sleep(0.02)
         in_flight.remove(request)
         return Sample(0, array("d", [1]), 1, 1)
 
+    sender = SimpleNamespace(encode=int, connect=lambda _: asyncio.sleep(0), send=send)
     load = Load(3, 1, 1, 20, rate=5000, turn_away=True)
-    assert asyncio.run(drive(send, range(20), load, seed=0))["completed"] == 20
+    assert asyncio.run(drive(sender, range(20), load, seed=0))["completed"] == 20
     assert max(most) == 3
 
 

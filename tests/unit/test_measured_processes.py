@@ -30,7 +30,8 @@ def test_the_cause_of_a_failed_start_is_the_engines_and_not_the_last_line(tmp_pa
 
 
 def test_an_engine_is_measured_apart_and_stopped_after_its_parent_has_died(tmp_path):
-    engine = "x = b'1' * 10**8; print(1); import time; time.sleep(600)  # VLLM::EngineCore"
+    ready = "import os, pickle, time; os.write(1, pickle.dumps(1))"
+    engine = f"x = b'1' * 10**8; {ready}; time.sleep(600)  # VLLM::EngineCore"
     (tmp_path / "engine").write_text(engine)
     start = f"subprocess.run([sys.executable, '-uc', open({str(tmp_path / 'engine')!r}).read()])"
     child = run(f"import subprocess, sys; {start}", tmp_path)

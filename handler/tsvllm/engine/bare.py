@@ -46,8 +46,8 @@ class BareEngine:
                 add_generation_prompt=True,
             )
             tokens = tokenizer.encode(text, add_special_tokens=False)
-        else:
-            tokens = tokenizer.encode(body["prompt"])
+        elif isinstance(tokens := body["prompt"], str):
+            tokens = tokenizer.encode(tokens)
         prompt = {"type": "token", "prompt_token_ids": tokens}
         if "cache_salt" in body:
             prompt["cache_salt"] = body["cache_salt"]

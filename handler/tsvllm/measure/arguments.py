@@ -16,15 +16,14 @@ from tsvllm.config.options import parse_options
 from tsvllm.config.treatments import SERVER, TRANSLATED, UNUSED
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
+from tsvllm.measure.load import traces
 from tsvllm.measure.load.api import Access
 from tsvllm.measure.load.prompt_file import read_prompts
-from tsvllm.measure.load.tasks import TURNS
 from tsvllm.measure.load.workload import AGENT, TASKS, Load, Workload, default_requests
 
 Value = TypeVar("Value")
-INPUT_LEN, OUTPUT_LEN, CLIENTS = 256, 128, 16
+INPUT_LEN, OUTPUT_LEN, CLIENTS, DURATION_S = 256, 128, 16, 120
 _LEAST_WAVES = 3  # with fewer, a round is mostly its own start and end
-_LEAST_TASKS = 1.5  # for each agent
 _ENDPOINTS = ("completions", "chat", AGENT, TASKS)
 LOAD_FORM = "CLIENTS,IN,OUT[,REQUESTS][,ENDPOINT]"
 
@@ -117,11 +116,26 @@ def load_of(
     route: str,
     rate: float | None = None,
 ) -> Load:
+    if route == TASKS:
+        return _agents_load(args, clients)
     requests = args.requests or max(default_requests(clients, rate), len(workload.prompts))
     if clients and not rate and requests < clients:
         raise ConfigError(f"{requests} requests cannot keep {clients} clients busy")
     input_len = None if workload.prompts else args.input_len or INPUT_LEN
     return Load(clients, input_len, args.output_len or OUTPUT_LEN, requests, rate, route)
+
+
+def _agents_load(args: argparse.Namespace, agents: int | None) -> Load:
+    refuse(args, "--trace or a tasks load", "rate", "prompts")
+    duration_s = args.duration or (None if args.requests else DURATION_S)
+    load = Load(agents, None, 0, args.requests or 0, None, TASKS, duration_s=duration_s)
+    if not args.trace:  # what is not given shrinks in proportion to the prompts
+        prompt = args.input_len or traces.PROMPT_TOKENS
+        share = prompt / traces.PROMPT_TOKENS
+        reply = args.output_len or math.ceil(share * traces.REPLY_TOKENS)
+        pause_s = args.pause or share * traces.PAUSE_S
+        load = replace(load, input_len=prompt, output_len=reply, pause_s=pause_s)
+    return replace(load, scale=args.scale, max_pause_s=args.max_pause)
 
 
 def endpoints_of(args: argparse.Namespace, workload: Workload) -> list[str]:
@@ -138,20 +152,20 @@ def loads_of(args: argparse.Namespace, workload: Workload) -> list[Load]:
         if load.endpoint == AGENT:
             refuse(args, "an agent load", "rate", "prompts")
             load = replace(load, tools=args.tools)
-        elif load.endpoint == TASKS:
-            refuse(args, "a tasks load", "rate", "prompts")
-            # With no more tasks than agents, the load would grow lighter from the first.
-            least = round(_LEAST_TASKS * TURNS * (load.clients or 1))
-            load = replace(load, pause_s=args.pause, requests=max(load.requests, least))
-        if not load.rate and load.requests < (least := _LEAST_WAVES * (load.clients or 1)):
+        least = _LEAST_WAVES * (load.clients or 1)
+        if load.endpoint != TASKS and not load.rate and load.requests < least:
             progress.say(f"{load.label}: a round is three waves at least, so {least} requests")
             load = replace(load, requests=least)
         loads.append(load)
+    if all(load.endpoint != TASKS for load in loads):
+        refuse(args, "a load other than --trace or tasks", "duration", "scale", "max_pause")
     return loads
 
 
 def _asked_loads(args: argparse.Namespace, workload: Workload) -> list[Load]:
-    routes = endpoints_of(args, workload)
+    if args.trace:
+        refuse(args, "--trace", "endpoint", "load", "input_len", "output_len", "pause")
+    routes = [TASKS] if args.trace else endpoints_of(args, workload)
     if not args.load:
         levels = product(
             routes, args.clients or [None if args.rate else CLIENTS], args.rate or [None]

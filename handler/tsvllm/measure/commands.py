@@ -43,14 +43,14 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = arguments.add_workload_options(parser, "requests at a time; a load for each (16)")
     add("--rate", type=listed(positive), metavar="R,...", help="arrivals a second; a load for each")
     add("--tools", type=count_or_zero, default=8, metavar="N", help="that an agent defines (8)")
-    add(
-        "--pause",
-        type=positive,
-        default=0.2,
-        metavar="S",
-        help="of a task's tool, on average (0.2)",
-    )
     add_many("--load", LOAD_FORM, "a whole load", type=whole_load)
+    add = parser.add_argument_group("agents that play traces (or --endpoint tasks)").add_argument
+    add("--trace", type=Path, metavar="FILE", help="JSON Lines with one conversation a line")
+    add("--agents", dest="clients", type=listed(count), metavar="N,...", help="as --clients")
+    add("--duration", type=positive, metavar="S", help=f"of each run ({arguments.DURATION_S})")
+    add("--scale", type=positive, metavar="X", help="of tokens and pauses (to fit the context)")
+    add("--max-pause", type=positive, metavar="S", help="shorten longer ones, after scaling")
+    add("--pause", type=positive, metavar="S", help="the median one, with --endpoint tasks")
 
 
 def _add_tune(parser: argparse.ArgumentParser) -> None:

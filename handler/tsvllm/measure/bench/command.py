@@ -11,7 +11,8 @@ from tsvllm.measure.bench.page import bench_page
 from tsvllm.measure.bench.rounds import Bench, Plan
 from tsvllm.measure.interrupts import stops_as_interrupts
 from tsvllm.measure.load.api import Api
-from tsvllm.measure.load.workload import Workload
+from tsvllm.measure.load.traces import read_traces
+from tsvllm.measure.load.workload import TASKS, Workload
 from tsvllm.measure.report.results import ReportFiles, new_results
 from tsvllm.measure.servers.launch import OURS, PEERS, Launcher
 
@@ -33,13 +34,16 @@ def run(args: argparse.Namespace) -> int:
     files = ReportFiles(args.report)
     if args.kv_cache:
         return _kv_cache(args, config, workload, files)
+    loads = arguments.loads_of(args, workload)
+    is_short = any(load.endpoint != TASKS for load in loads)
     plan = Plan(
         servers=_servers(args),
         config=config,
         settings=arguments.settings_of(args),
-        loads=arguments.loads_of(args, workload),
-        rounds=args.rounds or (_ROUNDS if args.against else 1),
+        loads=loads,
+        rounds=args.rounds or (_ROUNDS if args.against and is_short else 1),
         warmup=args.warmup,
+        traces=read_traces(args.trace) if args.trace else [],
     )
     results = new_results("bench", config, workload)
     with (
@@ -53,7 +57,7 @@ def _kv_cache(
     args: argparse.Namespace, config: Config | None, workload: Workload, files: ReportFiles
 ) -> int:
     loads = ("clients", "rate", "load", "requests", "warmup", "prompts", "endpoint")
-    arguments.refuse(args, "--kv-cache", "against", "sweep", *loads)
+    arguments.refuse(args, "--kv-cache", "against", "sweep", "trace", *loads)
     lengths = Lengths(args.input_len or 4000, args.output_len or 64).fitted(None)
     results = new_results("kv-cache", config, workload)
     with (

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from tsvllm.measure.bench.ratios import ratios_to_best
-from tsvllm.measure.load.stats import PERCENTILES, Figures, grouped, middle
+from tsvllm.measure.load.stats import PERCENTILES, Figures, cached_percent, grouped, middle
 from tsvllm.measure.load.workload import AGENT, TASKS
 from tsvllm.measure.report.page import Chart, Page, Table, cell, curve, new_page
 from tsvllm.measure.report.results import Results
@@ -22,7 +22,6 @@ _RATIOS = {
     "tpot_p50_ms": "TPOT p50",
     "front_end_us_per_request": "front-end CPU",
 }
-_TASK_RATIOS = {"turns_per_s": "turns/s", "task_p95_ms": "task p95"}
 
 
 def bench_page(results: Results) -> Page:
@@ -53,12 +52,16 @@ Groups = dict[tuple[str, str], list[Figures]]
 
 def _verdict(results: Results, groups: Groups) -> str:
     def span(entries: list[Figures]) -> str:
-        found = sorted(median(entry["tokens_per_s"]) for entry in entries)
+        found = sorted(
+            median(entry.get("turns_per_s") or entry["tokens_per_s"]) for entry in entries
+        )
         return " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (found[0], found[-1])))
 
-    if best := ratios_to_best(results["ratios"]):
+    # A server that ended no turn of a trace in the time given has no ratio.
+    ratios = [entry for entry in results["ratios"] if entry["tokens_per_s"]]
+    if best := ratios_to_best(ratios):
         peers = dict.fromkeys(entry["peers"]["tokens_per_s"] for entry in best)
-        default = [entry for entry in results["ratios"] if entry["peer"] == "vllm"]
+        default = [entry for entry in ratios if entry["peer"] == "vllm"]
         also = (
             f", and {span(default)} times that of vllm" if default and [*peers] != ["vllm"] else ""
         )
@@ -91,13 +94,12 @@ def _throughput(groups: Groups, note: str) -> Table:
 
 def _tasks(groups: Groups, note: str) -> Table:
     def row(runs: list[Figures]) -> list[float | None]:
-        cached, tokens = (sum(run[f"{key}_tokens"] for run in runs) for key in ("cached", "input"))
-        seconds = [(middle(runs, f"task_p{percent}_ms") or 0) / 1000 for percent in (50, 95)]
-        return [middle(runs, "turns_per_s"), *seconds, round(100 * cached / max(1, tokens))]
+        times = [middle(runs, key) for key in ("ttft_p50_ms", "ttft_p95_ms", "still_waiting")]
+        return [middle(runs, "turns_per_s"), cached_percent(runs), *times]
 
     rows = [[*names, *row(runs)] for names, runs in groups.items() if runs[0]["endpoint"] == TASKS]
-    header = ["load", "server", "turns/s", "task p50", "task p95", "cached %"]
-    return Table(f"Agents' tasks (times in seconds{note})", header, rows)
+    header = ["load", "server", "turns/s", "cached %", "TTFT p50", "TTFT p95", "still waiting"]
+    return Table(f"Agents' turns (times in ms{note})", header, rows)
 
 
 def _latency(groups: Groups, note: str) -> Table:
@@ -117,17 +119,15 @@ def _latency(groups: Groups, note: str) -> Table:
 
 
 def _ratios(results: Results) -> Table:
-    has_tasks = any(run["endpoint"] == TASKS for run in results["runs"])
-    columns = _RATIOS | (_TASK_RATIOS if has_tasks else {})
-
     def spread(values: Sequence[float]) -> str | None:
         if len(values) < 2:
             return f"{values[0]:.2f}" if values else None
         return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
     def row(entry: Figures, peer: str) -> list[str | None]:
-        cells = {key: spread(entry.get(key, ())) for key in columns}
-        cells |= {key: f"{cells[key]} {name}" for key, name in entry.get("peers", {}).items()}
+        cells = {key: spread(entry.get(key, ())) for key in _RATIOS}
+        peers = entry.get("peers", {})
+        cells |= {key: f"{cells[key]} {peers[key]}" for key in _RATIOS if key in peers}
         return [entry["load"], f"{peer} {entry['setting']}".strip(), *cells.values()]
 
     rows = []
@@ -136,7 +136,7 @@ def _ratios(results: Results) -> Table:
             rows += [row(best, "the best") for best in ratios_to_best(group)]
         rows += [row(entry, entry["peer"]) for entry in group]
     title = "Ours divided by the peer's: median of the rounds (lowest-highest)"
-    return Table(title, ["load", "peer", *columns.values()], rows)
+    return Table(title, ["load", "peer", *_RATIOS.values()], rows)
 
 
 def _cost(groups: Groups, note: str) -> Table:

@@ -6,7 +6,7 @@ from statistics import median
 from tsvllm.measure.load.stats import Figures, grouped
 
 THROUGHPUTS = ("tokens_per_s", "requests_per_s", "turns_per_s")
-_TIMES = ("ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "task_p95_ms")
+_TIMES = ("ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms")
 COMPARED = (*THROUGHPUTS, *_TIMES, "front_end_us_per_request")
 
 

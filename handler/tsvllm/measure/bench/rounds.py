@@ -1,18 +1,21 @@
 """Applies each load to each server, in rounds, for each engine setting."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tsvllm.config import Config
 from tsvllm.engine import vllm_args
 from tsvllm.measure import progress
 from tsvllm.measure.bench.ratios import ratios, ratios_to_best
-from tsvllm.measure.load import tasks
 from tsvllm.measure.load.agents import Agents
 from tsvllm.measure.load.client import TIMED_OUT
-from tsvllm.measure.load.stats import Figures
-from tsvllm.measure.load.workload import AGENT, TASKS, Body, Load, Workload
+from tsvllm.measure.load.driver import Work
+from tsvllm.measure.load.replay import Script
+from tsvllm.measure.load.stats import Figures, cached_percent
+from tsvllm.measure.load.traces import Trace, Turn, fitting_turns, made_up_traces, scale_to_fit
+from tsvllm.measure.load.workload import AGENT, TASKS, Load, Workload
 from tsvllm.measure.report.page import cell
 from tsvllm.measure.report.results import Results
 from tsvllm.measure.servers.child import ChildFailed
@@ -28,6 +31,7 @@ class Plan:
     loads: Sequence[Load]
     rounds: int
     warmup: int | None
+    traces: Sequence[Trace]  # of the user's file
 
 
 def setting_label(setting: dict[str, Any]) -> str:
@@ -36,6 +40,12 @@ def setting_label(setting: dict[str, Any]) -> str:
 
 def run_line(figures: Figures) -> str:
     failed = f", {figures['failed']} FAILED" if figures["failed"] else ""
+    if "turns_per_s" in figures:
+        return (
+            f"{cell(figures['turns_per_s'])} turns/s, {cached_percent([figures])}% cached, "
+            f"TTFT p50 {cell(figures['ttft_p50_ms'])} ms, p95 {cell(figures['ttft_p95_ms'])} ms, "
+            f"{figures['still_waiting']} still waiting{failed}"
+        )
     return (
         f"{cell(figures['tokens_per_s'])} tokens/s, TTFT p95 {cell(figures['ttft_p95_ms'])} ms, "
         f"TPOT p95 {cell(figures['tpot_p95_ms'])} ms{failed}"
@@ -112,42 +122,56 @@ class Bench:
         assert isinstance(targets[0], Server)
         self._results["model"] = targets[0].model
         workload = self._workload.fitted_to(targets[0].count_tokens)
+        contexts = [each.max_model_len for each in targets if isinstance(each, Server)]
+        context = min(filter(None, contexts), default=math.inf)
         for load in self._plan.loads:
             taking_part = list(targets)
-            for number, each, bodies in self._rounds(workload, load):
+            for number, each, work in self._rounds(workload, load, context):
                 # Who goes first changes, so that drift favours no one.
                 first = (number - 1) % max(1, len(taking_part))
                 for target in taking_part[first:] + taking_part[:first]:
                     try:
-                        self._turn(target, setting, each, bodies, number)
+                        self._turn(target, setting, each, work, number)
                     except (ChildFailed, _Refused) as error:
                         self._note_failure(target, setting, f"{load.label}: {error}")
                         taking_part.remove(target)
                         if isinstance(error, ChildFailed):
                             targets.remove(target)
 
-    def _rounds(self, workload: Workload, load: Load) -> Iterator[tuple[int, Load, list[Body]]]:
+    def _rounds(
+        self, workload: Workload, load: Load, context: float
+    ) -> Iterator[tuple[int, Load, Work]]:
         """Round 0 is the warm-up."""
         agents = Agents(workload, load) if load.endpoint == AGENT else None
+        load, turns = self._scaled(load, context) if load.endpoint == TASKS else (load, None)
         for number in range(self._plan.rounds + 1):
             if each := load if number else load.warmup(self._plan.warmup):
                 if agents:
                     yield number, each, agents.next_bodies(each.requests)
-                elif load.endpoint == TASKS:
-                    yield number, each, tasks.bodies(workload, each, f"round {number}")
+                elif turns:
+                    fields = workload.streamed(ignore_eos=True)
+                    yield number, each, Script(turns, load.clients or 1, workload.seed, fields)
                 else:
                     yield number, each, workload.bodies(each, f"round {number}")
 
-    def _turn(
-        self, target: Target, setting: str, load: Load, bodies: list[Body], number: int
-    ) -> None:
+    def _scaled(self, load: Load, context: float) -> tuple[Load, list[Turn]]:
+        traces = self._plan.traces
+        if load.input_len:
+            traces = made_up_traces(load.input_len, load.output_len, load.pause_s)
+        scale = load.scale or scale_to_fit(traces, context)
+        turns = fitting_turns(traces, scale, context, self._workload.seed)
+        if left_out := (total := sum(map(len, traces))) - len(turns):
+            progress.say(f"{left_out} of {total} turns exceed the context, and are left out")
+        return replace(load, scale=scale), turns
+
+    def _turn(self, target: Target, setting: str, load: Load, work: Work, number: int) -> None:
         """Raises ChildFailed if the server has died or hangs, so that it costs no more time."""
-        figures = target.measure(load, bodies) if number else target.apply(load, bodies)
+        figures = target.measure(load, work) if number else target.apply(load, work)
         if number:
             self._record(target, setting, load, number, figures)
         if target.child:
             target.child.check()
-        if not figures["completed"] and target.name != self._plan.servers[0]:
+        if figures["failed"] and not figures["completed"] and target.name != self._plan.servers[0]:
             error = next(iter(figures["errors"]))
             raise (ChildFailed if error.startswith(TIMED_OUT) else _Refused)(error)
 

@@ -105,8 +105,9 @@ class _Connection(asyncio.Protocol):
 
 
 class Client:
-    def __init__(self, api: Api, timeout_s: float) -> None:
+    def __init__(self, api: Api, timeout_s: float, model: str = "") -> None:
         self._api = api
+        self._model = model
         self._timeout_s = timeout_s
         self._tls = ssl.create_default_context() if api.tls else None
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in api.headers.items())
@@ -119,7 +120,7 @@ class Client:
 
     def encode(self, body: dict[str, Any]) -> bytes:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        content = json.dumps(body).encode()
+        content = json.dumps({"model": self._model} | body).encode()
         head = f"POST {self._api.prefix}{path} HTTP/1.1\r\n{self._headers}"
         return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
 
@@ -147,8 +148,8 @@ class Client:
             connection.close()
         return None
 
-    async def send(self, request: bytes) -> Sample:
-        sample = Sample(perf_counter())
+    async def send(self, request: bytes, sample: Sample | None = None) -> Sample:
+        sample = sample or Sample(perf_counter())
         try:
             connection = self._reusable(sample.start) or await self._connect()
         except (OSError, asyncio.TimeoutError) as error:

@@ -1,20 +1,30 @@
-"""Applies a load through any `send`, and sums up what came back."""
+"""Applies a load to anything that takes requests, and sums up what came back."""
 
 import asyncio
 import gc
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, Protocol
 
 from tsvllm.measure import progress
+from tsvllm.measure.load.replay import Script, replay
 from tsvllm.measure.load.sample import Sample
 from tsvllm.measure.load.stats import Figures, summarize
-from tsvllm.measure.load.tasks import work
-from tsvllm.measure.load.workload import AGENT, TASKS, Load
+from tsvllm.measure.load.workload import AGENT, Body, Load
 
-Request = TypeVar("Request")
+Work = Sequence[Body] | Script
+
+
+class Sender(Protocol):
+    def encode(self, body: Body) -> Any:
+        """Does the work that can be done before a request's clock starts."""
+
+    async def connect(self, count: int) -> None: ...
+
+    async def send(self, request: Any, sample: Sample) -> Sample:
+        """Fills in the sample as the reply arrives."""
 
 
 def arrival_times(count: int, rate: float, seed: int) -> list[float]:
@@ -24,27 +34,52 @@ def arrival_times(count: int, rate: float, seed: int) -> list[float]:
     return [each * count / rate / times[-1] for each in times]
 
 
-async def drive(
-    send: Callable[[Request], Awaitable[Sample]], requests: Sequence[Request], load: Load, seed: int
-) -> Figures:
+async def drive(sender: Sender, work: Work, load: Load, seed: int) -> Figures:
     samples: list[Sample] = []
-    waiting = iter(requests)
+
+    async def show_progress() -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            progress.status(f"{load.label}: {len(samples)} requests have ended")
+
+    async def send(body: Body, sample: Sample) -> None:
+        request = sender.encode(body)
+        sample.start = time.perf_counter()
+        await sender.send(request, sample)
+
+    if isinstance(work, Script):
+        running = replay(send, work, load, samples)
+    else:
+        running = _send_all(sender, [sender.encode(body) for body in work], load, seed, samples)
+    await sender.connect(load.clients or 1)
+    # Objects that exist now need not be walked by a collection in the middle of someone's TTFT.
+    gc.freeze()
+    reporter = asyncio.create_task(show_progress())
+    cpu_start = time.thread_time()
+    try:
+        figures = await running
+    finally:
+        reporter.cancel()
+        gc.unfreeze()
+    return figures | {"client_cpu": (time.thread_time() - cpu_start) / figures["duration_s"]}
+
+
+async def _send_all(
+    sender: Sender, requests: Sequence[Any], load: Load, seed: int, samples: list[Sample]
+) -> Figures:
+    unsent = iter(requests)
     slots = asyncio.Semaphore(load.clients or len(requests))
 
-    async def send_and_note(request: Request) -> Sample:
-        samples.append(sample := await send(request))
-        return sample
+    async def send(request: Any) -> None:
+        async with slots:
+            samples.append(await sender.send(request, Sample(time.perf_counter())))
 
     async def client(number: int) -> None:
         # An agent sends its own conversation's turns, in order.
-        for request in requests[number :: load.clients] if load.endpoint == AGENT else waiting:
-            await send_and_note(request)
+        for request in requests[number :: load.clients] if load.endpoint == AGENT else unsent:
+            await send(request)
 
-    async def arrival(request: Request) -> None:
-        async with slots:
-            await send_and_note(request)
-
-    async def turn_away_at_cap(rate: float) -> None:
+    async def drop_arrivals_at_the_cap(rate: float) -> None:
         rng, due = random.Random(seed), start
         for request in requests:
             while True:
@@ -52,37 +87,23 @@ async def drive(
                 await asyncio.sleep(max(0, due - time.perf_counter()))
                 if not slots.locked():
                     break
-            tasks.append(asyncio.create_task(arrival(request)))
+            tasks.append(asyncio.create_task(send(request)))
 
-    async def show_progress() -> None:
-        while True:
-            await asyncio.sleep(0.5)
-            progress.status(f"{load.label}: {len(samples)} of {len(requests)} requests")
-
-    # What exists now need not be walked by a collection in the middle of someone's TTFT.
-    gc.freeze()
     tasks: list[asyncio.Task[None]] = []
-    reporter = asyncio.create_task(show_progress())
-    start, cpu_start = time.perf_counter(), time.thread_time()
-    of_tasks: Figures = {}
+    start = time.perf_counter()
     try:
-        if load.endpoint == TASKS:
-            of_tasks = await work(send_and_note, requests, load, seed)
-        elif load.rate and load.turn_away:
-            await turn_away_at_cap(load.rate)
+        if load.rate and load.turn_away:
+            await drop_arrivals_at_the_cap(load.rate)
         elif load.rate:
-            for due, request in zip(
-                arrival_times(len(requests), load.rate, seed), requests, strict=True
-            ):
+            times = arrival_times(len(requests), load.rate, seed)
+            for due, request in zip(times, requests, strict=True):
                 if (delay := start + due - time.perf_counter()) > 0:
                     await asyncio.sleep(delay)
-                tasks.append(asyncio.create_task(arrival(request)))
+                tasks.append(asyncio.create_task(send(request)))
         else:
             tasks = [asyncio.create_task(client(n)) for n in range(load.clients or 1)]
         await asyncio.gather(*tasks)
-        duration_s, cpu_s = time.perf_counter() - start, time.thread_time() - cpu_start
+        return summarize(samples, time.perf_counter() - start)
     finally:
-        for task in (reporter, *tasks):
+        for task in tasks:
             task.cancel()
-        gc.unfreeze()
-    return summarize(samples, duration_s) | of_tasks | {"client_cpu": cpu_s / duration_s}

@@ -17,7 +17,7 @@ _FORM = 'each line is a JSON object with "prompt" or "messages"'
 
 def read_prompts(path: Path) -> list[Prompt]:
     prompts = []
-    for line, value in _values(read_text(path.expanduser()), path):
+    for line, value in json_values(path, _FORM):
         is_array = isinstance(value, list)
         for number, record in enumerate(value if is_array else [value], 1):
             where = f"{path}:{line}" + (f", item {number}" if is_array else "")
@@ -27,9 +27,9 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+def json_values(path: Path, form: str) -> Iterator[tuple[int, Any]]:
     """Each JSON value with its first line. One may span lines, as after pretty-printing."""
-    decoder = json.JSONDecoder(strict=False)
+    text, decoder = read_text(path.expanduser()), json.JSONDecoder(strict=False)
     line, counted, at = 1, 0, 0
     while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
         line += text.count("\n", counted, gap.end())
@@ -38,7 +38,7 @@ def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             value, at = decoder.raw_decode(text, counted)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "too large or too deeply nested")
-            raise ConfigError(f"not JSON ({reason}); {_FORM}", where=f"{path}:{line}") from None
+            raise ConfigError(f"not JSON ({reason}); {form}", where=f"{path}:{line}") from None
         yield line, value
 
 

@@ -54,6 +54,11 @@ def summarize(samples: Sequence[Sample], duration_s: float) -> Figures:
     }
 
 
+def cached_percent(runs: Sequence[Figures]) -> int:
+    cached, tokens = (sum(run[f"{key}_tokens"] for run in runs) for key in ("cached", "input"))
+    return round(100 * cached / max(1, tokens))
+
+
 def middle(runs: Iterable[Figures], key: str) -> float | None:
     """The median over the runs that have this figure."""
     values = [run[key] for run in runs if run.get(key) is not None]

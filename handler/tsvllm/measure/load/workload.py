@@ -8,7 +8,7 @@ from typing import Any
 
 Body = dict[str, Any]
 AGENT = "agent"  # a load's endpoint: chat, in conversations that grow
-TASKS = "tasks"  # likewise, in conversations that pause, end and are followed by others
+TASKS = "tasks"  # agents that play traces, in which they pause and begin new conversations
 
 # Nearly every tokenizer spells each of these, after a space, with one token.
 _WORDS = """
@@ -37,20 +37,27 @@ class Load:
     clients: int | None
     input_len: int | None  # None: the prompts come from a file
     output_len: int
-    requests: int
+    requests: int  # 0: as many as `duration_s` allows
     rate: float | None = None
     endpoint: str = "completions"
     turn_away: bool = False  # an arrival at the cap is dropped, as `max_in_flight` drops it
     # Left out of the repr, which seeds the prompts and is in the fingerprint of saved searches.
     tools: int = field(default=0, repr=False)
     pause_s: float = field(default=0, repr=False)
+    max_pause_s: float | None = field(default=None, repr=False)
+    duration_s: float | None = field(default=None, repr=False)
+    scale: float | None = field(default=None, repr=False)  # None: whatever fits the context
 
     @property
     def shape(self) -> str:
+        scale = f", scale {self.scale:g}" if self.scale not in (None, 1) else ""
+        scale += f", pauses up to {self.max_pause_s:g} s" if self.max_pause_s else ""
+        if self.endpoint == TASKS and self.input_len is None:
+            return f"trace{scale}"
         prompts = "file" if self.input_len is None else f"{self.input_len} in"
         tools = f", {counted(self.tools, 'tool')}" * (self.endpoint == AGENT)
-        pauses = f", {self.pause_s:g} s pauses" * (self.endpoint == TASKS)
-        return f"{self.endpoint}, {prompts}{tools}, {self.output_len} out{pauses}"
+        pauses = f", {self.pause_s:.3g} s pauses" * (self.endpoint == TASKS)
+        return f"{self.endpoint}, {prompts}{tools}, {self.output_len} out{pauses}{scale}"
 
     @property
     def label(self) -> str:
@@ -63,9 +70,7 @@ class Load:
         """What goes before this load: unless told otherwise, one request from each client."""
         if self.endpoint == AGENT:  # one wave fills the prefix cache, and the second uses it
             requests = max(requests or 0, (2 if requests is None else 1) * (self.clients or 1))
-        elif self.endpoint == TASKS:  # each round has tasks of its own, so little is needed
-            requests = 2 if requests is None else requests
-        elif requests is None:
+        elif requests is None and self.endpoint != TASKS:  # traces begin with an empty cache
             requests = min(max(2, self.clients or 0), self.requests)
         clients = self.clients or requests
         return replace(self, requests=requests, rate=None, clients=clients) if requests else None
@@ -146,6 +151,9 @@ class Workload:
             fields |= {"prompt": content, "max_tokens": length}
         else:
             fields |= {"messages": content, "max_completion_tokens": length}
+        return self.streamed(**fields)
+
+    def streamed(self, **fields: Any) -> Body:
         return (
             fields | self.extra_body | {"stream": True, "stream_options": {"include_usage": True}}
         )

@@ -5,11 +5,9 @@ Prompts are tokenized before the clock starts. Tokens are still turned into text
 
 import asyncio
 import gc
-import json
 import sys
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import uvloop
 
@@ -17,30 +15,34 @@ from tsvllm.config import load_config
 from tsvllm.engine.bare import BareEngine, Prepared
 from tsvllm.measure.load.driver import drive
 from tsvllm.measure.load.sample import Sample
-from tsvllm.measure.load.stats import Figures
-from tsvllm.measure.load.workload import Load
+from tsvllm.measure.load.workload import Body
 from tsvllm.measure.servers import pipe
 
 
-async def _apply(engine: BareEngine, order: dict[str, Any]) -> Figures:
-    async def generate(request: Prepared, sample: Sample) -> None:
-        async for output in engine.generate(request):
-            sample.arrivals.append(perf_counter())
-            sample.output_tokens += len(output.outputs[0].token_ids)
-        sample.input_tokens = len(request.prompt["prompt_token_ids"])
-        sample.cached_tokens = output.num_cached_tokens or 0
+class _Sender:
+    def __init__(self, engine: BareEngine, timeout_s: float) -> None:
+        self._engine = engine
+        self._timeout_s = timeout_s
 
-    async def send(request: Prepared) -> Sample:
-        sample = Sample(perf_counter())
+    def encode(self, body: Body) -> Prepared:
+        return self._engine.prepare(body)
+
+    async def connect(self, count: int) -> None:
+        pass
+
+    async def send(self, request: Prepared, sample: Sample) -> Sample:
         try:
-            await asyncio.wait_for(generate(request, sample), order["access"]["timeout_s"])
+            await asyncio.wait_for(self._generate(request, sample), self._timeout_s)
         except Exception as error:
             sample.error = f"{type(error).__name__}: {error}"[:300]
         return sample
 
-    requests = [engine.prepare(body) for body in order["bodies"]]
-    figures = await drive(send, requests, Load(**order["load"]), order["access"]["seed"])
-    return figures | {"client_cpu": None}  # this process is the front end, not a client
+    async def _generate(self, request: Prepared, sample: Sample) -> None:
+        async for output in self._engine.generate(request):
+            sample.arrivals.append(perf_counter())
+            sample.output_tokens += len(output.outputs[0].token_ids)
+        sample.input_tokens = len(request.prompt["prompt_token_ids"])
+        sample.cached_tokens = output.num_cached_tokens or 0
 
 
 async def _main(config_path: Path) -> None:
@@ -49,8 +51,11 @@ async def _main(config_path: Path) -> None:
     try:
         gc.collect()
         pipe.send(answers, "ready")
-        while line := await asyncio.to_thread(sys.stdin.readline):
-            pipe.send(answers, await _apply(engine, json.loads(line)))
+        while order := await asyncio.to_thread(pipe.next_order):
+            work, load, access = order
+            figures = await drive(_Sender(engine, access.timeout_s), work, load, access.seed)
+            # This process is the front end, so its CPU time is not a client's.
+            pipe.send(answers, figures | {"client_cpu": None})
     finally:
         engine.shutdown()
 

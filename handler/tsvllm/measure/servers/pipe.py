@@ -1,7 +1,7 @@
-"""JSON messages, one a line, between a measurement and a helper process that holds a model."""
+"""Pickled messages between a measurement and a helper process that holds a model."""
 
-import json
 import os
+import pickle
 import select
 import sys
 from typing import IO, Any
@@ -12,7 +12,7 @@ from tsvllm.measure.servers.child import Child
 
 def send(pipe: IO[bytes] | None, message: Any) -> None:
     assert pipe is not None
-    pipe.write(json.dumps(message).encode() + b"\n")
+    pickle.dump(message, pipe)
     pipe.flush()
 
 
@@ -27,11 +27,18 @@ def receive(child: Child, waiting_for: str) -> Any:
     while not has_message(child, 0.5):
         child.check()
         progress.status(waiting_for)
-    line = child.process.stdout.readline()
-    if not line:
+    if not child.process.stdout.peek(1):  # type: ignore[attr-defined]
         child.process.wait()
         child.check()
-    return json.loads(line)
+    return pickle.load(child.process.stdout)
+
+
+def next_order() -> Any:
+    """In the helper: waits for a message. None means that no more will come."""
+    try:
+        return pickle.load(sys.stdin.buffer)
+    except EOFError:
+        return None
 
 
 def claim_stdout() -> IO[bytes]:

@@ -4,15 +4,14 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import asdict
 
 from tsvllm.errors import ConfigError
 from tsvllm.measure.interrupts import run_interruptibly
 from tsvllm.measure.load.api import Access, Api
 from tsvllm.measure.load.client import Client
-from tsvllm.measure.load.driver import drive
+from tsvllm.measure.load.driver import Work, drive
 from tsvllm.measure.load.stats import Figures
-from tsvllm.measure.load.workload import Body, Load
+from tsvllm.measure.load.workload import Load
 from tsvllm.measure.servers import pipe
 from tsvllm.measure.servers.child import Child
 from tsvllm.measure.servers.usage import listener, whole_server
@@ -31,17 +30,17 @@ class Target(ABC):
         """Raises TsvllmError if it never will be."""
 
     @abstractmethod
-    def apply(self, load: Load, bodies: list[Body]) -> Figures:
+    def apply(self, load: Load, work: Work) -> Figures:
         """Only the client's figures."""
 
     def counters(self) -> dict[str, float]:
         return {}
 
-    def measure(self, load: Load, bodies: list[Body]) -> Figures:
+    def measure(self, load: Load, work: Work) -> Figures:
         """The client's figures, with what the load cost the server."""
         counted = self.counters()
         cpu = self.tree.cpu_seconds() if self.tree else {}
-        figures = self.apply(load, bodies)
+        figures = self.apply(load, work)
         if self.tree and figures["output_tokens"]:
             used_us = {
                 part: max(0, seconds - cpu.get(part, 0)) * 1e6
@@ -90,13 +89,11 @@ class Server(Target):
     def counters(self) -> dict[str, float]:
         return self.api.counters()
 
-    def apply(self, load: Load, bodies: list[Body]) -> Figures:
+    def apply(self, load: Load, work: Work) -> Figures:
         async def run() -> Figures:
-            client = Client(self.api, self.access.timeout_s)
-            requests = [client.encode({"model": self.model} | body) for body in bodies]
+            client = Client(self.api, self.access.timeout_s, self.model)
             try:
-                await client.connect(min(load.clients or 1, len(requests)))
-                driving = drive(client.send, requests, load, self.access.seed)
+                driving = drive(client, work, load, self.access.seed)
                 left_s = self.deadline and self.deadline - time.monotonic()
                 return await asyncio.wait_for(driving, left_s)
             finally:
@@ -114,12 +111,7 @@ class EngineAlone(Target):
         self.child.check()
         return pipe.has_message(self.child) and pipe.receive(self.child, self.name) == "ready"
 
-    def apply(self, load: Load, bodies: list[Body]) -> Figures:
-        order = {
-            "load": asdict(load),
-            "bodies": bodies,
-            "access": asdict(self.access) | {"key": None},
-        }
+    def apply(self, load: Load, work: Work) -> Figures:
         with suppress(BrokenPipeError):  # `receive` says why
-            pipe.send(self.child.process.stdin, order)
+            pipe.send(self.child.process.stdin, (work, load, self.access))
         return pipe.receive(self.child, f"{load.label}: {self.name}")

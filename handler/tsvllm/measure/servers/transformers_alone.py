@@ -1,6 +1,5 @@
 """A process that times plain Transformers' `generate` on a config's model."""
 
-import json
 import sys
 from pathlib import Path
 from time import perf_counter
@@ -65,8 +64,8 @@ def _main(config_path: Path) -> None:
     answers = pipe.claim_stdout()
     model = _load(load_config(config_path))
     pipe.send(answers, "ready")
-    for line in sys.stdin:
-        pipe.send(answers, _time(model, **json.loads(line)))
+    while order := pipe.next_order():
+        pipe.send(answers, _time(model, **order))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from tsvllm.config import Config
 from tsvllm.errors import ConfigError
 from tsvllm.measure import arguments, progress
 from tsvllm.measure.interrupts import stops_as_interrupts
-from tsvllm.measure.load.workload import AGENT
+from tsvllm.measure.load.workload import AGENT, TASKS
 from tsvllm.measure.report.results import ReportFiles, Results, check_writable, new_results
 from tsvllm.measure.servers.launch import Launcher
 from tsvllm.measure.tune.config_file import write_tuned
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     output = _output(args, config)
     workload = arguments.workload_of(args)
     route, *others = arguments.endpoints_of(args, workload)
-    if others or route == AGENT:
+    if others or route in (AGENT, TASKS):
         raise ConfigError("tune takes one --endpoint: completions or chat")
     load_for = partial(arguments.load_of, args, workload, route=route)
     if args.requests:
