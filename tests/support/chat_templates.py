@@ -28,5 +28,5 @@ def make_model_with_template(folder, template, model_type="llama", ends=(), mark
     stops = tokenizer.convert_tokens_to_ids([tokenizer.eos_token, *ends])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     config = json.loads((folder / "config.json").read_text()) | {"model_type": model_type}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"num_key_value_heads": 2}))
     return folder

@@ -80,6 +80,27 @@ def make_one_word_model(folder: Path, token) -> Path:
     return folder
 
 
+def make_thinking_model(folder: Path) -> Path:
+    """The tiny model, made to say "<think>So</think>Yes". After an empty line it says "Yes"."""
+    from safetensors.torch import load_file, save_file
+    from tokenizers import Tokenizer
+
+    file = make_tiny_model(folder) / "model.safetensors"
+    for each in make_thinking_tokenizer(folder / "thinking").glob("tokenizer*"):
+        shutil.copy(each, folder)
+    weights = {name: 0 * value for name, value in load_file(file).items()}
+    weights["model.norm.weight"] += 1
+    embed, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    number = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id
+    embed[:, 0] = head[number("<think>"), 0] = 1
+    follows = {"<think>": "So", "So": "</think>", "</think>": "Yes", "ĊĊ": "Yes"}
+    for axis, (token, following) in enumerate((follows | {"Yes": "<|im_end|>"}).items(), 1):
+        embed[number(token), 0] = 0
+        embed[number(token), axis] = head[number(following), axis] = 1
+    save_file(weights, file)
+    return folder
+
+
 def _cut_tokenizer(file: Path, size):
     tokenizer = json.loads(file.read_bytes())
     model = tokenizer["model"]

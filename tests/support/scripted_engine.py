@@ -135,14 +135,14 @@ class Reply:
 class FrontEnd:
     """Serves a call by vLLM's own route, or as the worker does: by the fast path if it can."""
 
-    def __init__(self, model, *options):
+    def __init__(self, model, *options, edit_args=lambda args: None):
         self.loop = asyncio.new_event_loop()
-        self.run(self._start(model, options))
+        self.run(self._start(model, options, edit_args))
 
     def run(self, work):
         return self.loop.run_until_complete(work)
 
-    async def _start(self, model, options):
+    async def _start(self, model, options, edit_args):
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
         from vllm.entrypoints.launchers.app import build_app
         from vllm.v1.engine.core_client import EngineCoreClient
@@ -156,6 +156,7 @@ class FrontEnd:
         words = [f"--model={model}", "--served-model-name=tiny", "--enforce-eager", *options]
         words += ["--enable-prompt-tokens-details", "--dtype=float32"]
         args = vllm_function("make_arg_parser")(FlexibleArgumentParser()).parse_args(words)
+        edit_args(args)
         config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
         self.core = ScriptedCore()
         with mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=self.core):

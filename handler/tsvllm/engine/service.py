@@ -16,9 +16,9 @@ from tsvllm.engine.checks.memory import PassedChecks
 from tsvllm.engine.fast_path.service import FastPath, why_not_for
 from tsvllm.engine.features import Features
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
+from tsvllm.engine.parsers import reasoning, tools
+from tsvllm.engine.parsers.app import Paths, WithTools, may_call_tools
 from tsvllm.engine.requests.keeper import Keeper
-from tsvllm.engine.tools import finder
-from tsvllm.engine.tools.app import Paths, WithTools, may_call_tools
 from tsvllm.errors import RequestError
 
 
@@ -35,6 +35,7 @@ class Service:
         self._args = self._app_args = args
         self._builder = Builder(self.requests.client, self.features)
         self._with_tools: WithTools | None = None
+        self._found_reasoning_parser = False
         self._passed = PassedChecks(config)
 
     @property
@@ -49,6 +50,8 @@ class Service:
 
     def start_engine(self) -> Any:
         """Blocks until an engine has loaded, and returns vLLM's client for it."""
+        if self.app is None and reasoning.is_left_to_us(self._config, self._args):
+            self._found_reasoning_parser = reasoning.add_parser(self._args)
         args = copy.deepcopy(self._args)
         if self.app is None:
             self._app_args = args  # an engine's config fills in some that the app then reads
@@ -67,10 +70,12 @@ class Service:
         engine.adapter_ids = {each.lora_int_id for each in app.models.lora_requests.values()}
         if self._args.enable_lora:
             self.adapters.keep_caches_apart(self.llm)
+        if self._found_reasoning_parser:
+            reasoning.constrain_raw_prompts_at_once(self.llm)
         with self.features.checking("usage"):
             await usage_check.check(self.llm)
         self.fast = await self._checked_fast_path(app)
-        if "generate" in tasks and finder.is_left_to_us(self._config):
+        if "generate" in tasks and tools.is_left_to_us(self._config):
             self._with_tools = WithTools(Paths(app.fastapi, self.fast), self.llm, tasks)
         self.app = app
 

@@ -149,6 +149,8 @@ def effective_options(config: Config) -> dict[str, Any]:
     options["served_model_name"] = [*config.served_names, *config.presets]
     if options["allowed_media_domains"] == ["*"]:
         del options["allowed_media_domains"]
+    if str(options.get("reasoning_parser")).lower() == "none":  # our word; vLLM has none for it
+        options.pop("reasoning_parser", None)
     if config.adapters:
         options["enable_lora"] = True
         options["lora_modules"] = options.get("lora_modules", []) + [

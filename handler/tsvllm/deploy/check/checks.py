@@ -12,10 +12,9 @@ from tsvllm.deploy import conflicts, java
 from tsvllm.deploy.check import memory, model_source, npu, placement
 from tsvllm.deploy.check.report import Report
 from tsvllm.deploy.package import packaging
-from tsvllm.engine import vllm_args
+from tsvllm.engine import parsers, vllm_args
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.engine.releases import installed_vllm
-from tsvllm.engine.tools import finder
 from tsvllm.errors import TsvllmError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device
@@ -75,19 +74,18 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
             except Exception as error:  # a file that it could not fetch, say
                 report.warnings.append(f"vLLM could not describe the model: {error}"[:600])
                 return 0
-            _note_tool_parser(config, args, report)
+            _note_parsers(config, args, report)
             if device:
                 return memory.assess(config, sizes, device, report)
             report.notes.append("no memory estimate: only whole NVIDIA GPUs and RAM can be read")
     return 0
 
 
-def _note_tool_parser(config: Config, args: argparse.Namespace, report: Report) -> None:
+def _note_parsers(config: Config, args: argparse.Namespace, report: Report) -> None:
     try:
-        if finder.is_left_to_us(config) and (choice := finder.describe_choice(args)):
-            report.notes.append(choice)
+        report.notes += parsers.describe_choices(config, args)
     except Exception as error:  # a folder that has no tokenizer yet, say
-        report.notes.append(f"no tool parser could be looked for: {error}"[:300])
+        report.notes.append(f"no tool or reasoning parser could be looked for: {error}"[:300])
 
 
 def _check_handler(config: Config) -> None:

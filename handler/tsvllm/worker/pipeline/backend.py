@@ -7,6 +7,7 @@ from tsvllm import guards
 from tsvllm.engine.app import App
 from tsvllm.engine.exchange import Outgoing
 from tsvllm.engine.fast_path.service import FastPath
+from tsvllm.engine.parsers.app import may_call_tools
 from tsvllm.engine.requests.meter import Meter
 from tsvllm.engine.requests.owner import Owner
 from tsvllm.errors import RequestError
@@ -140,6 +141,8 @@ class Backend:
         if call.path.startswith("/v1/responses"):
             self._responses.check(call, app)
         fastapi, fast = await self._replica.service.paths_for(call.payload)
+        if call.path.startswith("/v1/messages") and not fastapi.state.args.tool_call_parser:
+            _drop_empty_tools(call)
         if not (fast and fast.knows(call)) and validation.has_many_values(call.body, call.payload):
             found = app.find_route(call.method, call.path)
             if body_field := getattr(found, "body_field", None):
@@ -154,6 +157,15 @@ class Backend:
         if self._config.presets:
             model = payload.get("model")
             owner.preset = model if type(model) is str and model in self._config.presets else ""
+
+
+def _drop_empty_tools(call: Call) -> None:
+    """vLLM would ask for a tool parser, though this request gives the model nothing to call."""
+    payload = call.payload
+    if may_call_tools(payload) and payload.get("tools") in (None, []):
+        choice = payload.get("tool_choice")
+        if choice is None or (isinstance(choice, dict) and choice.get("type") == "auto"):
+            call.body = dumps(payload | {"tools": None, "tool_choice": None})
 
 
 async def _not_found(scope: asgi.Message, receive: Any, send: Any) -> None:

@@ -14,7 +14,8 @@ from starlette.datastructures import State
 
 from tsvllm.engine.fast_path.service import FastPath
 from tsvllm.engine.lifecycle.process import off_the_loop
-from tsvllm.engine.tools.finder import NoParser, find_parser
+from tsvllm.engine.parsers.search import NoParser
+from tsvllm.engine.parsers.tools import find_parser
 
 log = logging.getLogger("tsvllm")
 
@@ -29,11 +30,12 @@ class Paths(NamedTuple):
 
 
 def may_call_tools(payload: object) -> bool:
-    """In the words of OpenAI's APIs or of Anthropic's."""
-    if not (isinstance(payload, dict) and payload.get("tools")):
+    """In any of the APIs. Anthropic's takes an empty list of tools or a null choice for "auto"."""
+    if not isinstance(payload, dict):
         return False
-    choice = payload.get("tool_choice", "auto")
-    return (choice.get("type") if isinstance(choice, dict) else choice) not in (None, "none")
+    choice = payload.get("tool_choice")
+    kind = choice.get("type") if isinstance(choice, dict) else choice
+    return kind != "none" and not (choice is None and payload.get("tools") is None)
 
 
 class WithTools:
@@ -55,7 +57,7 @@ class WithTools:
             paths = Paths(twin, fast and fast.for_app(twin))
         except Exception as error:
             is_expected = isinstance(error, NoParser)
-            cause = error if is_expected else NoParser(f"the search met {error!r}")
+            cause = error if is_expected else NoParser("tool", f"the search met {error!r}")
             log.warning("%s", cause, exc_info=not is_expected)
             return self._plain
         log.log(logging.WARNING if choice.is_a_tie else logging.INFO, "%s", choice)
