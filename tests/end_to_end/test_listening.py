@@ -16,6 +16,7 @@ from servers import PATIENCE_S, free_ports, wait_for
 from tsvllm.controller import listen
 from tsvllm.controller.torchserve import TorchServe
 from tsvllm.errors import TsvllmError
+from tsvllm.keys import digest
 
 
 @contextmanager
@@ -72,6 +73,28 @@ def test_ipv6_loopback_is_not_ipv4s(tmp_path):
         assert pasted(where, "/live") == b"200"
         with pytest.raises(ConnectionRefusedError):
             Connection(where.port)
+
+
+def test_no_web_page_reaches_any_port_of_a_server_with_no_keys(tmp_path):
+    flags = ["--allowed-hosts", "LLM.example:443", "*.lan.example"]
+    with front_end(tmp_path, *flags, "--allowed-origins", "https://app.example/") as where:
+        for offset, path in enumerate(["/live", "/models", "/metrics"]):
+            url = f"http://127.0.0.1:{where.port + offset}"
+            for header, value, flag in [
+                ("host", "other.example", "--allowed-hosts"),
+                ("host", "llm.example.other.example:80", "--allowed-hosts"),
+                ("origin", "http://other.example", "--allowed-origins"),
+                ("origin", "http://127.0.0.1:3000", "--allowed-origins"),
+            ]:
+                for method in ("GET", "POST", "OPTIONS"):
+                    reply = httpx.request(method, url + path, headers={header: value})
+                    assert (reply.status_code, flag in reply.text) == (403, True), (path, value)
+            allowed = [{"host": name} for name in ("llm.example", "a.lan.example:8", "localhost")]
+            for headers in [{}, {"origin": url}, {"origin": "https://app.example"}, *allowed]:
+                assert httpx.get(url + path, headers=headers).status_code == 200, (path, headers)
+        for path in ("/v1/files", "/ui/api/me"):
+            reply = httpx.get(where.url + path, headers={"origin": "null"})
+            assert reply.status_code == 403
 
 
 def test_client_certificates_and_ciphers(tmp_path):
@@ -132,6 +155,20 @@ def test_connections_and_headers_are_limited(tmp_path):
         assert connection.send(request("GET /live", *["A: b"] * 5)).reply().status == 431
         held.close()
         wait_for(lambda: ask("GET /api-description").status == 200)
+
+
+def test_with_keys_only_what_needs_none_is_kept_from_web_pages(tmp_path):
+    foreign = {"host": "llm.example", "origin": "https://app.example"}
+    with front_end(tmp_path, env={"TSVLLM_KEY_DIGESTS": digest("secret")}) as where:
+
+        def status(offset, path, **headers):
+            url = f"http://127.0.0.1:{where.port + offset}{path}"
+            return httpx.get(url, headers=foreign | headers).status_code
+
+        assert [status(0, "/live"), status(0, "/api-description")] == [200, 401]
+        assert [status(1, "/models"), status(2, "/metrics")] == [401, 403]
+        for offset, path in enumerate(["/api-description", "/models"]):
+            assert status(offset, path, authorization="Bearer secret") == 200
 
 
 def test_an_idle_connection_is_closed(tmp_path):

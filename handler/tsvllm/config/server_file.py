@@ -40,7 +40,7 @@ FLAGS: dict[str, Any] = {
     **dict.fromkeys(("on_demand", "access_log", "verbose", "allow_no_key"), bool),
     **dict.fromkeys(("enable_ssl_refresh", "allow_credentials"), bool),
     **dict.fromkeys(("allowed_origins", "allowed_methods", "allowed_headers"), list[str]),
-    **dict.fromkeys(("api_key", "extra_files"), list[str]),
+    **dict.fromkeys(("api_key", "extra_files", "allowed_hosts"), list[str]),
 }
 
 

@@ -21,7 +21,7 @@ from tsvllm.controller.tls import Tls
 from tsvllm.errors import ConfigError
 
 _FILES = ("uds", "keys", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
-_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
+_JSON_LISTS = ("allowed_hosts", "allowed_origins", "allowed_methods", "allowed_headers")
 # Each option that is a count, and the plugin's name for it.
 _COUNTS = {
     "max_connections": "tsvllm_max_connections",
@@ -41,6 +41,7 @@ class Listen:
     keys: str | None = None
     allow_no_key: bool = False
     tls: Tls = Tls()  # noqa: RUF009 (it is frozen)
+    allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     allowed_methods: tuple[str, ...] = ("*",)
     allowed_headers: tuple[str, ...] = ("*",)
@@ -126,6 +127,7 @@ class Listen:
             "grpc_inference_port": others.grpc,
             "grpc_management_port": others.grpc_management,
             "tsvllm_root_path": self._prefix,
+            "tsvllm_allowed_hosts": ",".join(self.allowed_hosts),
             "tsvllm_keys_file": self.keys,
             **{name: getattr(self, option) for option, name in _COUNTS.items()},
             **self.tls.properties(),
@@ -168,6 +170,7 @@ def add_flags(add: Any) -> None:
     add("--ssl-cert-reqs", metavar="N", help="clients' certificates: 0 no, 1 optional, 2 required")
     add("--ssl-ciphers", metavar="LIST", help="for TLS 1.2, in OpenSSL's format")
     add("--enable-ssl-refresh", **switch, help="read the TLS files again when they change")
+    add("--allowed-hosts", nargs="+", metavar="NAME", help="names for a server with no keys")
     for what in ("origins", "methods", "headers"):
         add(f"--allowed-{what}", nargs="+", metavar="X", help=f"CORS {what}: words, or a JSON list")
     add("--allow-credentials", **switch, help="CORS credentials")

@@ -21,7 +21,8 @@ const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text))
 
 // Throws an Error with the server's own message, and with a `status` if there was a reply.
 async function call(path, options = {}) {
-  const headers = { "content-type": "application/json" };
+  // The second header tells a server behind a proxy that the request is from its own page.
+  const headers = { "content-type": "application/json", "x-tsvllm-page": "1" };
   if (hasKey()) headers.authorization = `Bearer ${asBytes(savedKey())}`;
   const reply = await fetch(path, { ...options, headers }).catch(() => {
     throw new Error("The server does not answer.");

@@ -50,11 +50,12 @@ public final class Access {
         String path = new QueryStringDecoder(head.uri()).path();
         if (port == ConnectorType.MANAGEMENT_CONNECTOR
                 || port == ConnectorType.ALL && isOurManagement(head)) {
-            if (!isOpenListing(head, path)) {
+            // TorchServe renews its tokens there, and checks a third token of its own for that.
+            if (!(TokenAuthorization.isEnabled() && path.equals("/token"))) {
                 require(caller, Role.ADMIN);
             }
-        } else if (!isProbe(head) && !(isBodyless(head) && Cors.isPreflight(head))
-                && !isPage(head, path)) {
+        } else if (port != ConnectorType.METRICS_CONNECTOR && !isProbe(head)
+                && !(isBodyless(head) && Cors.isPreflight(head)) && !isPage(head, path)) {
             require(caller, roleFor(path, caller));
         }
     }
@@ -110,16 +111,7 @@ public final class Access {
         return isRead(head) && PROBES.contains(new QueryStringDecoder(head.uri()).rawPath());
     }
 
-    /**
-     * Without a keys file, anyone on the machine may list the models. TorchServe checks its tokens
-     * on its own routes, but never sees ours.
-     */
-    private static boolean isOpenListing(HttpRequest head, String path) {
-        boolean isStatus = path.equals("/tsvllm/status") && !TokenAuthorization.isEnabled();
-        return isRead(head) && !Keys.haveFile() && (isStatus || !isOurManagement(head));
-    }
-
-    private static boolean isPage(HttpRequest head, String path) {
+    public static boolean isPage(HttpRequest head, String path) {
         return isRead(head) && PAGE.matcher(path).matches()
                 && (!path.equals("/") || isBrowser(head));
     }

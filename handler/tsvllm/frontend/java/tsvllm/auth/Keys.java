@@ -62,6 +62,10 @@ public final class Keys {
                                     : named.containsKey(caller.sha256));
     }
 
+    public static boolean areRequired() {
+        return !FIXED.isEmpty() || haveFile() || TokenAuthorization.isEnabled();
+    }
+
     static boolean haveFile() {
         return named != null;
     }
@@ -69,7 +73,7 @@ public final class Keys {
     /** Either header may be null. With no good key in them, the caller is a visitor. */
     static Caller identify(String authorization, String apiKey, TokenType type) {
         boolean tokens = TokenAuthorization.isEnabled();
-        if (FIXED.isEmpty() && !haveFile() && !tokens) {
+        if (!areRequired()) {
             return Caller.ANYONE;
         }
         boolean isBearer =

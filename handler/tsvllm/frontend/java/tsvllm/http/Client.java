@@ -45,6 +45,12 @@ final class Client {
         this.isProxy = TRUSTS_ALL || remote != null && isTrusted(remote.split(" ")[0]);
     }
 
+    boolean listensOnLoopback() {
+        SocketAddress bound = channel.parent().localAddress();
+        return bound instanceof InetSocketAddress
+                && ((InetSocketAddress) bound).getAddress().isLoopbackAddress();
+    }
+
     void writeHeaders(HttpRequest request, Map<String, String> headers) {
         String client = address(request);
         if (client != null) {

@@ -136,6 +136,9 @@ final class Connection extends ChannelDuplexHandler {
 
     private boolean claim(Exchange exchange, FullHttpRequest request) throws Refusal {
         ConnectorType port = client.port;
+        if (port == ConnectorType.METRICS_CONNECTOR) {
+            return false;
+        }
         QueryStringDecoder uri = new QueryStringDecoder(request.uri());
         if (port != ConnectorType.MANAGEMENT_CONNECTOR && Cors.isPreflight(request)) {
             exchange.reply(200, "text/plain", "");

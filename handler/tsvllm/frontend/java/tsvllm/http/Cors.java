@@ -1,5 +1,6 @@
 package tsvllm.http;
 
+import com.google.common.base.Splitter;
 import io.netty.handler.codec.http.HttpHeaders;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
@@ -8,8 +9,7 @@ import tsvllm.torchserve.Jvm;
 
 /** TorchServe's cors_* settings, with a list of origins allowed where it takes one. */
 public final class Cors {
-    private static final List<String> ORIGINS =
-            List.of(Jvm.setting("cors_allowed_origin", "").split("\\s*,\\s*"));
+    private static final List<String> ORIGINS = listSetting("cors_allowed_origin");
     private static final String METHODS = Jvm.setting("cors_allowed_methods", "*");
     private static final String HEADERS = Jvm.setting("cors_allowed_headers", "*");
     private static final boolean CREDENTIALS =
@@ -22,14 +22,24 @@ public final class Cors {
 
     private Cors() {}
 
+    static List<String> listSetting(String key) {
+        return Splitter.on(',').trimResults().omitEmptyStrings().splitToList(Jvm.setting(key, ""));
+    }
+
     public static boolean isPreflight(HttpRequest request) {
         return request.method() == HttpMethod.OPTIONS
                 && request.headers().contains("access-control-request-method");
     }
 
+    /** People paste an origin from the address bar, which adds a slash. */
+    static boolean allows(String origin) {
+        return ORIGINS.stream().anyMatch(
+                each -> each.equals("*") || each.replaceFirst("/$", "").equalsIgnoreCase(origin));
+    }
+
     static void allow(HttpRequest request, HttpHeaders reply) {
         String origin = request.headers().get("origin", "");
-        if (origin.isEmpty() || !ORIGINS.contains(origin) && !ORIGINS.contains("*")) {
+        if (origin.isEmpty() || !allows(origin)) {
             return;
         }
         boolean anyone = ORIGINS.contains("*") && !CREDENTIALS;

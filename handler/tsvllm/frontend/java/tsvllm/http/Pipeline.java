@@ -40,9 +40,6 @@ public final class Pipeline {
 
     /** TorchServe has put its own handlers in already. */
     public void extend(Channel channel) {
-        if (port == ConnectorType.METRICS_CONNECTOR) {
-            return;
-        }
         ConnectionLimit.Place place = limit.add(channel);
         if (place == ConnectionLimit.Place.FAR_OVER) {
             Counters.add("refusals", "connections");

@@ -6,12 +6,14 @@ import io.netty.handler.codec.http.HttpContent;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpUtil;
 import io.netty.handler.codec.http.LastHttpContent;
+import io.netty.handler.codec.http.QueryStringDecoder;
 import io.netty.util.ReferenceCountUtil;
 import java.util.concurrent.Future;
 import java.util.concurrent.TimeUnit;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.auth.Access;
 import tsvllm.auth.Caller;
+import tsvllm.auth.Keys;
 import tsvllm.torchserve.Counters;
 
 /** Checks a request's key before any of its body is kept, and its size and pace as it comes. */
@@ -91,7 +93,8 @@ final class RequestGuard extends ChannelInboundHandlerAdapter {
                 if (message instanceof HttpRequest) {
                     checkHead((HttpRequest) message);
                 }
-                if (message == head && ControllerProxy.claims(head, client.port)) {
+                if (message == head && client.port != ConnectorType.METRICS_CONNECTOR
+                        && ControllerProxy.claims(head, client.port)) {
                     ControllerProxy.takeOver(ctx, connection, client, head, caller);
                 } else {
                     checkSize(message);
@@ -139,6 +142,12 @@ final class RequestGuard extends ChannelInboundHandlerAdapter {
             HttpUtil.setKeepAlive(head, false);
         }
         caller = Access.identify(head, client.port);
+        if (!Keys.areRequired() || client.port == ConnectorType.METRICS_CONNECTOR) {
+            WebPageGuard.checkHost(head, client.listensOnLoopback());
+            if (!Access.isPage(head, new QueryStringDecoder(head.uri()).path())) {
+                WebPageGuard.checkOrigin(head);
+            }
+        }
         Access.checkHead(caller, head, client.port);
     }
 }
