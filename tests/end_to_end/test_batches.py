@@ -1,6 +1,8 @@
 """Batches on a real server with keys, a chat model with hooks, and an embedding model."""
 
 import json
+import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +13,7 @@ import pytest
 from servers import (
     BIN,
     PATIENCE_S,
+    ROOT,
     Endpoint,
     Server,
     assert_all_end,
@@ -38,22 +41,23 @@ class Handler(OpenAIHandler):
 
 
 def keys(server_folder, *words):
-    return tsvllm("keys", *words, "--keys", server_folder / "keys.yaml").stdout.strip()
+    return tsvllm("keys", *words, "--keys", server_folder / "settings" / "keys.yaml").stdout.strip()
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("batches")
-    (folder / "hooks.py").write_text(HOOKS)
-    write_config(folder / "tiny.yaml", long_model, handler={"entry": "hooks.py"}, max_num_seqs=8)
+    (settings := folder / "settings").mkdir()
+    (settings / "hooks.py").write_text(HOOKS)
+    write_config(settings / "tiny.yaml", long_model, handler={"entry": "hooks.py"}, max_num_seqs=8)
     write_config(
-        folder / "embedder.yaml", long_model, "embedder", runner="pooling", convert="embed"
+        settings / "embedder.yaml", long_model, "embedder", runner="pooling", convert="embed"
     )
-    (folder / "server.yaml").write_text(
+    (settings / "server.yaml").write_text(
         "server: {keys: keys.yaml}\nmodels: [tiny.yaml, embedder.yaml]"
     )
     key = keys(folder, "add", "boss", "--role", "admin")
-    with Server(folder, folder / "server.yaml", key=key) as server:
+    with Server(folder, settings / "server.yaml", key=key) as server:
         yield server.wait_ready()
 
 
@@ -116,6 +120,23 @@ def test_a_line_gets_the_reply_of_a_request_and_a_bad_one_harms_no_other(server,
     assert refused["status_code"] == 422
 
 
+def test_the_command_runs_a_file_for_vllm_run_batch(server, tmp_path):
+    bodies = {
+        "/v1/score": {"model": "embedder", "text_1": "Hello", "text_2": "Hi"},
+        "/v1/rerank": {"model": "embedder", "query": "Hello", "documents": ["Hi", "Bye"]},
+        "/v1/chat/completions": {"model": "tiny", "messages": HELLO, **SETTINGS},
+    }
+    lines = [{"custom_id": str(n), "url": url, "body": bodies[url]} for n, url in enumerate(bodies)]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    reach = ["--port", server.port, "--api-key", server.key]
+    result = tsvllm("batch", "in.jsonl", "-o", "out.jsonl", *reach, cwd=tmp_path)
+    assert result.stdout == "completed: 3 succeeded, 0 failed\n", result.stderr
+    results = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    for line, url, field in zip(results, bodies, ("data", "results", "choices"), strict=True):
+        direct = server.post(url, bodies[url]).json()
+        assert line["response"]["body"][field] == direct[field]
+
+
 def test_anthropics_client(server):
     client = anthropic.Anthropic(base_url=server.url, api_key=server.key, max_retries=0)
     params = {"model": "tiny", "messages": HELLO, "max_tokens": 4}
@@ -151,17 +172,17 @@ def test_a_keys_models_and_budget_hold_and_its_revocation_stops_the_batch(server
     assert counts["completed"] + counts["failed"] == 200
 
 
-def test_a_line_that_is_cut_short_is_not_counted_as_a_request(server):
-    def used():
-        report = tsvllm("usage", "--json", "--port", server.port, "--api-key", server.key)
-        return [row for row in json.loads(report.stdout)["rows"] if row["key"] == "bea"]
-
+def test_a_cancelled_batch_is_charged_only_for_its_results(server):
     bea = member(server, "bea")
-    batch = submit(bea, "/v1/completions", [endless(model="tiny")] * 3)
-    wait_for(used)
-    wait(bea, bea.batches.cancel(batch.id))
+    batch = submit(bea, "/v1/completions", [endless(model="tiny")] * 3 + stories(40, 20))
+    wait(bea, batch, lambda batch: batch.request_counts.completed > 4)
+    batch = wait(bea, bea.batches.cancel(batch.id))
     wait_for_metric(server, "tsvllm_in_flight", 0)
-    assert [row["requests"] for row in used()] == [0]
+    report = tsvllm("usage", "--json", "--port", server.port, "--api-key", server.key)
+    [used] = [row for row in json.loads(report.stdout)["rows"] if row["key"] == "bea"]
+    results = (batch.request_counts.completed, batch.usage.input_tokens, batch.usage.output_tokens)
+    assert (used["requests"], used["prompt"], used["output"]) == results
+    assert batch.request_counts.failed >= 3
 
 
 def test_a_file_that_is_too_large_is_refused_before_it_is_sent(server):
@@ -174,7 +195,14 @@ def test_a_file_that_is_too_large_is_refused_before_it_is_sent(server):
         assert client.recv(12) == b"HTTP/1.1 413"
 
 
-def test_the_command_and_its_batch_outlast_every_interruption(server, tmp_path):
+def follow_the_docs(step, server, backup):
+    text = (ROOT / "docs" / "production.md").read_text().partition("### Backing up")[2]
+    script = re.findall("```sh\n(.*?)```", text, re.DOTALL)[["back up", "restore"].index(step)]
+    folders = {"SETTINGS": server.config.parent, "STATE": server.state, "BACKUP": backup}
+    subprocess.run(["sh", "-ec", script], env=os.environ | folders, check=True)
+
+
+def test_the_command_and_its_batch_outlast_every_interruption_and_a_restore(server, tmp_path):
     """This ends the server, so it comes last."""
     bodies, output = stories(400, 30), tmp_path / "out.jsonl"
     expected = [server.post("/v1/completions", b).json()["choices"][0]["text"] for b in bodies[:5]]
@@ -196,12 +224,22 @@ def test_the_command_and_its_batch_outlast_every_interruption(server, tmp_path):
     for engine in server.engines:
         engine.kill()
     wait_for_more_lines()
+    [_, *ended] = server.openai.batches.list()
+    follow_the_docs("back up", server, tmp_path / "backup")
     family = server.family()
     server.process.kill()
     assert_all_end(family)
+    for lost in (server.state, server.config.parent):
+        lost.rename(lost.with_suffix(".lost"))
+    follow_the_docs("restore", server, tmp_path / "backup")
     with Server(server.folder, server.config, key=server.key) as again:
         again.wait_ready()
-        assert tsvllm("upgrade", server.folder / "tiny.yaml", *reach, again.port).returncode == 0
+        assert list(again.openai.batches.list())[1:] == ended
+        assert all(responses(again.openai, batch) for batch in ended)
+        usage = json.loads(tsvllm("usage", "--json", *reach, again.port).stdout)
+        assert "boss" in [row["key"] for row in usage["rows"] if row["output"] >= 5 * 30]
+        config = server.config.with_name("tiny.yaml")
+        assert tsvllm("upgrade", config, *reach, again.port).returncode == 0
         result = tsvllm(*command, again.port)
         assert len(list(again.openai.batches.list())) == before + 1
     assert (result.returncode, result.stdout) == (0, "completed: 400 succeeded, 0 failed\n")

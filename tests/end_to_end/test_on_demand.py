@@ -11,6 +11,7 @@ from itertools import pairwise
 import psutil
 import pytest
 
+from config_map import update_config_map
 from models import make_tiny_model
 from servers import (
     START_TIMEOUT_S,
@@ -50,11 +51,13 @@ def server(tmp_path_factory):
 def large(server):
     """A fourth model, which fits beside no other."""
     folder = server.folder
+    update_config_map(folder / "mount", 1, {"chat.jinja": "one"})
     config = write_config(
-        folder / "large.yaml",
+        folder / "mount" / "large.yaml",
         folder / "b",
         "large",
-        handler={"keep_alive_s": 3},
+        handler={"keep_alive_s": 3, "chat_template": "chat.jinja"},
+        hf_token="hf_secret",
         gpu_memory_utilization=0.99,
     )
     added = run(server, "add", config)
@@ -140,6 +143,37 @@ def test_two_busy_models_take_turns_in_batches(server, large):
         for each in clients:
             each.result()
     assert len(served) > 4 * swaps()
+
+
+def test_a_person_waits_for_one_load_and_not_for_a_batch(server, large):
+    """The model that the person loads has a secret, and a template in a ConfigMap that changes."""
+    client = server.openai
+    lines = [json.dumps({"custom_id": str(n), "body": endless(model="b")}) for n in range(400)]
+    ask(server, "b")
+    wait_for(lambda: state(server, "large") == "unloaded")
+    update_config_map(server.folder / "mount", 2, {"chat.jinja": "two"})
+    file = client.files.create(file="\n".join(lines).encode(), purpose="batch")
+    batch = client.batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    )
+    wait_for(lambda: replica(server, "b")["open"] >= 32)
+    with server.stream("/v1/completions", endless(model="large")) as reply:
+        next(stream := events(reply))
+        waiting = wait_for(lambda: (now := client.batches.retrieve(batch.id)).errors and now)
+        assert waiting.errors.data[0].message.startswith("The model b waits for memory.")
+        assert (waiting.request_counts.completed, waiting.request_counts.failed) == (0, 0)
+        body = {"model": "large", "messages": [{"role": "user", "content": "Hi"}]}
+        [token] = server.post("/tokenize", body).json()["tokens"]
+        assert (
+            server.post("/detokenize", {"model": "large", "tokens": [token]}).json()["prompt"]
+            == "two"
+        )
+        assert server.describe("large")["vllm_engine_config"]["hf_token"] == "(hidden)"
+        assert next(stream)["choices"]
+    client.batches.cancel(batch.id)
+    wait_for(lambda: client.batches.retrieve(batch.id).status == "cancelled")
+    packaged = (server.state / "model_store").glob("*/model_config.yaml")
+    assert not any("hf_secret" in path.read_text() for path in packaged)
 
 
 def test_an_idle_model_leaves_after_keep_alive_s(server, large):

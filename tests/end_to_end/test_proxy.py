@@ -40,6 +40,11 @@ http {{
         ssl_certificate {certificate};
         ssl_certificate_key {key};
         location / {{ proxy_pass http://unix:{socket}; }}
+        location /llm/v1/messages/batches {{
+            proxy_pass http://unix:{socket};
+            proxy_set_header X-Forwarded-Host $http_host;
+            proxy_set_header X-Forwarded-Proto $scheme;
+        }}
     }}
 }}
 """
@@ -115,3 +120,12 @@ def test_the_printed_curl_line_works(server):
     env = {"PATH": os.environ["PATH"], "VLLM_API_KEY": KEYS}
     pasted = subprocess.run(line, shell=True, env=env, capture_output=True, check=True)
     assert json.loads(pasted.stdout)["object"] == "chat.completion"
+
+
+def test_a_batchs_results_url_leads_through_the_proxy(nginx):
+    params = {"model": "gone", "max_tokens": 1, "messages": []}
+    body = {"requests": [{"custom_id": "a", "params": params}]}
+    path = "/llm/v1/messages/batches/" + nginx.post("/llm/v1/messages/batches", body).json()["id"]
+    url = wait_for(lambda: nginx.get(path).json()["results_url"])
+    assert url == f"{nginx.url}{path}/results"
+    assert nginx.http.get(url).json()["custom_id"] == "a"

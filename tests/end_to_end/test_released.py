@@ -1,5 +1,9 @@
-"""Files as earlier releases had them. Each release wrote its own package and keys file."""
+"""Files as earlier releases had them. Each release wrote its own.
 
+The server in `released/server` ran with its clock in the year 2100, so that its files never expire.
+"""
+
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -8,6 +12,8 @@ import pytest
 
 from servers import ROOT, Endpoint, Server, Stock, events, tsvllm
 from tsvllm.config import load_config
+from tsvllm.config.document import read_document
+from tsvllm.controller.keys.file import parse_keys
 
 
 @pytest.fixture
@@ -17,6 +23,7 @@ def stored(tmp_path, tiny_model):
     (folder / "tiny").symlink_to(tiny_model)
     (folder / "package" / "files" / "model").mkdir(parents=True)
     (folder / "package" / "files" / "model" / "tiny").symlink_to(tiny_model)
+    (folder / "server" / "tiny").symlink_to(tiny_model)
     (folder / "with_keys" / "tiny").symlink_to(tiny_model)
     (folder / "with_keys" / "package" / "files" / "0").mkdir(parents=True)
     (folder / "with_keys" / "package" / "files" / "0" / "tiny").symlink_to(tiny_model)
@@ -66,9 +73,31 @@ def test_a_package_that_loads_on_demand_serves(stored, tmp_path):
         assert "ready" in tsvllm("status", "--port", server.port).stdout
 
 
-def test_a_keys_file_holds_with_its_roles_and_limits(stored, tmp_path):
-    config, keys = (stored / "with_keys" / name for name in ("config.yaml", "keys.yaml"))
-    with Server(tmp_path / "run", config, "--keys", keys, key="ann") as server:
+def test_a_server_opens_with_its_file_keys_usage_and_batches(stored):
+    folder = stored / "server"
+    earlier, keys = (
+        parse_keys(read_document(stored / name / "keys.yaml")) for name in ("with_keys", "server")
+    )
+    assert earlier.items() < keys.items()
+    assert (keys["cat"].budgets, keys["cat"].expires[:4]) == ({"day": 9000, "month": 90000}, "2200")
+
+    def usage(*source):
+        report = json.loads(tsvllm("usage", "--json", "--since", "2099-12-01", *source).stdout)
+        return [{name: row[name] for name in rows[0]} for row in report["rows"]]
+
+    rows = json.loads((folder / "usage.json").read_text())["rows"]
+    files = {path.name: path.read_bytes() for path in (folder / "state" / "files").iterdir()}
+    assert usage("--state-dir", folder / "state") == rows
+    with Server(folder, folder / "server.yaml", key="ann") as server:
+        server.wait_ready()
+        assert usage("--port", server.port, "--api-key", "ann") == rows
+        replies = json.loads((folder / "replies.json").read_text())
+        [of_messages] = replies["/v1/messages/batches"]["data"]
+        of_messages["results_url"] = server.url + of_messages["results_url"]
+        assert {path: server.get(path).json() for path in replies} == replies
+        for file in replies["/v1/files"]["data"]:
+            assert server.get(f"/v1/files/{file['id']}/content").content == files[file["id"]]
+        assert server.http.get(of_messages["results_url"]).json()["result"]["type"] == "succeeded"
         bob = Endpoint(server.wait_ready().url, "bob")
         headers = bob.complete(model="alias").raise_for_status().headers
         limits = [headers[f"x-ratelimit-limit-{kind}"] for kind in ("requests", "tokens")]

@@ -1,17 +1,18 @@
 """The batch routes under uvicorn, with the real clients and a stand-in for the plugin."""
 
 import asyncio
+import base64
 import codecs
 import errno
 import json
 import random
 import resource
+import shutil
 import socket
-import sqlite3
 import threading
 import time
 from collections import Counter
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import anthropic
@@ -23,13 +24,14 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 
 from servers import wait_for
-from tsvllm.controller.batches import sending, uploads
+from tsvllm.controller.batches import http, sending, service
 from tsvllm.controller.batches.anthropic_routes import AnthropicRoutes
-from tsvllm.controller.batches.lines import InputFile
+from tsvllm.controller.batches.input_file import InputFile
 from tsvllm.controller.batches.openai_routes import OpenAIRoutes
-from tsvllm.controller.batches.records import ENDED
+from tsvllm.controller.batches.records import ENDED, Batch
 from tsvllm.controller.batches.results import Results
 from tsvllm.controller.batches.service import Batches
+from tsvllm.controller.batches.store import Store
 from tsvllm.controller.database import Database
 from tsvllm.controller.web import CALLER_HEADER
 from tsvllm.errors import RequestError, openai_body
@@ -43,13 +45,17 @@ class Rig:
 
     def __init__(self, folder):
         self.folder = folder
-        self.asked, self.open = [], Counter()
+        self.asked, self.open, self.sent, self.charged = [], Counter(), [], []
         self.holds = lambda key, headers, prompt: False
         self.refusal = self.tokens_left = None
         self.weights = {"ann": 1, "bob": 1}
-        self.replica = SimpleNamespace(state=State.READY, max_in_flight=33, queued=0)
+        self.replica = SimpleNamespace(state=State.READY, max_in_flight=33, queued=0, cause="")
+        self.model = SimpleNamespace(served_name="m", state=State.READY, workers=[self.replica])
 
     async def ask(self, model, key, headers, body):
+        self.sent.append((headers, body))
+        if b'"messages"' not in body:
+            return SimpleNamespace(status=200, body=b'{"usage": {"total_tokens": 5}}')
         prompt = json.loads(body)["messages"][0]["content"]
         self.asked.append(prompt)
         self.open[key] += 1
@@ -67,17 +73,26 @@ class Rig:
         reply = {"echo": json.loads(body), "usage": usage}
         return SimpleNamespace(status=200, body=json.dumps(reply, indent=1).encode())
 
+    def charge(self, key, model, counts):
+        self.charged.append(counts)
+        if self.tokens_left:
+            self.tokens_left = max(0, self.tokens_left - counts[0] - counts[2])
+
+    def stored(self):
+        return sorted(path.name for path in (self.folder / "files").iterdir())
+
     def start(self):
-        model = SimpleNamespace(name="m", state=State.READY, workers=[self.replica])
-        status = SimpleNamespace(models=[model], versions=lambda name: [model])
+        status = SimpleNamespace(models=[self.model], versions=lambda name: [self.model])
         keys = SimpleNamespace(
             tokens_left=lambda name: self.tokens_left,
+            why_spent=lambda name: "Spent." if self.tokens_left == 0 else None,
             get=lambda name: (
                 name in self.weights and SimpleNamespace(weight=self.weights[name], expires_at=0)
             ),
         )
         self.database = Database(self.folder)
-        self.batches = Batches(self.database, self.folder / "files", self.ask, lambda: status, keys)
+        self.store = Store(self.folder / "files", self.database, 1)
+        self.batches = Batches(self.store, self.ask, self.charge, lambda: status, keys)
         app = Starlette(
             routes=OpenAIRoutes(self.batches).routes + AnthropicRoutes(self.batches).routes,
             exception_handlers={RequestError: lambda _, e: JSONResponse(openai_body(e), e.status)},
@@ -100,10 +115,11 @@ class Rig:
         self.thread.join()
         self.database.close()
 
-    def restart(self, change="'$.id', id", table="batches"):
+    def restart(self, id=None, **changes):
         self.stop()
-        with closing(sqlite3.connect(self.database.path)) as connection, connection:
-            connection.execute(f"UPDATE {table} SET record = json_set(record, {change})")
+        if id:
+            record = self.folder / "files" / f"{id}.json"
+            record.write_text(json.dumps(json.loads(record.read_text()) | changes))
         self.start()
 
     def headers(self, key="ann"):
@@ -114,11 +130,11 @@ class Rig:
         options = {"api_key": "x", "default_headers": self.headers(key), "max_retries": 0}
         return openai.OpenAI(base_url=f"{self.url}/v1", **options)
 
-    def submit(self, data, key="ann", **options):
+    def submit(self, data, key="ann", endpoint=CHAT, completion_window="24h", **options):
         data = data if isinstance(data, bytes) else jsonl(data).encode()
         file = self.openai(key).files.create(file=("in.jsonl", data), purpose="batch")
         return self.openai(key).batches.create(
-            input_file_id=file.id, endpoint=CHAT, completion_window="24h", **options
+            input_file_id=file.id, endpoint=endpoint, completion_window=completion_window, **options
         )
 
     def wait(self, batch, until=lambda batch: batch.status in ENDED, key="ann"):
@@ -189,8 +205,8 @@ def test_files_are_paged_deleted_and_expire(rig):
     assert list(files.list(limit=2, order="asc")) == [*made, kept]
     deleted = [files.delete(file.id).id for file in files.list(limit=2, purpose="batch")]
     assert deleted == [file.id for file in reversed(made)]
-    assert [path.name for path in (rig.folder / "files").iterdir()] == [kept.id]
-    rig.restart(f"'$.expires_at', {int(time.time())}", "files")
+    assert rig.stored() == [kept.id, f"{kept.id}.json"]
+    rig.restart(kept.id, expires_at=int(time.time()))
     assert list(rig.openai().files.list()) == []
     wait_for(lambda: not any((rig.folder / "files").iterdir()))
 
@@ -223,10 +239,10 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, seed):
     encoding = ["utf-8", "utf-16-le", "utf-16-be"][seed % 3]
     (tmp_path / "f").write_bytes(text.encode(encoding))
     source = InputFile(tmp_path / "f")
-    plan = source.plan(CHAT)
-    read = sorted(map(source.read, plan.lines_by_model["m"]))
-    assert plan.problems == []
-    assert [json.loads(body)["messages"][0]["content"] for _, body in read] == prompts
+    backlog = source.backlog()
+    read = sorted(map(source.read, backlog.by_model["m"]))
+    assert backlog.problems == []
+    assert [each.body["messages"][0]["content"] for each in read] == prompts
 
 
 def test_each_bad_line_is_named_by_its_number(rig):
@@ -277,13 +293,14 @@ def test_a_batch_that_is_stopped_accounts_for_every_line(rig, end):
     if end == "cancelled":
         rig.openai().batches.cancel(batch.id)
     elif end == "expired":
-        rig.restart(f"'$.expires_at', {batch.created_at}, '$.created_at', 1")
+        rig.restart(batch.id, expires_at=batch.created_at, created_at=1)
     else:
         del rig.weights["ann"]
     output, errors = rig.results(batch)
     status = end.replace("revoked", "cancelled")
     assert (list(output), rig.wait(batch).status, rig.open["ann"]) == (["0"], status, 0)
     assert {line["error"]["code"] for line in errors.values()} == {f"batch_{status}"}
+    assert rig.charged == [[7, 0, 3, 1]]
     assert end != "revoked" or rig.wait(batch).errors.data[0].code == "key_revoked"
 
 
@@ -293,7 +310,7 @@ def test_a_batch_that_gets_no_spare_time_falls_due(rig):
     wait_for(lambda: rig.open["bob"] == 32)
     batch = rig.submit(numbered(50))
     rig.wait(batch, lambda batch: batch.status == "in_progress")
-    rig.batches.current(batch).created_at -= 9 * 3600
+    rig.store.get(Batch, batch.id, None).created_at -= 9 * 3600
     assert len(rig.results(batch)[0]) == 50
 
 
@@ -312,8 +329,10 @@ def test_a_budget_limits_the_lines_in_flight_and_a_spent_one_is_waited_for(rig):
     assert (waiting.status, waiting.errors.data[0].message) == ("in_progress", "Not now.")
     most = Counter()
     rig.holds, rig.refusal = lambda *_: most.update([rig.open["ann"]]), None
+    rig.wait(batch, lambda batch: batch.errors and batch.errors.data[0].message == "Spent.")
+    assert (len(rig.charged), 1 < max(most) <= 5) == (10, True)
+    rig.tokens_left = None
     assert (len(rig.results(batch)[0]), rig.wait(batch).errors) == (40, None)
-    assert 1 < max(most) <= 5
 
 
 def test_results_wait_for_room_on_a_full_disk(rig, monkeypatch):
@@ -333,18 +352,18 @@ def test_an_upload_that_does_not_fit_is_refused_and_leaves_nothing(rig, monkeypa
             rig.submit(data)
         return f"{raised.value.status_code} {raised.value.body['message']}"
 
-    assert refusal(b"{}\n\n" * 50_001).startswith("413 A batch may hold 50,000 lines")
+    assert refusal(b"{}\n\n" * 50_001).startswith("413 A batch may hold 50,000 requests")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, limits[1]))
     try:
         assert refusal(b"x" * (2**23 + 1)).startswith("507 The server cannot store it")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    rig.batches.store.quota_bytes = 10_000
+    rig.store.quota_bytes = 10_000
     assert "quota" in refusal(b"x" * 10_001)
-    monkeypatch.setattr(uploads, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(http, "MAX_FILE_BYTES", 1000)
     assert refusal(b"x" * 1001).startswith("413 A file may hold")
-    assert list((rig.folder / "files").iterdir()) == []
+    assert rig.stored() == []
 
 
 def test_a_damaged_form_or_body_is_a_400(rig):
@@ -363,6 +382,97 @@ def test_a_damaged_form_or_body_is_a_400(rig):
             assert client.post(path, content=damaged).status_code == 400, damaged
 
 
+def test_limits_hold_under_races(rig, monkeypatch):
+    def accepted(count, send):
+        with httpx.Client(base_url=rig.url, headers=rig.headers(), timeout=60) as client:
+            replies = ThreadPoolExecutor(count).map(lambda _: send(client), range(count))
+            return Counter(reply.status_code for reply in replies)
+
+    monkeypatch.setattr(service, "_MOST_UNFINISHED", 10)
+    rig.holds = lambda *_: True
+    body = {"input_file_id": rig.submit(["a"]).input_file_id, "endpoint": CHAT}
+    assert accepted(30, lambda client: client.post("/v1/batches", json=body)) == {200: 9, 429: 21}
+    rig.store.quota_bytes = 560_000
+    form = {"data": {"purpose": "user_data"}, "files": {"file": b"x" * 100_000}}
+    statuses = accepted(20, lambda client: client.post("/v1/files", **form))
+    assert (statuses.keys(), statuses[200] <= 5) == ({200, 413}, True)
+    assert len(list(rig.openai().files.list(purpose="user_data"))) == statuses[200]
+
+
+@pytest.mark.parametrize("fault", ["moved", "corrupt", "older", "later"])
+def test_no_fault_of_the_database_touches_a_batch(rig, fault):
+    rig.stop()
+    database, older = rig.database.path, shutil.copy(rig.database.path, rig.folder / "older")
+    rig.start()
+    batch = rig.wait(rig.submit(["a", "status 400"]))
+    results, stored = rig.results(batch), rig.stored()
+    rig.stop()
+    whole = database.read_bytes()
+    database.unlink()
+    if fault == "older":
+        shutil.copy(older, database)
+    elif fault != "moved":
+        later = whole[:63] + b"\x63" + whole[64:]  # SQLite's user_version
+        database.write_bytes(later if fault == "later" else b"no database" * 100)
+    (rig.folder / "files" / "file-0.partial").touch()
+    rig.start()
+    after = rig.wait(rig.submit(["b"]))  # the folder is tidied when a batch ends
+    assert (rig.wait(batch), rig.results(batch)) == (batch, results)
+    new = (after.id, after.input_file_id, after.output_file_id)
+    assert [name for name in rig.stored() if not name.startswith(new)] == stored
+
+
+def test_bytes_whose_record_is_unreadable_are_kept(rig):
+    batch = rig.wait(rig.submit(["a"]))
+    stored = rig.stored()
+    rig.restart(batch.input_file_id, format_version=2)
+    rig.restart(batch.output_file_id, bytes="?")
+    assert list(rig.openai().files.list()) == []
+    rig.wait(rig.submit(["b"]))
+    assert set(stored) < set(rig.stored())
+
+
+def test_a_model_that_drains_gets_its_slots_back_and_the_batch_says_why_it_waits(rig):
+    rig.holds = lambda *_: True
+    batch = rig.submit(numbered(100))
+    wait_for(lambda: len(rig.asked) == 32)
+    rig.model.state = rig.replica.state = State.DRAINING
+    wait_for(lambda: len(rig.asked) == 64)
+    assert (rig.open["ann"], set(Counter(rig.asked).values())) == (32, {2})
+    rig.model.state = rig.replica.state = State.UNLOADED
+    waiting = rig.wait(batch, lambda batch: batch.errors)
+    assert waiting.errors.data[0].message.startswith("The model m waits for memory.")
+    rig.model.state = rig.replica.state = State.READY
+    rig.wait(batch, lambda batch: not batch.errors)
+    rig.holds = lambda *_: False
+    assert len(rig.results(batch)[0]) == len(rig.charged) == 100
+
+
+def test_files_that_were_written_for_other_services_run(rig):
+    chat, sound = request(0, "a")["body"], base64.b64encode(b"RIFF\0\xff").decode()
+    audio = {"model": "m", "file_url": f"data:audio/wav;base64,{sound}", "temperature": 0.5}
+    lines = [
+        ({"url": "/v1/score", "body": {"text_1": "a", "text_2": "b"}}, "/v1/score"),
+        ({"url": "/v2/rerank", "body": {"query": "a", "documents": ["b"]}}, "/v1/rerank"),
+        ({"url": "/chat/completions", "body": chat}, CHAT),
+        ({"url": "https://example.org/openai/v1/embeddings/?v=1", "body": {}}, "/v1/embeddings"),
+        ({"body": chat}, CHAT),
+        ({"params": chat}, "/v1/messages"),
+        ({"url": "/v1/audio/transcriptions", "body": audio}, "/v1/audio/transcriptions"),
+    ]
+    texts = [json.dumps({"custom_id": str(n)} | line) for n, (line, _) in enumerate(lines)]
+    batch = rig.submit("\n".join(texts).encode(), endpoint="any", completion_window="7d")
+    output = rig.results(batch)[0]
+    sent = {headers[Header.ID]: (headers[Header.PATH], body) for headers, body in rig.sent}
+    paths, bodies = zip(
+        *(sent[output[id]["response"]["request_id"]] for id in "0123456"), strict=True
+    )
+    assert list(paths) == [path for _, path in lines]
+    assert b"\r\n\r\nRIFF\0\xff\r\n" in bodies[6] and b'"temperature"\r\n\r\n0.5' in bodies[6]
+    assert (rig.wait(batch).usage.total_tokens, batch.completion_window) == (50, "168h")
+    assert rig.wait(rig.submit(texts[2].encode(), endpoint="/chat/completions")).errors is None
+
+
 def test_anthropics_batches(rig):
     options = {"api_key": "x", "default_headers": rig.headers(), "max_retries": 0}
     batches = anthropic.Anthropic(base_url=rig.url, **options).messages.batches
@@ -378,7 +488,7 @@ def test_anthropics_batches(rig):
     rig.holds = lambda key, headers, prompt: prompt == "never"
     made = create("a", "status 400", "never")
     assert (made.processing_status, made.request_counts.processing) == ("in_progress", 3)
-    wait_for(lambda: rig.batches.current(made).tally.ended == 2)
+    wait_for(lambda: rig.store.get(Batch, made.id, None).tally.ended == 2)
     with pytest.raises(anthropic.BadRequestError):
         batches.delete(made.id)
     assert batches.cancel(made.id).processing_status == "canceling"
@@ -387,6 +497,17 @@ def test_anthropics_batches(rig):
     assert ended.request_counts.to_dict() == counts
     results = {line.custom_id: line.result for line in batches.results(made.id)}
     assert [results[id].type for id in ("status", "never")] == ["errored", "canceled"]
+    path = f"/v1/messages/batches/{made.id}"
+    behind = {"x-forwarded-for": "10.0.0.9"}
+    named = {"x-forwarded-host": "ai.example:8443", "x-forwarded-proto": "https"}
+    for headers, base in [
+        ({}, rig.url),
+        (behind | named | {"x-forwarded-prefix": "/llm"}, "https://ai.example:8443/llm"),
+        (behind | {"host": "ai.example"}, "http://ai.example"),
+        (behind, ""),
+    ]:
+        shown = httpx.get(rig.url + path, headers=rig.headers() | headers).json()
+        assert shown["results_url"] == f"{base}{path}/results"
     assert results["a"].message.echo["temperature"] == 0.1
     ids = [made.id, *(create("b").id for _ in range(3))][::-1]
     assert [each.id for each in batches.list(limit=3)] == ids

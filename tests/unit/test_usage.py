@@ -135,9 +135,20 @@ def test_a_broken_file_is_named_once_and_counting_goes_on(tmp_path, caplog):
         assert run.ann()["budget"]["stop_at"] == 100
 
 
+def test_a_file_that_is_moved_away_is_whole_and_can_be_put_back(tmp_path):
+    with Run(tmp_path) as run:
+        run.use(30)
+        assert run.report()["rows"][0]["prompt"] == 29
+        (tmp_path / "tsvllm.db").rename(tmp_path / "away.db")
+        run.use(5)
+        assert run.report()["rows"][0]["prompt"] == 4
+        (tmp_path / "away.db").replace(tmp_path / "tsvllm.db")
+        assert run.report()["rows"][0]["prompt"] == 29
+
+
 def test_a_later_format_is_left_alone(tmp_path, capsys):
     with closing(sqlite3.connect(tmp_path / "tsvllm.db")) as later:
-        later.execute("PRAGMA user_version = 2")
+        later.execute("PRAGMA user_version = 99")
     before = (tmp_path / "tsvllm.db").read_bytes()
     with Run(tmp_path) as run:
         run.use(5)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tsvllm.commands import connect
-from tsvllm.controller.batches.lines import InputFile
-from tsvllm.controller.batches.records import ENDED
+from tsvllm.controller.batches.input_file import InputFile
+from tsvllm.controller.batches.records import ANY_ENDPOINT, ENDED
 from tsvllm.deploy import arguments
 from tsvllm.errors import ConfigError, RequestError
 
@@ -27,26 +27,27 @@ Json = dict[str, Any]
 
 
 def add_commands(commands: Any) -> None:
-    summary = "Run a JSONL file of requests in a server's spare time."
+    summary = "Run a JSONL file of requests on a server, at low priority."
     add = arguments.add_command(commands, "batch", _batch, summary, False)
     add("file", type=Path, metavar="FILE", help="in the format of OpenAI's Batch API")
-    add("-o", "--output", type=Path, required=True, metavar="OUT", help="gets a line for each")
+    add("-o", "--output", type=Path, required=True, metavar="OUT", help="the results' file")
     connect.add_client_flags(add)
 
 
 def _batch(args: argparse.Namespace) -> int:
     _check_paths(args.file, args.output)
     source = InputFile(args.file)
-    endpoint = str(next(source.requests(), {}).get("url", "/v1/chat/completions"))
-    if problems := source.plan(endpoint).problems:
+    if problems := source.backlog().problems:
         raise ConfigError("\n".join(f"{args.file}: {each.message}" for each in problems[:10]))
-    order = {request["custom_id"]: index for index, request in enumerate(source.requests())}
+    urls = {request.custom_id: request.url for request in source.requests()}
+    order = {custom_id: index for index, custom_id in enumerate(urls)}
+    endpoint, *others = set(urls.values())
     tag = _tag(args.file, args.output)
     with connect.client_of(args) as client:
         if batch := _left_unread(client, tag):
             _say(f"picking up {batch['id']}")
         else:
-            batch = _submit(client, args.file, endpoint, tag)
+            batch = _submit(client, args.file, ANY_ENDPOINT if others else endpoint, tag)
             _say(f"submitted {batch['id']}; it goes on if you interrupt this command")
         batch = _follow(client, batch)
         if batch["status"] != "failed":
@@ -121,7 +122,7 @@ def _follow(client: "Client", batch: Json) -> Json:
 
     said: set[str] = set()
     every_s = 0 if sys.stderr.isatty() else 30  # a log needs few lines
-    with tqdm(initial=ended(), unit=" lines", mininterval=every_s, miniters=0) as bar:
+    with tqdm(initial=ended(), unit=" requests", mininterval=every_s, miniters=0) as bar:
 
         def say_once(text: str) -> None:
             if text not in said:

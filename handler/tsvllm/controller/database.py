@@ -1,16 +1,21 @@
-"""The SQLite file in the state folder. Each package that stores things has a `tables.sql`."""
+"""The SQLite file in the state folder.
+
+Each package that stores things has a `tables.sql`. Its `from_version_N.sql` migrates those tables
+from that version of the database to the next.
+"""
 
 import asyncio
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from tsvllm.errors import RequestError
 
 FILE_NAME = "tsvllm.db"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 also held the records of batches, which `batches/store.py` moves out
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -24,7 +29,7 @@ class DatabaseError(RequestError):
 
 
 class Database:
-    """Opens the file on first use and again after an error, so it recovers when the disk does.
+    """Opens the file on first use, and again after an error or when it has been moved away.
 
     With no state folder, as under the stock `torchserve` command, the tables are in memory.
     """
@@ -34,6 +39,7 @@ class Database:
         self._read_only = read_only
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="database")
         self._connection: sqlite3.Connection | None = None
+        self._inode = 0
 
     async def run(
         self,
@@ -58,6 +64,11 @@ class Database:
 
     def _transact(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         try:
+            if self._connection and self._inode != _inode_of(self.path):
+                # SQLite would go on writing to a file that nobody opens again. This makes that file
+                # whole, since its write-ahead log may not have moved with it.
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                self._disconnect()
             with self._connection or self._connect() as connection:
                 return work(connection)
         except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
@@ -70,12 +81,17 @@ class Database:
         mode = "ro" if self._read_only else "rwc"
         address = f"{self.path.as_uri()}?mode={mode}" if self.path else ":memory:"
         self._connection = sqlite3.connect(address, uri=True)
-        self._connection.row_factory = sqlite3.Row
+        self._inode = _inode_of(self.path)
         [version] = self._connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise sqlite3.DatabaseError(f"a later tsvllm wrote it, in format {version}")
-        if not self._read_only:
-            _prepare(self._connection)
+        if self._read_only and version < FORMAT_VERSION:  # so a copy is migrated
+            with closing(self._connection) as stored:
+                self._connection = sqlite3.connect(":memory:")
+                stored.backup(self._connection)
+        self._connection.row_factory = sqlite3.Row
+        if not self._read_only or version < FORMAT_VERSION:
+            _prepare(self._connection, version)
         return self._connection
 
     def _disconnect(self) -> None:
@@ -84,7 +100,14 @@ class Database:
         self._connection = None
 
 
-def _prepare(connection: sqlite3.Connection) -> None:
+def _inode_of(path: Path | None) -> int:
+    try:
+        return path.stat().st_ino if path else 0
+    except OSError:
+        return 0
+
+
+def _prepare(connection: sqlite3.Connection, version: int) -> None:
     # With a write-ahead log, a commit outlasts `kill -9` and does not wait for the disk.
     connection.executescript("""
         PRAGMA journal_mode = WAL;
@@ -92,7 +115,9 @@ def _prepare(connection: sqlite3.Connection) -> None:
         PRAGMA synchronous = NORMAL;
         PRAGMA foreign_keys = ON;
     """)
-    for tables in sorted(Path(__file__).parent.glob("*/tables.sql")):
-        connection.executescript(tables.read_text(encoding="utf-8"))
-    if connection.execute("PRAGMA user_version").fetchone()[0] == 0:
-        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    if version < FORMAT_VERSION:
+        steps = [f"from_version_{each}" for each in range(version, FORMAT_VERSION) if version]
+        folder = Path(__file__).parent
+        files = [file for name in [*steps, "tables"] for file in folder.glob(f"*/{name}.sql")]
+        script = "\n".join(file.read_text(encoding="utf-8") for file in files)
+        connection.executescript(f"BEGIN; {script} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")

@@ -23,7 +23,8 @@ from tsvllm.controller import ports, routes, welcome
 from tsvllm.controller.app import serve_routes
 from tsvllm.controller.batches.anthropic_routes import AnthropicRoutes
 from tsvllm.controller.batches.openai_routes import OpenAIRoutes
-from tsvllm.controller.batches.service import DEFAULT_QUOTA_GB, Batches
+from tsvllm.controller.batches.service import Batches
+from tsvllm.controller.batches.store import DEFAULT_QUOTA_GB, Store
 from tsvllm.controller.changes import FIRST_VERSION, Changes, has_answered
 from tsvllm.controller.controller import Controller
 from tsvllm.controller.database import Database
@@ -120,9 +121,10 @@ class _Server:
         self._file = FileFollower(self._controller, self._changes, read) if read else None
         keys_file = Path(options.listen.keys) if options.listen.keys else None
         self._keys = KeyTable(keys_file, ledger.spending, self._publish_keys)
-        controller, files = self._controller, options.state / "files"
+        controller = self._controller
+        store = Store(options.state / "files", database, options.batch_quota_gb)
         self._batches = Batches(
-            database, files, controller.ask, controller.status, self._keys, options.batch_quota_gb
+            store, controller.ask, ledger.charge_batch, controller.status, self._keys
         )
         self._signals: list[signal.Signals] = []
         # Why the server must stop, though it can still finish its open requests.
@@ -155,7 +157,7 @@ class _Server:
         try:
             await self._watch(parts)
             parts[0].cancel()
-            await asyncio.wait(parts[:1], timeout=1)  # batches take their lines back
+            await asyncio.wait(parts[:1], timeout=1)  # batches cancel their requests
             await self._drain()
             if self._fault:
                 raise TsvllmError(self._fault)

@@ -13,16 +13,16 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from tsvllm.controller.batches import uploads
-from tsvllm.controller.batches.lines import MAX_LINES, InputFile
+from tsvllm.controller.batches.http import as_json, following, page, page_size, receive
+from tsvllm.controller.batches.input_file import MAX_REQUESTS, InputFile
 from tsvllm.controller.batches.records import DAY_S, MESSAGES, Batch, new_id, now
-from tsvllm.controller.batches.replies import as_json, page, page_size
 from tsvllm.controller.batches.service import Batches
-from tsvllm.controller.batches.store import flush_to_disk
+from tsvllm.controller.batches.store import keep
 from tsvllm.controller.web import caller_of
 from tsvllm.errors import RequestError
 
 _ROOT = "/v1/messages/batches"
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _PIECE_BYTES = 256 * 1024
 
 
@@ -43,49 +43,49 @@ class AnthropicRoutes:
         with self._store.new_file() as lines:
             with self._store.new_file() as body:
                 with body.open("wb") as output:
-                    await uploads.receive(request, self._store, output.write)
+                    await receive(request, self._store, output, output.write)
                 total = await asyncio.to_thread(_write_lines, body, lines)
-                await asyncio.to_thread(body.unlink)
+            file = await asyncio.to_thread(keep, lines)
             key, at = caller_of(request).name, now()
-            batch = Batch(
-                new_id("msgbatch_"), key, MESSAGES, lines.name, at, at + DAY_S, total=total
-            )
+            batch = Batch(new_id("msgbatch_"), key, MESSAGES, file.name, at, at + DAY_S)
+            batch.total = total
             await self._batches.create(batch)
-        return as_json(_batch_object(batch))
+        return as_json(_batch_object(batch, request))
 
     async def _list(self, request: Request) -> Response:
         query, limit = request.query_params, page_size(request, 20, 1000)
         key, before = caller_of(request).name, query.get("before_id")
-        start = before or query.get("after_id")
-        batches = await self._store.batches(key, True, start, bool(before), limit + 1)
+        batches = [batch for batch in self._store.all(Batch, key) if batch.endpoint == MESSAGES]
+        batches = following(batches, before or query.get("after_id"), oldest_first=bool(before))
         newest_first = sorted(batches[:limit], key=lambda batch: batch.id, reverse=True)
-        listed = [_batch_object(self._batches.current(batch)) for batch in newest_first]
+        listed = [_batch_object(batch, request) for batch in newest_first]
         return as_json(page(listed, len(batches) > limit))
 
-    async def _batch(self, request: Request) -> Batch:
-        batch = await self._store.get(Batch, request.path_params["id"], caller_of(request).name)
+    def _batch(self, request: Request) -> Batch:
+        batch = self._store.get(Batch, request.path_params["id"], caller_of(request).name)
         if batch.endpoint != MESSAGES:
             raise RequestError(f"{batch.id} is under /v1/batches.", 404)
-        return self._batches.current(batch)
+        return batch
 
-    async def _ended_batch(self, request: Request) -> Batch:
-        if not (batch := await self._batch(request)).has_ended:
+    def _ended_batch(self, request: Request) -> Batch:
+        if not (batch := self._batch(request)).has_ended:
             raise RequestError("The batch has not ended yet. Wait for it, or cancel it.")
         return batch
 
     async def _read(self, request: Request) -> Response:
-        return as_json(_batch_object(await self._batch(request)))
+        return as_json(_batch_object(self._batch(request), request))
 
     async def _cancel(self, request: Request) -> Response:
-        return as_json(_batch_object(await self._batches.cancel(await self._batch(request))))
+        await self._batches.cancel(batch := self._batch(request))
+        return as_json(_batch_object(batch, request))
 
     async def _delete(self, request: Request) -> Response:
-        await self._store.delete(batch := await self._ended_batch(request))
+        await self._store.delete(batch := self._ended_batch(request))
         ids = {"id": batch.id, "message_batch_id": batch.id}
         return as_json({"type": "message_batch_deleted", **ids})
 
     async def _results(self, request: Request) -> Response:
-        batch = await self._ended_batch(request)
+        batch = self._ended_batch(request)
         paths = [self._store.path(file_id) for file_id in batch.result_files()]
         if not all(path.is_file() for path in paths):
             raise RequestError(f"The results of {batch.id} are no longer on the server.", 404)
@@ -98,8 +98,8 @@ def _write_lines(body: Path, lines: Path) -> int:
         source.seek(3 if source.read(3) == codecs.BOM_UTF8 else 0)
         try:
             for index, item in enumerate(ijson.items(source, "requests.item")):
-                if index == MAX_LINES:
-                    raise RequestError(f"A batch may hold {MAX_LINES:,} requests at most.", 413)
+                if index == MAX_REQUESTS:
+                    raise RequestError(f"A batch may hold {MAX_REQUESTS:,} requests at most.", 413)
                 if not isinstance(item, dict) or not isinstance(item.get("params"), dict):
                     raise RequestError(f"requests.{index} needs a 'custom_id' and 'params'.")
                 line = {"custom_id": item.get("custom_id"), "body": item["params"]}
@@ -108,13 +108,12 @@ def _write_lines(body: Path, lines: Path) -> int:
             raise RequestError(
                 f"The body is not valid JSON: {str(error).splitlines()[0]}"
             ) from None
-    plan = InputFile(lines).plan(MESSAGES)
-    if not plan.total:
+    backlog = InputFile(lines, MESSAGES).backlog()
+    if not backlog.total:
         raise RequestError("'requests' must be a list of at least one request.")
-    if plan.problems:
-        raise RequestError(f"In 'requests', with one request as a line: {plan.problems[0].message}")
-    flush_to_disk(lines)
-    return plan.total
+    if problems := backlog.problems:
+        raise RequestError(f"In 'requests', with one request as a line: {problems[0].message}")
+    return backlog.total
 
 
 def _joined(paths: list[Path]) -> Iterator[bytes]:
@@ -124,12 +123,27 @@ def _joined(paths: list[Path]) -> Iterator[bytes]:
                 yield piece
 
 
-def _batch_object(batch: Batch) -> dict[str, Any]:
+def _base_url(request: Request) -> str:
+    """The server's URL as the client knows it.
+
+    A proxy may put the server's own address in `Host`, and say nothing of the one that the client
+    called. The URL is then left empty, and Anthropic's clients put their base URL before the path.
+    """
+    headers = request.headers
+    is_proxied = "x-forwarded-for" in headers or request.scope["http_version"] == "1.0"  # nginx's
+    is_hidden = is_proxied and request.url.hostname in _LOOPBACK_NAMES
+    host = headers.get("x-forwarded-host") or ("" if is_hidden else headers.get("host", ""))
+    scheme, prefix = headers.get("x-forwarded-proto", "http"), headers.get("x-forwarded-prefix", "")
+    return f"{scheme}://{host.partition(',')[0].strip()}{prefix}" if host else ""
+
+
+def _batch_object(batch: Batch, request: Request) -> dict[str, Any]:
     counts = dict.fromkeys(("succeeded", "errored", "canceled", "expired"), 0)
     if batch.has_ended:  # until then, Anthropic counts every request as processing
-        counts |= batch.tally.lines.items()
+        counts |= batch.tally.outcomes.items()
         counts["errored"] += batch.total - batch.tally.ended
     unfinished = "canceling" if batch.status == "cancelling" else "in_progress"
+    results_url = f"{_base_url(request)}{_ROOT}/{batch.id}/results"
     return {
         "id": batch.id,
         "type": "message_batch",
@@ -140,8 +154,7 @@ def _batch_object(batch: Batch) -> dict[str, Any]:
         "ended_at": _as_date(batch.reached[batch.status] if batch.has_ended else None),
         "cancel_initiated_at": _as_date(batch.reached.get("cancelling")),
         "archived_at": None,
-        # Clients add it to their base URL. Behind a proxy, the server cannot know that URL.
-        "results_url": f"{_ROOT}/{batch.id}/results" if batch.has_ended else None,
+        "results_url": results_url if batch.has_ended else None,
     }
 
 

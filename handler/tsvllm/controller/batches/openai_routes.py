@@ -1,6 +1,7 @@
 """OpenAI's Files and Batch APIs."""
 
 import asyncio
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,10 +10,11 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from tsvllm.controller.batches import uploads
-from tsvllm.controller.batches.lines import MAX_LINES, InputFile
+from tsvllm.controller.batches import http
+from tsvllm.controller.batches.http import as_json, following, page, page_size
+from tsvllm.controller.batches.input_file import ENDPOINTS, MAX_REQUESTS, InputFile, find_endpoint
 from tsvllm.controller.batches.records import (
-    DAY_S,
+    ANY_ENDPOINT,
     ENDED,
     KEPT_S,
     MESSAGES,
@@ -21,13 +23,11 @@ from tsvllm.controller.batches.records import (
     new_id,
     now,
 )
-from tsvllm.controller.batches.replies import as_json, page, page_size
 from tsvllm.controller.batches.service import Batches
-from tsvllm.controller.batches.store import flush_to_disk
+from tsvllm.controller.batches.store import keep
 from tsvllm.controller.web import caller_of
 from tsvllm.errors import RequestError
 
-_ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
 _PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data", "evals")
 _MAX_JSON_BYTES = 128 * 1024
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
@@ -65,18 +65,20 @@ class OpenAIRoutes:
     async def _upload(self, request: Request) -> Response:
         with self._store.new_file() as path:
             with path.open("wb") as output:
-                form = uploads.Form(request, output)
-                await uploads.receive(request, self._store, form.write)
+                form = http.Form(request, output)
+                await http.receive(request, self._store, output, form.write)
             if form.filename is None or not form.is_whole:
                 raise RequestError("The form has no whole part named 'file'.")
             if (purpose := form.get("purpose")) not in _PURPOSES:
                 raise RequestError(f"'purpose' must be one of {', '.join(_PURPOSES)}.")
             kept_s = _kept_s(form) or (KEPT_S if purpose == "batch" else None)
-            if purpose == "batch" and await asyncio.to_thread(InputFile(path).has_too_many_lines):
-                raise RequestError(f"A batch may hold {MAX_LINES:,} lines at most. Split it.", 413)
-            size = await asyncio.to_thread(flush_to_disk, path)
+            source = InputFile(path)
+            if purpose == "batch" and await asyncio.to_thread(source.has_too_many_requests):
+                problem = f"A batch may hold {MAX_REQUESTS:,} requests at most. Split it."
+                raise RequestError(problem, 413)
+            size, id = path.stat().st_size, (await asyncio.to_thread(keep, path)).name
             key, at = caller_of(request).name, now()
-            file = File(path.name, key, form.filename, purpose, size, at, kept_s and at + kept_s)
+            file = File(id, key, form.filename, purpose, size, at, kept_s and at + kept_s)
             await self._store.save(file)
         return as_json(_file_object(file))
 
@@ -84,45 +86,36 @@ class OpenAIRoutes:
         query, limit = request.query_params, page_size(request, 10_000, 10_000)
         if (order := query.get("order", "desc")) not in ("asc", "desc"):
             raise RequestError("'order' must be asc or desc.")
-        files = await self._store.files(
-            caller_of(request).name,
-            query.get("purpose"),
-            query.get("after"),
-            order == "asc",
-            limit + 1,
-        )
+        files = self._store.all(File, caller_of(request).name)
+        files = [file for file in files if query.get("purpose") in (None, file.purpose)]
+        files = following(files, query.get("after"), oldest_first=order == "asc")
         listed = [_file_object(file) for file in files[:limit]]
         return as_json({"object": "list", **page(listed, len(files) > limit)})
 
-    async def _file(self, request: Request) -> File:
-        return await self._store.get(File, request.path_params["id"], caller_of(request).name)
+    def _file(self, request: Request) -> File:
+        return self._store.get(File, request.path_params["id"], caller_of(request).name)
 
     async def _read_file(self, request: Request) -> Response:
-        return as_json(_file_object(await self._file(request)))
+        return as_json(_file_object(self._file(request)))
 
     async def _delete_file(self, request: Request) -> Response:
-        await self._store.delete(file := await self._file(request))
+        await self._store.delete(file := self._file(request))
         return as_json({"id": file.id, "object": "file", "deleted": True})
 
     async def _download(self, request: Request) -> Response:
-        file = await self._file(request)
+        file = self._file(request)
         if not (path := self._store.path(file.id)).is_file():
             raise RequestError(f"The bytes of {file.id} are no longer on the server.", 404)
         return FileResponse(path, media_type="application/octet-stream", filename=file.filename)
 
     async def _create(self, request: Request) -> Response:
         asked, key = await _new_batch(request), caller_of(request).name
-        if asked.endpoint not in _ENDPOINTS:
-            raise RequestError(f"'endpoint' must be one of {', '.join(_ENDPOINTS)}.")
-        if asked.completion_window != "24h":
-            raise RequestError("'completion_window' must be 24h.")
-        file = await self._store.get(File, asked.input_file_id, key)
+        endpoint, window_s = _endpoint(asked.endpoint), _seconds(asked.completion_window)
+        file = self._store.get(File, asked.input_file_id, key)
         if file.purpose != "batch":
             raise RequestError(f"The file's purpose must be batch, not {file.purpose}.")
         at = now()
-        batch = Batch(
-            new_id("batch_"), key, asked.endpoint, file.id, at, at + DAY_S, asked.metadata
-        )
+        batch = Batch(new_id("batch_"), key, endpoint, file.id, at, at + window_s, asked.metadata)
         if asked.output_expires_after:
             batch.output_kept_s = asked.output_expires_after.seconds
         await self._batches.create(batch)
@@ -131,30 +124,48 @@ class OpenAIRoutes:
     async def _list_batches(self, request: Request) -> Response:
         caller, query, limit = caller_of(request), request.query_params, page_size(request, 20, 100)
         of_all = caller.is_admin and query.get("all_keys") == "true"
-        key = None if of_all else caller.name
-        batches = await self._store.batches(key, False, query.get("after"), False, limit + 1)
+        batches = self._store.all(Batch, None if of_all else caller.name)
+        batches = [batch for batch in batches if batch.endpoint != MESSAGES]
+        batches = following(batches, query.get("after"), oldest_first=False)
         listed = [
-            _batch_object(self._batches.current(batch)) | ({"key": batch.key} if of_all else {})
+            _batch_object(batch) | ({"key": batch.key} if of_all else {})
             for batch in batches[:limit]
         ]
         return as_json({"object": "list", **page(listed, len(batches) > limit)})
 
-    async def _batch(self, request: Request, key: str | None) -> Batch:
-        batch = await self._store.get(Batch, request.path_params["id"], key)
+    def _batch(self, request: Request, key: str | None) -> Batch:
+        batch = self._store.get(Batch, request.path_params["id"], key)
         if batch.endpoint == MESSAGES:
             raise RequestError(f"{batch.id} is under /v1/messages/batches.", 404)
-        return self._batches.current(batch)
+        return batch
 
     async def _read_batch(self, request: Request) -> Response:
-        return as_json(_batch_object(await self._batch(request, caller_of(request).name)))
+        return as_json(_batch_object(self._batch(request, caller_of(request).name)))
 
     async def _cancel(self, request: Request) -> Response:
         caller = caller_of(request)
-        batch = await self._batch(request, None if caller.is_admin else caller.name)
-        return as_json(_batch_object(await self._batches.cancel(batch)))
+        batch = self._batch(request, None if caller.is_admin else caller.name)
+        await self._batches.cancel(batch)
+        return as_json(_batch_object(batch))
 
 
-def _kept_s(form: uploads.Form) -> int | None:
+def _endpoint(asked: str) -> str:
+    if not (found := asked if asked == ANY_ENDPOINT else find_endpoint(asked)):
+        raise RequestError(f"'endpoint' must be '{ANY_ENDPOINT}' or one of {', '.join(ENDPOINTS)}.")
+    # That endpoint marks the batches of Anthropic's API, whose results have another form.
+    return ANY_ENDPOINT if found == MESSAGES else found
+
+
+def _seconds(window: str) -> int:
+    """OpenAI takes only 24h, but other services take longer windows."""
+    match = re.fullmatch(r"([0-9]{1,3})([hd])", window)
+    hours = int(match[1]) * (24 if match[2] == "d" else 1) if match else 0
+    if not 0 < hours * 3600 <= KEPT_S:
+        raise RequestError("'completion_window' must be from 1h to 30d, such as 24h.")
+    return hours * 3600
+
+
+def _kept_s(form: http.Form) -> int | None:
     given = {name: form.get(f"expires_after[{name}]") for name in _Expiry.__struct_fields__}
     given = {name: value for name, value in given.items() if value is not None}
     try:
@@ -188,7 +199,7 @@ def _batch_object(batch: Batch) -> dict[str, Any]:
         "object": "batch",
         **{name: getattr(batch, name) for name in shown},
         **{f"{status}_at": batch.reached.get(status) for status in statuses},
-        "completion_window": "24h",
+        "completion_window": f"{(batch.expires_at - batch.created_at) // 3600}h",
         "metadata": batch.metadata,
         "errors": {"object": "list", "data": batch.problems} if batch.problems else None,
         "output_file_id": files.get("output"),

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 DAY_S = 24 * 3600
 KEPT_S = 30 * DAY_S
 MESSAGES = "/v1/messages"  # the endpoint of each of Anthropic's batches
+ANY_ENDPOINT = "any"  # each request of such a batch goes to its own `url`
 ENDED = ("completed", "failed", "expired", "cancelled")
 
 Outcome = Literal["succeeded", "errored", "canceled", "expired"]
@@ -31,6 +32,7 @@ class File(Struct):
     bytes: int
     created_at: int
     expires_at: int | None
+    format_version: Literal[1] = 1
 
 
 class Problem(Struct):
@@ -41,9 +43,9 @@ class Problem(Struct):
 
 
 class Tally(Struct):
-    """How a batch's lines have ended so far, and the tokens that they took."""
+    """How a batch's requests have ended so far, and the tokens that they took."""
 
-    lines: dict[Outcome, int] = field(default_factory=dict)
+    outcomes: dict[Outcome, int] = field(default_factory=dict, name="lines")
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -51,15 +53,15 @@ class Tally(Struct):
 
     @property
     def ended(self) -> int:
-        return sum(self.lines.values())
+        return sum(self.outcomes.values())
 
     @property
     def succeeded(self) -> int:
-        return self.lines.get("succeeded", 0)
+        return self.outcomes.get("succeeded", 0)
 
     @property
     def failed(self) -> int:
-        return sum(count for outcome, count in self.lines.items() if outcome != "succeeded")
+        return sum(count for outcome, count in self.outcomes.items() if outcome != "succeeded")
 
 
 class Batch(Struct):
@@ -79,6 +81,7 @@ class Batch(Struct):
     tally: Tally = field(default_factory=Tally)
     # Why it failed or was stopped, or why it is waiting now.
     problems: list[Problem] = field(default_factory=list)
+    format_version: Literal[1] = 1
 
     @property
     def has_ended(self) -> bool:
@@ -93,7 +96,7 @@ class Batch(Struct):
         return f"file-{self.id.partition('_')[2]}-errors"
 
     def result_files(self) -> dict[str, str]:
-        """The id and the kind of each that holds a line."""
+        """The id and the kind of each that holds a result."""
         files = {self.output_file_id: "output"} if self.tally.succeeded else {}
         return files | ({self.error_file_id: "error"} if self.tally.failed else {})
 
@@ -101,12 +104,20 @@ class Batch(Struct):
         self.status = status
         self.reached.setdefault(status, now())
 
+    def fail(self, *problems: Problem) -> None:
+        self.problems = list(problems)
+        self.move_to("failed")
+
     def wait_for(self, reason: str | None) -> None:
         """Tells the owner why nothing moves, or with None that it moves again."""
         others = [problem for problem in self.problems if problem.code != "waiting"]
         self.problems = others + ([Problem("waiting", reason)] if reason else [])
 
     def is_due(self) -> bool:
-        """Whether it is behind a steady run from a quarter of its window to three quarters."""
+        """Whether it has fallen so far behind that its requests must compete with people's.
+
+        It is held to a steady pace that starts when a quarter of its completion window has passed,
+        and finishes at three quarters.
+        """
         used = (time.time() - self.created_at) / (self.expires_at - self.created_at)
         return self.tally.ended < self.total * (used - 0.25) / 0.5

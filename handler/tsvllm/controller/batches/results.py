@@ -1,6 +1,6 @@
-"""A batch's output and error files. They are also the only record of which lines are done.
+"""A batch's output and error files. They are also the only record of which requests are done.
 
-A result is one appended line, so after any crash a line is either wholly there or is run again.
+A result is one appended line, so after a crash it is either whole or its request runs again.
 """
 
 import secrets
@@ -14,8 +14,8 @@ from tsvllm.controller.batches.records import MESSAGES, Batch, Outcome, Tally
 from tsvllm.errors import ModelError, RequestError, anthropic_body, openai_body
 
 _NOT_RUN = {
-    "canceled": {"code": "batch_cancelled", "message": "The batch was cancelled before this line."},
-    "expired": {"code": "batch_expired", "message": "The batch expired before this line was run."},
+    "canceled": {"code": "batch_cancelled", "message": "The batch was cancelled before this ran."},
+    "expired": {"code": "batch_expired", "message": "The batch expired before this ran."},
 }
 
 
@@ -36,6 +36,10 @@ class _Usage(Struct):
     input_tokens: int = 0
     completion_tokens: int | None = 0
     output_tokens: int = 0
+    total_tokens: int = 0
+    # Anthropic leaves these two out of `input_tokens`.
+    cache_read_input_tokens: int | None = 0
+    cache_creation_input_tokens: int | None = 0
     prompt_tokens_details: _Details | None = None
     input_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
@@ -73,9 +77,9 @@ class Results:
     def recover(self) -> frozenset[str]:
         """Cuts off what a crash left unfinished, counts the rest, and returns its custom_ids."""
         done, tally = [], Tally()
-        for path in (self._output, self._errors):
-            with path.open("a+b") as file:
-                file.seek(whole := 0)
+        for path in filter(Path.exists, (self._output, self._errors)):
+            with path.open("r+b") as file:
+                whole = 0
                 for text in file:
                     try:
                         written = msgspec.json.decode(text, type=_Written)
@@ -90,7 +94,8 @@ class Results:
         self._batch.tally = tally
         return frozenset(done)
 
-    def add(self, custom_id: str, request_id: str, answer: Answer) -> None:
+    def add(self, custom_id: str, request_id: str, answer: Answer) -> list[int] | None:
+        """Returns what to charge: prompt, cached and output tokens, and one request."""
         status, body = self._as_json(answer)
         outcome: Outcome = "succeeded" if status < 400 else "errored"
         if self._batch.endpoint == MESSAGES:
@@ -102,7 +107,8 @@ class Results:
         else:
             response = {"status_code": status, "request_id": request_id, "body": body}
             self._append(custom_id, outcome, {"response": response, "error": None})
-        _count(self._batch.tally, outcome, body)
+        tokens = _count(self._batch.tally, outcome, body)
+        return [*tokens, 1] if outcome == "succeeded" else None
 
     def add_not_run(self, custom_id: str, outcome: Outcome) -> None:
         if self._batch.endpoint == MESSAGES:
@@ -150,16 +156,23 @@ def _outcome_of(written: _Written) -> tuple[Outcome, msgspec.Raw]:
     return "expired" if has_expired else "canceled", msgspec.Raw()
 
 
-def _count(tally: Tally, outcome: Outcome, body: msgspec.Raw) -> None:
+def _count(tally: Tally, outcome: Outcome, body: msgspec.Raw) -> tuple[int, int, int]:
+    """Adds one result to the tally, and returns its prompt, cached and output tokens."""
     # A new dictionary, since the event loop may be reading the old one.
-    tally.lines = tally.lines | {outcome: tally.lines.get(outcome, 0) + 1}
+    tally.outcomes = tally.outcomes | {outcome: tally.outcomes.get(outcome, 0) + 1}
     try:
         usage = msgspec.json.decode(body, type=_Reply).usage or _Usage()
     except msgspec.DecodeError:
-        return
-    prompt = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
-    output = usage.completion_tokens_details or usage.output_tokens_details or _Details()
-    tally.input_tokens += usage.prompt_tokens or usage.input_tokens
-    tally.cached_tokens += prompt.cached_tokens or 0
-    tally.output_tokens += usage.completion_tokens or usage.output_tokens
-    tally.reasoning_tokens += output.reasoning_tokens or 0
+        usage = _Usage()
+    of_prompt = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
+    of_output = usage.completion_tokens_details or usage.output_tokens_details or _Details()
+    output = usage.completion_tokens or usage.output_tokens
+    read, created = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+    prompt = usage.prompt_tokens or usage.input_tokens + read + created
+    prompt = prompt or max(0, usage.total_tokens - output)  # a rerank may give only the total
+    cached = of_prompt.cached_tokens or read
+    tally.input_tokens += prompt
+    tally.cached_tokens += cached
+    tally.output_tokens += output
+    tally.reasoning_tokens += of_output.reasoning_tokens or 0
+    return prompt, cached, output

@@ -1,28 +1,26 @@
-"""Sends the lines that a batch has left, and writes each one's result."""
+"""Sends the requests that a batch has left, and writes each one's result."""
 
 import asyncio
-import json
 import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
-from tsvllm.controller.batches.lines import InputFile, Line, Plan
-from tsvllm.controller.batches.places import Place, Places
+from tsvllm.controller.batches.input_file import Backlog, InputFile, Span
 from tsvllm.controller.batches.records import Batch
 from tsvllm.controller.batches.results import Answer, Results
+from tsvllm.controller.batches.slots import Slot, Slots
 from tsvllm.controller.keys.table import KeyTable
-from tsvllm.errors import TsvllmError
+from tsvllm.errors import ModelError, TsvllmError
 from tsvllm.protocol import Header
 
 # Sends one request through the plugin: its model's name, the key's name, its headers and its body.
 Ask = Callable[[str, str, dict[str, str], bytes], Awaitable[Answer]]
-Result = TypeVar("Result")
+# Adds to usage: the key's name, the model's, and prompt, cached and output tokens and requests.
+Charge = Callable[[str, str, list[int]], None]
 
 PAUSE_S = 1.0
 _MOST_BYTES_IN_FLIGHT = 32 * 1024 * 1024
@@ -31,33 +29,35 @@ _TRIES = 5
 
 
 @dataclass(frozen=True)
-class Sending:
-    """What all batches share."""
+class Shared:
+    """What the senders of all batches share."""
 
     ask: Ask
-    places: Places
+    charge: Charge
+    slots: Slots
     keys: KeyTable
     disk: Executor  # one thread, so that results are written one at a time
-
-    async def on_disk(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self.disk, work)
 
 
 @dataclass
 class _Queue:
-    """A batch's lines for one model."""
+    """A batch's requests for one model."""
 
     model: str
-    lines: deque[Line]
+    spans: deque[Span]
     in_flight: int = 0
-    # After a refusal that will pass, one line at a time tries again, from this moment on.
+    # After a refusal that will pass, one request at a time tries again, from this moment on.
     try_again_at: float = 0
-    tries: Counter[Line] = field(default_factory=Counter)
+    refusal: str | None = None
+    tries: Counter[Span] = field(default_factory=Counter)
 
     @property
     def may_send(self) -> bool:
-        is_paused = self.try_again_at and (self.in_flight or time.monotonic() < self.try_again_at)
-        return bool(self.lines) and not is_paused
+        is_paused = self.refusal and (self.in_flight or time.monotonic() < self.try_again_at)
+        return bool(self.spans) and not is_paused
+
+    def pause(self, refusal: str) -> None:
+        self.refusal, self.try_again_at = refusal, time.monotonic() + PAUSE_S
 
 
 class KeyRevoked(Exception):
@@ -66,31 +66,40 @@ class KeyRevoked(Exception):
 
 class Sender:
     def __init__(
-        self, shared: Sending, batch: Batch, source: InputFile, results: Results, is_due: bool
+        self, shared: Shared, batch: Batch, source: InputFile, results: Results, backlog: Backlog
     ) -> None:
+        self.is_due = batch.is_due()
         self._shared = shared
         self._batch = batch
         self._source = source
         self._results = results
-        self._is_due = is_due
+        self._queues = [_Queue(model, deque(spans)) for model, spans in backlog.by_model.items()]
         self._tasks: set[asyncio.Task[None]] = set()
         self._bytes_in_flight = 0
-        self._line_ended = asyncio.Event()
+        self._request_ended = asyncio.Event()
         self._fault: BaseException | None = None
 
-    async def send(self, plan: Plan) -> None:
-        """If it is cancelled, the lines in flight are too, and stay undone."""
-        queues = [_Queue(model, deque(lines)) for model, lines in plan.lines_by_model.items()]
+    def why_waiting(self) -> str | None:
+        slots = self._shared.slots
+        for queue in (each for each in self._queues if each.spans or each.in_flight):
+            if reason := queue.refusal or slots.why_not_ready(slots.model_of(queue.model)):
+                return reason
+            if queue.in_flight:
+                break
+        return None
+
+    async def send(self) -> None:
+        """If it is cancelled, so are the requests in flight. They get no result and no charge."""
         try:
-            while not self._fault and any(queue.lines or queue.in_flight for queue in queues):
-                # One model at a time, so that models on demand do not take turns for each line.
-                queue = next((queue for queue in queues if queue.may_send), None)
+            while not self._fault and any(each.spans or each.in_flight for each in self._queues):
+                # One model at a time, so that models on demand are not swapped for each request.
+                queue = next((each for each in self._queues if each.may_send), None)
                 if queue and self._bytes_in_flight < _MOST_BYTES_IN_FLIGHT:
-                    await self._start_line(queue)
+                    await self._start(queue)
                 else:
-                    self._line_ended.clear()
-                    timer = asyncio.get_running_loop().call_later(PAUSE_S, self._line_ended.set)
-                    await self._line_ended.wait()
+                    self._request_ended.clear()
+                    timer = asyncio.get_running_loop().call_later(PAUSE_S, self._request_ended.set)
+                    await self._request_ended.wait()
                     timer.cancel()
             if self._fault:
                 raise self._fault
@@ -99,69 +108,77 @@ class Sender:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _start_line(self, queue: _Queue) -> None:
-        places = self._shared.places
-        place = await places.take(self._batch, places.model_of(queue.model), self._is_due)
-        line = queue.lines.popleft()
+    async def _start(self, queue: _Queue) -> None:
+        slots = self._shared.slots
+        slot = await slots.take(self._batch, slots.model_of(queue.model), self.is_due)
+        span = queue.spans.popleft()
         queue.in_flight += 1
-        self._bytes_in_flight += line.size
-        task = asyncio.create_task(self._run_line(queue, line, place.model))
+        self._bytes_in_flight += span.size
+        task = asyncio.create_task(self._run(queue, span, slot))
         self._tasks.add(task)
-        task.add_done_callback(partial(self._end_line, queue, line, place))
+        task.add_done_callback(partial(self._end, queue, span, slot))
 
-    def _end_line(self, queue: _Queue, line: Line, place: Place, task: asyncio.Task[None]) -> None:
+    def _end(self, queue: _Queue, span: Span, slot: Slot, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
         queue.in_flight -= 1
-        self._bytes_in_flight -= line.size
-        self._shared.places.give_back(place)
-        self._fault = (None if task.cancelled() else task.exception()) or self._fault
-        self._line_ended.set()
+        self._bytes_in_flight -= span.size
+        self._shared.slots.give_back(slot)
+        if task.cancelled():  # the model has taken the slot back, or all sending stops
+            queue.spans.appendleft(span)
+        else:
+            self._fault = task.exception() or self._fault
+        self._request_ended.set()
 
-    async def _run_line(self, queue: _Queue, line: Line, model: str) -> None:
-        batch = self._batch
+    async def _run(self, queue: _Queue, span: Span, slot: Slot) -> None:
+        shared, loop = self._shared, asyncio.get_running_loop()
+        request = await loop.run_in_executor(shared.disk, self._source.read, span)
+        content_type, body = await loop.run_in_executor(shared.disk, request.encode)
         headers = {
             Header.METHOD: "POST",
-            Header.PATH: batch.endpoint,
+            Header.PATH: request.url,
             Header.ID: (request_id := uuid.uuid4().hex),
-            Header.BATCH: "due" if self._is_due else "spare",
-            "content-type": "application/json",
+            Header.BATCH: "due" if self.is_due else "spare",
+            "content-type": content_type,
         }
-        custom_id, body = await self._shared.on_disk(partial(self._source.read, line))
+        if refusal := shared.keys.why_spent(self._batch.key):  # the plugin hears of it later
+            queue.spans.appendleft(span)
+            return queue.pause(refusal)
+        slot.call = asyncio.ensure_future(shared.ask(queue.model, self._batch.key, headers, body))
         try:
-            answer = await self._shared.ask(queue.model, batch.key, headers, body)
+            answer = await slot.call
+            refusal = self._passing_refusal(answer, queue, span, slot.model)
         except (TsvllmError, OSError) as error:
-            return self._try_later(queue, line, str(error))
-        if answer.status == 401 and self._key_is_gone():
-            raise KeyRevoked
-        if answer.status in _UNAVAILABLE and self._shared.places.is_ready(model):
-            queue.tries[line] += 1  # the model serves, so this line may be the cause
-        if answer.status in (429, *_UNAVAILABLE) and queue.tries[line] < _TRIES:
-            return self._try_later(queue, line, _message_of(answer))
+            refusal = str(error)
+        if refusal:
+            queue.spans.append(span)
+            return queue.pause(refusal)
+
+        def write_and_charge() -> None:
+            """Both in the disk's thread, where a cancel cannot come between them."""
+            if counts := self._results.add(request.custom_id, request_id, answer):
+                loop.call_soon_threadsafe(shared.charge, self._batch.key, slot.model, counts)
+
         while True:
             try:
-                await self._shared.on_disk(
-                    partial(self._results.add, custom_id, request_id, answer)
-                )
+                await loop.run_in_executor(shared.disk, write_and_charge)
                 break
-            except OSError as error:  # the answer is paid for, so it is kept
-                queue.try_again_at = time.monotonic()
-                batch.wait_for(f"The server cannot store results: {error.strerror}.")
+            except OSError as error:  # the answer is kept, so that it is not computed twice
+                queue.pause(f"The server cannot store results: {error.strerror}.")
                 await asyncio.sleep(PAUSE_S)
-        queue.try_again_at = 0
-        batch.wait_for(None)
+        queue.refusal = None
 
-    def _try_later(self, queue: _Queue, line: Line, reason: str) -> None:
-        queue.lines.append(line)
-        queue.try_again_at = time.monotonic() + PAUSE_S
-        self._batch.wait_for(reason)
+    def _passing_refusal(self, answer: Answer, queue: _Queue, span: Span, model: str) -> str | None:
+        """The answer's message if the request should be sent again, or None if it is the result."""
+        if answer.status == 401 and self._key_is_gone():
+            raise KeyRevoked
+        if answer.status in _UNAVAILABLE and not self._shared.slots.why_not_ready(model):
+            queue.tries[span] += 1  # the model serves, so this request may be the cause
+        if answer.status not in (429, *_UNAVAILABLE) or queue.tries[span] >= _TRIES:
+            return None
+        message = str(ModelError(answer.body, answer.status, {}).message)[:1000]
+        return message.encode(errors="replace").decode() or f"The model answers {answer.status}."
 
     def _key_is_gone(self) -> bool:
-        """A hook may answer one line with a 401 too."""
+        """A 401 alone does not show it, since a hook may answer one request so."""
         key = self._shared.keys.get(self._batch.key)
         return 0 < key.expires_at <= time.time() if key else bool(self._batch.key)
-
-
-def _message_of(answer: Answer) -> str:
-    with suppress(ValueError, LookupError, TypeError):
-        return str(json.loads(answer.body)["error"]["message"]).encode(errors="replace").decode()
-    return f"The model answers with the status {answer.status}."

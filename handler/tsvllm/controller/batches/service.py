@@ -7,23 +7,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
-from pathlib import Path
+from typing import TypeVar
 
 from tsvllm.controller.batches import sending
-from tsvllm.controller.batches.lines import InputFile, Plan
-from tsvllm.controller.batches.places import Places
+from tsvllm.controller.batches.input_file import Backlog, InputFile
 from tsvllm.controller.batches.records import MESSAGES, Batch, File, Outcome, Problem, now
 from tsvllm.controller.batches.results import Results
-from tsvllm.controller.batches.sending import Ask, KeyRevoked, Result, Sender, Sending
-from tsvllm.controller.batches.store import Store, flush_to_disk
-from tsvllm.controller.database import Database, DatabaseError
+from tsvllm.controller.batches.sending import Ask, Charge, KeyRevoked, Sender, Shared
+from tsvllm.controller.batches.slots import Slots
+from tsvllm.controller.batches.store import Store, flush_to_disk, refusing_if_disk_fails
 from tsvllm.controller.keys.table import KeyTable
 from tsvllm.controller.status import ServerStatus
 from tsvllm.errors import RequestError
 
 log = logging.getLogger("tsvllm")
 
-DEFAULT_QUOTA_GB = 20.0
+T = TypeVar("T")
 _MOST_UNFINISHED = 100  # for each key
 _TIDY_EVERY_S = 600
 
@@ -31,135 +30,124 @@ _TIDY_EVERY_S = 600
 class Batches:
     def __init__(
         self,
-        database: Database,
-        folder: Path,
+        store: Store,
         ask: Ask,
+        charge: Charge,
         status: Callable[[], ServerStatus],
         keys: KeyTable,
-        quota_gb: float = DEFAULT_QUOTA_GB,
     ) -> None:
-        self.store = Store(database, folder, int(quota_gb * 1e9))
-        disk = ThreadPoolExecutor(1, thread_name_prefix="batch-lines")
-        self._sending = Sending(ask, Places(status, keys), keys, disk)
-        # Reading a whole file takes seconds, and must not hold up other batches' lines.
-        self._whole_files = ThreadPoolExecutor(1, thread_name_prefix="batch-files")
-        # These are newer than what the database has of them.
-        self._unfinished: dict[str, Batch] = {}
-        self._changed = asyncio.Event()
-
-    def current(self, stored: Batch) -> Batch:
-        return self._unfinished.get(stored.id, stored)
+        self.store = store
+        disk = ThreadPoolExecutor(1, thread_name_prefix="batch-results")
+        self._shared = Shared(ask, charge, Slots(status, keys), keys, disk)
+        # Reading a whole file takes seconds, and must not hold up other batches' results.
+        self._file_reader = ThreadPoolExecutor(1, thread_name_prefix="batch-files")
+        self._to_start: asyncio.Queue[Batch] = asyncio.Queue()
+        for batch in store.unfinished():
+            self._to_start.put_nowait(batch)
 
     async def create(self, batch: Batch) -> None:
-        if sum(other.key == batch.key for other in self._unfinished.values()) >= _MOST_UNFINISHED:
+        if len(self.store.unfinished(batch.key)) >= _MOST_UNFINISHED:
             problem = f"This key has {_MOST_UNFINISHED} unfinished batches. Wait, or cancel one."
             raise RequestError(problem, 429)
-        await self.store.check_room()
-        await self.store.save(batch)
-        self._unfinished.setdefault(batch.id, batch)
-        self._changed.set()
+        # Before the first await, so that it counts at once and its input file cannot be deleted.
+        self.store.add(batch)
+        with refusing_if_disk_fails():
+            try:
+                await self.store.check_quota()
+                await self.store.save(batch)
+            except BaseException:
+                await self.store.delete(batch)
+                raise
+        self._to_start.put_nowait(batch)
 
-    async def cancel(self, stored: Batch) -> Batch:
-        batch = stored if stored.has_ended else self._unfinished.setdefault(stored.id, stored)
+    async def cancel(self, batch: Batch) -> None:
         if batch.status in ("validating", "in_progress"):
             batch.move_to("cancelling")
-            await self.store.save(batch)
+            with suppress(OSError):  # it stops all the same, and is saved when it ends
+                await self.store.save(batch)
         elif "cancelling" not in batch.reached:
             raise RequestError(f"The batch is {batch.status}, so it cannot be cancelled.")
-        return batch
 
     async def run(self) -> None:
         """Carries out every unfinished batch, also those of an earlier run of the server."""
-        tasks: dict[str, asyncio.Task[None]] = {}
-        keeping = asyncio.create_task(self._keep_up())
+        tasks = set(map(asyncio.create_task, (self._tidy(), self._shared.slots.follow_models())))
         try:
             while True:
-                self._changed.clear()
-                tasks = {id: task for id, task in tasks.items() if not task.done()}
-                for id in sorted(self._unfinished.keys() - tasks.keys()):
-                    tasks[id] = asyncio.create_task(self._carry_out(self._unfinished[id]))
-                await self._changed.wait()
+                task = asyncio.create_task(self._carry_out(await self._to_start.get()))
+                tasks.add(task)
+                task.add_done_callback(tasks.discard)
         finally:
-            for task in (keeping, *tasks.values()):
+            for task in tasks:
                 task.cancel()
-            await asyncio.gather(keeping, *tasks.values(), return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _keep_up(self) -> None:
-        has_loaded, tidy_at = False, 0.0
+    async def _tidy(self) -> None:
         while True:
-            with suppress(DatabaseError, OSError):  # a client that asks is told of it
-                if not has_loaded:
-                    stored = {batch.id: batch for batch in await self.store.unfinished()}
-                    self._unfinished, has_loaded = stored | self._unfinished, True
-                    self._changed.set()
-                if time.monotonic() >= tidy_at:
-                    tidy_at = time.monotonic() + _TIDY_EVERY_S
-                    await self.store.tidy()
-            await asyncio.sleep(1)
-            self._sending.places.resize()
+            with suppress(OSError):
+                await self.store.tidy()
+            await asyncio.sleep(_TIDY_EVERY_S)
 
     async def _carry_out(self, batch: Batch) -> None:
         while True:
             try:
-                await self._advance(batch)
+                await self._end(batch, await self._advance(batch))
                 break
             except FileNotFoundError:
-                self._fail(batch, Problem("file_missing", "The batch's input file is gone."))
-            except (DatabaseError, OSError) as error:
-                cause = error.strerror if isinstance(error, OSError) else error
-                batch.wait_for(f"The server cannot store the batch: {cause}.")
+                batch.fail(Problem("file_missing", "The batch's input file is gone."))
+            except OSError as error:
+                batch.wait_for(f"The server cannot store the batch: {error.strerror}.")
                 await asyncio.sleep(5 * sending.PAUSE_S)
             except Exception:
                 log.exception("batch %s failed", batch.id)
-                self._fail(batch, Problem("server_error", "The server's log has the cause."))
+                batch.fail(Problem("server_error", "The server's log has the cause."))
                 await asyncio.sleep(sending.PAUSE_S)
-        del self._unfinished[batch.id]
-        with suppress(DatabaseError, OSError):
+        with suppress(OSError):
             await self.store.tidy()
 
-    def _fail(self, batch: Batch, *problems: Problem) -> None:
-        batch.problems = list(problems)
-        batch.move_to("failed")
+    async def _advance(self, batch: Batch) -> str:
+        """Runs the batch to its end, and returns its last status.
 
-    async def _advance(self, batch: Batch) -> None:
-        """Starts from what the files hold, so it can be called again after any interruption."""
-        if batch.status == "failed":
-            return await self._end(batch, "failed")
-        source = await self._slowly(lambda: InputFile(self.store.path(batch.input_file_id)))
+        It starts from what the files hold, so it can be called again after any interruption.
+        """
         results = Results(batch, *map(self.store.path, (batch.output_file_id, batch.error_file_id)))
-        while True:
-            await self._sending.on_disk(lambda: None)  # a cancelled line may still be writing
-            plan = await self._slowly(lambda: source.plan(batch.endpoint, results.recover()))
-            if plan.problems:
-                self._fail(batch, *plan.problems)
-                return await self._end(batch, "failed")
-            models = list(plan.lines_by_model)
-            batch.total, batch.model = plan.total, models[0] or None if len(models) == 1 else None
+        path = self.store.path(batch.input_file_id)
+        while batch.status != "failed":
+            # A request that was cancelled may still be writing its result.
+            await asyncio.wrap_future(self._shared.disk.submit(lambda: None))
+            done = await self._read_files(results.recover)
+            source = await self._read_files(InputFile, path, batch.endpoint)
+            backlog = await self._read_files(source.backlog, done)
+            if backlog.problems:
+                batch.fail(*backlog.problems)
+                break
+            models = list(backlog.by_model)
+            batch.total, batch.model = (
+                backlog.total,
+                models[0] or None if len(models) == 1 else None,
+            )
             if batch.status == "validating":
                 batch.move_to("in_progress")
-            if batch.tally.ended == batch.total or _must_stop(batch):
-                break
-            await self._send(batch, source, results, plan)
-        is_cancelled = batch.status == "cancelling"
-        if not is_cancelled:
-            batch.move_to("finalizing")
-        outcome: Outcome = "canceled" if is_cancelled else "expired"
-        await self._slowly(lambda: _give_up(plan, source, results, outcome))
-        ran_out = "expired" if "expired" in batch.tally.lines else "completed"
-        await self._end(batch, "cancelled" if is_cancelled else ran_out)
+            if batch.tally.ended < batch.total and not _must_stop(batch):
+                await self._send(batch, Sender(self._shared, batch, source, results, backlog))
+            elif batch.status == "cancelling":
+                await self._read_files(_give_up, backlog, source, results, "canceled")
+                return "cancelled"
+            else:
+                batch.move_to("finalizing")
+                await self._read_files(_give_up, backlog, source, results, "expired")
+                return "expired" if "expired" in batch.tally.outcomes else "completed"
+        return "failed"
 
-    async def _send(self, batch: Batch, source: InputFile, results: Results, plan: Plan) -> None:
+    async def _send(self, batch: Batch, sender: Sender) -> None:
         """Returns when all is sent, when the batch must stop, or when it falls due."""
-        was_due = batch.is_due()
-        task = asyncio.create_task(
-            Sender(self._sending, batch, source, results, was_due).send(plan)
-        )
+        task = asyncio.create_task(sender.send())
         saved = None
         try:
-            while not (task.done() or _must_stop(batch) or batch.is_due() > was_due):
+            while not (task.done() or _must_stop(batch) or batch.is_due() > sender.is_due):
+                batch.wait_for(sender.why_waiting())
                 if saved != batch.tally.ended:  # only for what is shown right after a restart
                     saved = batch.tally.ended
-                    with suppress(DatabaseError):
+                    with suppress(OSError):
                         await self.store.save(batch)
                 await asyncio.wait([task], timeout=sending.PAUSE_S)
         finally:
@@ -183,19 +171,19 @@ class Batches:
                 size = await asyncio.to_thread(flush_to_disk, self.store.path(file_id))
                 name, until = f"{batch.id}_{kind}.jsonl", now() + batch.output_kept_s
                 files.append(File(file_id, batch.key, name, "batch_output", size, now(), until))
-        await self.store.save(ended, *([] if batch.endpoint == MESSAGES else files))
-        done = f"{ended.tally.succeeded} of {ended.total} lines succeeded"
+        await self.store.save(*([] if batch.endpoint == MESSAGES else files), ended)
+        done = f"{ended.tally.succeeded} of {ended.total} requests succeeded"
         log.info("batch %s is %s: %s", batch.id, status, done)
 
-    async def _slowly(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._whole_files, work)
+    async def _read_files(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.wrap_future(self._file_reader.submit(work, *arguments))
 
 
 def _must_stop(batch: Batch) -> bool:
     return batch.status != "in_progress" or time.time() >= batch.expires_at
 
 
-def _give_up(plan: Plan, source: InputFile, results: Results, outcome: Outcome) -> None:
-    for lines in plan.lines_by_model.values():
-        for line in lines:
-            results.add_not_run(source.read(line)[0], outcome)
+def _give_up(backlog: Backlog, source: InputFile, results: Results, outcome: Outcome) -> None:
+    for spans in backlog.by_model.values():
+        for span in spans:
+            results.add_not_run(source.read(span).custom_id, outcome)

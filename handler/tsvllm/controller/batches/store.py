@@ -1,165 +1,158 @@
-"""Keeps the records in the database, and the files' bytes in a folder, each under its id."""
+"""Keeps files and batches in one folder: a file's bytes as `ID`, and each record as `ID.json`.
+
+The folder describes itself, so no fault or old backup of the database can lose a batch. Bytes are
+deleted only when a record says that their time has come, never because a record is missing.
+"""
 
 import asyncio
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from tsvllm.controller.batches.records import ENDED, KEPT_S, MESSAGES, Batch, File, new_id, now
-from tsvllm.controller.database import Database
+from tsvllm.controller.batches.records import KEPT_S, Batch, File, new_id, now
+from tsvllm.controller.database import Database, DatabaseError
 from tsvllm.errors import RequestError
 
+log = logging.getLogger("tsvllm")
+
 Record = TypeVar("Record", File, Batch)
+DEFAULT_QUOTA_GB = 20.0
 _BLOCK_BYTES = 4096  # the least that a file takes, so that empty ones count too
-_TABLES = {File: "files", Batch: "batches"}
-_STATUS, _ENDPOINT, _EXPIRES_AT, _PURPOSE = (
-    f"json_extract(record, '$.{name}')" for name in ("status", "endpoint", "expires_at", "purpose")
-)
-_UNFINISHED = f"{_STATUS} NOT IN {ENDED}"
+_PARTIAL = ".partial"  # ends the name of whatever is still being written
 
 
 class Store:
-    def __init__(self, database: Database, folder: Path, quota_bytes: int) -> None:
-        self._database = database
+    """All records are also in memory, so a check and the change that follows it cannot race."""
+
+    def __init__(self, folder: Path, database: Database, quota_gb: float) -> None:
+        try:
+            database.run_blocking(_move_records, folder)
+        except (DatabaseError, OSError) as error:
+            log.error("any batches in the database are left there until the next start: %s", error)
+        self.quota_bytes = int(quota_gb * 1e9)
         self._folder = folder
-        self.quota_bytes = quota_bytes
-        self._being_written: set[str] = set()
+        self._records: dict[str, File | Batch] = {}
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="batch-records")
+        self._checking_quota = asyncio.Lock()
+        for path in folder.glob(f"*{_PARTIAL}"):
+            path.unlink()
+        for path in folder.glob("*.json"):
+            try:
+                kind = File if path.name.startswith("file-") else Batch
+                self.add(msgspec.json.decode(path.read_bytes(), type=kind))
+            except (OSError, ValueError) as error:
+                log.error("%s cannot be read, so it and its files are left alone: %s", path, error)
 
     def path(self, file_id: str) -> Path:
         return self._folder / file_id
 
-    @contextmanager
-    def new_file(self) -> Iterator[Path]:
-        """A place for a file's bytes. Unless a record names it by the end, `tidy` deletes it."""
-        path = self.path(new_id("file-"))
-        self._being_written.add(path.name)
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            yield path
-        except BaseException as error:
-            with suppress(OSError):
-                path.unlink()
-            if isinstance(error, OSError):
-                raise RequestError(f"The server cannot store it: {error.strerror}.", 507) from None
-            raise
-        finally:
-            self._being_written.remove(path.name)
+    def all(self, kind: type[Record], key: str | None = None) -> list[Record]:
+        """Those of one key, or with None of every key, oldest first."""
+        found = (each for each in self._records.values() if _is_visible(each, key))
+        return sorted((each for each in found if isinstance(each, kind)), key=lambda each: each.id)
 
-    async def check_room(self, more_bytes: int = 0) -> None:
-        """Raises if the files, with those that are still arriving, would pass the quota."""
-        if await asyncio.to_thread(self._used_bytes) + more_bytes > self.quota_bytes:
-            quota = f"The server's files would pass its quota of {self.quota_bytes / 1e9:g} GB"
-            raise RequestError(f"{quota} (--batch-quota-gb). Delete files that you have read.", 413)
-
-    def _used_bytes(self) -> int:
-        used = 0
-        for name in self._names():
-            with suppress(FileNotFoundError):
-                used += max(self.path(name).stat().st_size, _BLOCK_BYTES)
-        return used
-
-    def _names(self) -> list[str]:
-        return [path.name for path in self._folder.glob("file-*")]
-
-    async def save(self, *records: File | Batch) -> None:
-        """All of them or none, as they are at the moment of the call."""
-        rows = [(_TABLES[type(r)], r.id, r.key, msgspec.json.encode(r).decode()) for r in records]
-
-        def write(connection: Connection) -> None:
-            for table, *row in rows:
-                connection.execute(f"REPLACE INTO {table} VALUES (?, ?, ?)", row)
-
-        await self._database.run(write)
-
-    async def delete(self, record: File | Batch) -> None:
-        """The bytes go first, since the database cannot change while the disk is full."""
-        if isinstance(record, File):
-            names = {record.id} - {batch.input_file_id for batch in await self.unfinished()}
-        else:
-            names = {record.output_file_id, record.error_file_id}
-        await self._unlink(names)
-        statement = f"DELETE FROM {_TABLES[type(record)]} WHERE id = ?"
-        await self._database.run(lambda opened: opened.execute(statement, [record.id]).close())
-
-    async def _unlink(self, names: set[str]) -> None:
-        for name in names:
-            await asyncio.to_thread(self.path(name).unlink, missing_ok=True)
-
-    async def get(self, kind: type[Record], id: str, key: str | None) -> Record:
-        """Another key's record is answered as one that does not exist. None is any key."""
-        if found := await self._select(kind, "id = ? AND key = coalesce(?, key)", [id, key]):
-            return found[0]
+    def get(self, kind: type[Record], id: str, key: str | None) -> Record:
+        """Another key's record is answered as one that does not exist."""
+        if isinstance(record := self._records.get(id), kind) and _is_visible(record, key):
+            return record
         raise RequestError(f"There is no {kind.__name__.lower()} with the id {id!r}.", 404)
 
-    async def files(
-        self, key: str, purpose: str | None, after: str | None, oldest_first: bool, limit: int
-    ) -> list[File]:
-        where = f"key = ? AND {_PURPOSE} = coalesce(?, {_PURPOSE})"
-        return await self._page(File, where, [key, purpose], after, oldest_first, limit)
+    def unfinished(self, key: str | None = None) -> list[Batch]:
+        return [batch for batch in self.all(Batch, key) if not batch.has_ended]
 
-    async def batches(
-        self, key: str | None, of_messages: bool, after: str | None, oldest_first: bool, limit: int
-    ) -> list[Batch]:
-        where = f"({_ENDPOINT} = ?) = ?" + ("" if key is None else " AND key = ?")
-        values = [MESSAGES, of_messages, *([] if key is None else [key])]
-        return await self._page(Batch, where, values, after, oldest_first, limit)
+    def add(self, record: File | Batch) -> None:
+        """Only in memory, until it is saved."""
+        self._records[record.id] = record
 
-    async def unfinished(self) -> list[Batch]:
-        return await self._select(Batch, f"{_UNFINISHED} ORDER BY id", [])
+    async def save(self, *records: File | Batch) -> None:
+        """Writes them as they are now. One thread writes, so a later save is never overtaken."""
+        for id, text in [(record.id, msgspec.json.encode(record)) for record in records]:
+            await asyncio.wrap_future(self._writer.submit(_write_record, self._folder, id, text))
+        for record in records:
+            self.add(record)
 
-    async def _page(
-        self,
-        kind: type[Record],
-        where: str,
-        values: list[Any],
-        after: str | None,
-        oldest_first: bool,
-        limit: int,
-    ) -> list[Record]:
-        if after:
-            where, values = f"{where} AND id {'>' if oldest_first else '<'} ?", [*values, after]
-        order = f"ORDER BY id {'ASC' if oldest_first else 'DESC'} LIMIT ?"
-        return await self._select(kind, f"{where} {order}", [*values, limit])
-
-    async def _select(self, kind: type[Record], where: str, values: Sequence[Any]) -> list[Record]:
-        if kind is File:
-            where = f"coalesce({_EXPIRES_AT} > {now()}, 1) AND {where}"
-        return await self._database.run(_select, kind, where, values)
+    async def delete(self, record: File | Batch) -> None:
+        """It writes nothing, so it also works on a full disk."""
+        self._records.pop(record.id, None)
+        names = {record.id}
+        if isinstance(record, Batch):
+            names = {record.output_file_id, record.error_file_id}
+        await self._unlink([*self._unused(names), f"{record.id}.json"])
 
     async def tidy(self) -> None:
-        """Forgets what has expired, and deletes the bytes that no record needs."""
-        # In this order, a file that is listed is either still being written or has its record.
-        names = set(await asyncio.to_thread(self._names)) - self._being_written
-        await self._unlink(names - await self._database.run(_needed_files))
-        await self._database.run(_forget_expired)
+        """Deletes what has expired, and the input that was kept only for a batch that has ended."""
+        ended = [batch for batch in self.all(Batch) if batch.has_ended]
+        inputs = self._unused(batch.input_file_id for batch in ended)
+        await self._unlink(id for id in inputs if not self.path(f"{id}.json").exists())
+        old = [b for b in ended if max(b.expires_at, *b.reached.values()) + KEPT_S <= now()]
+        for record in [*old, *(each for each in self._records.values() if _has_expired(each))]:
+            await self.delete(record)
+
+    def _unused(self, file_ids: Iterable[str]) -> set[str]:
+        running = {batch.input_file_id for batch in self.unfinished()}
+        return set(file_ids) - running - self._records.keys()
+
+    async def _unlink(self, names: Iterable[str]) -> None:
+        await asyncio.to_thread(lambda: [self.path(name).unlink(missing_ok=True) for name in names])
+
+    @contextmanager
+    def new_file(self) -> Iterator[Path]:
+        """Yields a path to write to. It is deleted at the end, unless `keep` has been called."""
+        partial = self.path(new_id("file-") + _PARTIAL)
+        with refusing_if_disk_fails():
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
+                yield partial
+            except BaseException:
+                partial.with_suffix("").unlink(missing_ok=True)
+                raise
+            finally:
+                partial.unlink(missing_ok=True)
+
+    async def check_quota(self, more_bytes: int = 0, upload: Path | None = None) -> None:
+        """Raises if all files, with those that are still arriving, would pass the quota.
+
+        A refused `upload` is deleted before the next check, so that it does not count there.
+        """
+        async with self._checking_quota:
+            if await asyncio.to_thread(self._used_bytes) + more_bytes > self.quota_bytes:
+                if upload:
+                    upload.unlink()
+                quota = f"The server's files would pass its quota of {self.quota_bytes / 1e9:g} GB"
+                advice = "Delete files that you have read."
+                raise RequestError(f"{quota} (--batch-quota-gb). {advice}", 413)
+
+    def _used_bytes(self) -> int:
+        """An upload may get its lasting name during the count, so it is sought under both."""
+        sizes = {}
+        for id in {path.name.partition(".")[0] for path in self._folder.glob("file-*")}:
+            for name in (id + _PARTIAL, id):
+                with suppress(FileNotFoundError):
+                    sizes[id] = max(self.path(name).stat().st_size, _BLOCK_BYTES)
+        return sum(sizes.values())
 
 
-def _select(
-    connection: Connection, kind: type[Record], where: str, values: Sequence[Any] = ()
-) -> list[Record]:
-    rows = connection.execute(f"SELECT record FROM {_TABLES[kind]} WHERE {where}", values)
-    return [msgspec.json.decode(record, type=kind) for [record] in rows]
+def _has_expired(record: File | Batch) -> bool:
+    return isinstance(record, File) and record.expires_at is not None and record.expires_at <= now()
 
 
-def _needed_files(connection: Connection) -> set[str]:
-    rows = connection.execute(f"SELECT id FROM files WHERE coalesce({_EXPIRES_AT} > ?, 1)", [now()])
-    needed = {id for [id] in rows}
-    # The results of Anthropic's batches are no files of the API's, and last as their batch does.
-    for batch in _select(connection, Batch, f"{_UNFINISHED} OR {_ENDPOINT} = ?", [MESSAGES]):
-        needed |= {batch.output_file_id, batch.error_file_id}
-        needed |= set() if batch.has_ended else {batch.input_file_id}
-    return needed
+def _is_visible(record: File | Batch, key: str | None) -> bool:
+    return key in (None, record.key) and not _has_expired(record)
 
 
-def _forget_expired(connection: Connection) -> None:
-    connection.execute(f"DELETE FROM files WHERE {_EXPIRES_AT} <= ?", [now()])
-    old = f"{_EXPIRES_AT} <= ? AND NOT {_UNFINISHED}"
-    connection.execute(f"DELETE FROM batches WHERE {old}", [now() - KEPT_S])
+@contextmanager
+def refusing_if_disk_fails() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RequestError(f"The server cannot store it: {error.strerror}.", 507) from None
 
 
 def flush_to_disk(path: Path) -> int:
@@ -167,3 +160,26 @@ def flush_to_disk(path: Path) -> int:
     with path.open("rb") as file:
         os.fsync(file.fileno())
         return os.fstat(file.fileno()).st_size
+
+
+def keep(partial: Path) -> Path:
+    """Gives a file that is whole its lasting name, and returns that."""
+    flush_to_disk(partial)
+    return partial.replace(partial.with_suffix(""))
+
+
+def _write_record(folder: Path, id: str, text: bytes) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partial = folder / f"{id}.json{_PARTIAL}"
+    partial.write_bytes(text)
+    keep(partial)
+
+
+def _move_records(connection: Connection, folder: Path) -> None:
+    """Migrates a database of version 1, whose tables `files` and `batches` held the records."""
+    query = "SELECT name FROM sqlite_master WHERE name IN ('files', 'batches')"
+    for [table] in connection.execute(query).fetchall():
+        for id, text in connection.execute(f"SELECT id, record FROM {table}").fetchall():
+            if not (folder / f"{id}.json").exists():
+                _write_record(folder, id, text.encode())
+        connection.execute(f"DROP TABLE {table}")

@@ -51,6 +51,12 @@ class KeyTable:
         key = self._keys.get(name)
         return min(self._left_of_budgets(name, key).values(), default=None) if key else None
 
+    def why_spent(self, name: str) -> str | None:
+        """None if the key has tokens left, or no budget."""
+        if self.tokens_left(name) != 0:
+            return None
+        return self._tighter_budget(name, self._keys[name])["problem"]
+
     def entries(self) -> list[Entry]:
         self._spending.turn_periods(self._clock())
         return [self._entry(name, key) for name, key in self._keys.items()]

@@ -58,7 +58,7 @@ class Accounts:
         is_for_the_model = route and route.needs_engine and call.method != "GET"
         if is_for_the_model and not owner.is_free:
             self._finished.append(request)
-            if status < 400 or (owner.sequences and not owner.batch):  # a cut line runs again
+            if (status < 400 or owner.sequences) and not owner.batch:
                 self._meter.count_request(owner)
 
     def _describe(self, call: Call, ended_at: float) -> FinishedRequest:

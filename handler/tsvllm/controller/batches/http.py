@@ -1,27 +1,55 @@
-"""Writes a request's body to the disk as it arrives, and refuses it as soon as it is too large."""
+"""What the routes of OpenAI's and Anthropic's APIs share: uploads, and pages of lists."""
 
 import asyncio
-from collections.abc import Callable
-from typing import BinaryIO
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
 
+import msgspec
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
-from tsvllm.controller.batches.store import Store
+from tsvllm.controller.batches.store import Record, Store
 from tsvllm.errors import RequestError
 
 MAX_FILE_BYTES = 200 * 1024 * 1024
 _MAX_FIELD_BYTES = 64 * 1024  # all of a form but its file
 _PIECE_BYTES = 1024 * 1024
-_CHECK_ROOM_EVERY = 16  # pieces
+_PIECES_BETWEEN_QUOTA_CHECKS = 16
 
 
-async def receive(request: Request, store: Store, write: Callable[[bytes], object]) -> None:
-    """Calls `write` with each piece of the body, off the event loop."""
+def as_json(value: Any) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+def page_size(request: Request, default: int, most: int) -> int:
+    limit = request.query_params.get("limit", str(default))
+    if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= most):
+        raise RequestError(f"'limit' must be from 1 to {most}.")
+    return int(limit)
+
+
+def following(records: list[Record], after: str | None, oldest_first: bool) -> list[Record]:
+    """Takes records oldest first. `after` may be the id of one that has been deleted since."""
+    if oldest_first:
+        return [each for each in records if not after or each.id > after]
+    return [each for each in reversed(records) if not after or each.id < after]
+
+
+def page(items: Sequence[dict[str, Any]], has_more: bool) -> dict[str, Any]:
+    first, last = (items[0]["id"], items[-1]["id"]) if items else (None, None)
+    return {"data": items, "first_id": first, "last_id": last, "has_more": has_more}
+
+
+async def receive(
+    request: Request, store: Store, output: BinaryIO, write: Callable[[bytes], object]
+) -> None:
+    """Has `write` put the body into `output` as it arrives, and refuses it once it is too large."""
     announced = int(request.headers.get("content-length", 0))
     _check_size(announced - _MAX_FIELD_BYTES)
-    await store.check_room(announced)
+    await store.check_quota(announced, Path(output.name))
     piece, size, pieces = bytearray(), 0, 0
     try:
         async for chunk in request.stream():
@@ -31,12 +59,14 @@ async def receive(request: Request, store: Store, write: Callable[[bytes], objec
             if len(piece) >= _PIECE_BYTES:
                 await asyncio.to_thread(write, bytes(piece))
                 piece.clear()
-                if (pieces := pieces + 1) % _CHECK_ROOM_EVERY == 0:
-                    await store.check_room()
+                if (pieces := pieces + 1) % _PIECES_BETWEEN_QUOTA_CHECKS == 0:
+                    await store.check_quota(0, Path(output.name))
     except ClientDisconnect:
         raise RequestError("The client left before its file was whole.") from None
-    await store.check_room(len(piece))
     await asyncio.to_thread(write, bytes(piece))
+    # The last check follows the last write, so that of two uploads one surely sees the other.
+    output.flush()
+    await store.check_quota(0, Path(output.name))
 
 
 def _check_size(size: int) -> None:
