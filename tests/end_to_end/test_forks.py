@@ -1,5 +1,8 @@
 """One import of vLLM serves a whole server, and the server outlives each process that forks."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from servers import (
@@ -16,7 +19,12 @@ def server(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("forks")
     env = dict.fromkeys(["VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_CPU_OMP_THREADS_BIND"])
     env |= {"TSVLLM_TEST_FAULTS": str(folder), "VLLM_CACHE_ROOT": str(folder / "cache")}
-    with Server(folder, write_config(folder / "tiny.yaml", tiny_model), env=env) as server:
+    # vLLM binds as it does by itself on two sockets. This `numactl` binds nothing, so we must.
+    (folder / "numactl").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done; exec "$@"')
+    (folder / "numactl").chmod(0o755)
+    env["PATH"] = f"{folder}:{os.environ['PATH']}"
+    config = write_config(folder / "tiny.yaml", tiny_model, numa_bind=True, numa_bind_nodes=[0])
+    with Server(folder, config, env=env) as server:
         server.expected = text(server.wait_ready())
         yield server
 
@@ -42,6 +50,7 @@ def test_a_start_a_rebuild_and_a_new_worker_import_vllm_once_in_all(server):
     assert len(server.named("VLLM::Worker")) == 1
     assert imports(server) == 1
     assert "not forked" not in server.log
+    assert " bind:0 " in Path(f"/proc/{server.engine.pid}/numa_maps").read_text()
 
 
 def test_a_frozen_worker_dies_with_its_stand_in(server):

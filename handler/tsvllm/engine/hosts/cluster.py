@@ -32,9 +32,33 @@ from tsvllm.errors import TsvllmError
 from tsvllm.system.machine import Ram
 
 # An engine gets our variables of these kinds, unless its machine has set them itself.
-_SHARED = ("VLLM_", "TSVLLM_", "TORCH", "HF_", "LMCACHE_", "PYTHONHASHSEED", "LOCAL_WORLD_SIZE")
-_NOT_SHARED = ("VLLM_HOST_IP", "HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT")
+_SHARED = (
+    *("VLLM_", "TSVLLM_", "HF_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_", "LMCACHE_"),
+    *("TORCH", "PYTORCH_", "CUDA_", "CUBLAS_", "CUDNN_", "TRITON_", "FLASH_ATTENTION_"),
+    *("FLASHINFER_", "DG_", "NCCL_", "GLOO_", "UCX_", "NIXL_", "NVSHMEM_", "OTEL_"),
+    *("PYTHONHASHSEED", "LOCAL_WORLD_SIZE"),
+)
+# Those that name the head's own address, network cards, devices or folders stay here.
+_NOT_SHARED = (
+    *("_HOST_IP", "_CHANNEL_HOST", "_IFNAME", "_HCA", "_DEVICES"),
+    *("_HOME", "CUDA_PATH", "_CACHE_DIR", "_CACHE_ROOT", "HUB_CACHE"),
+)
 _LAST_WORDS_S = 0.5
+
+
+def shared_variables() -> dict[str, str]:
+    """The user adds to these through the variables that vLLM's own Ray executor reads."""
+
+    def listed(variable: str) -> tuple[str, ...]:
+        return tuple(os.environ.get(variable, "").replace(",", " ").split())
+
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (name.startswith(_SHARED) and not name.endswith(_NOT_SHARED))
+        or name.startswith(listed("VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"))
+        or name in listed("VLLM_RAY_EXTRA_ENV_VARS_TO_COPY")
+    }
 
 
 class ClusterHost:
@@ -132,11 +156,9 @@ class RemotePlace:
     def _start(self, usual: Any, routes: sockets.Routes, process: Any) -> Any:
         if not process.name.startswith("EngineCore"):
             return usual(process)
-        shared = (name for name in os.environ if name.startswith(_SHARED))
-        environment = {name: os.environ[name] for name in shared if name not in _NOT_SHARED}
         call = ForkingPickler.dumps(partial(process._target, *process._args, **process._kwargs))
         with suppress(OSError):  # vLLM then sees that the driver has ended
-            self._connection.send(messages.Start(environment, pickle.dumps(routes) + call))
+            self._connection.send(messages.Start(shared_variables(), pickle.dumps(routes) + call))
         return _DriverAsEngine(self)
 
     async def started(self, processes: set[psutil.Process]) -> None:

@@ -19,12 +19,15 @@ from typing import Any
 
 from tsvllm.engine.inside import plugin
 from tsvllm.engine.lifecycle import preload, startup_plan
-from tsvllm.system import forks
+from tsvllm.system import forks, numa
 from tsvllm.system.processes import FORK_SERVER, set_title
 
 log = logging.getLogger("tsvllm")
 
 _OMP_PAUSE_HARD = 2
+# To bind a child to a NUMA node, vLLM has `multiprocessing` run a script in place of Python. That
+# script passes this variable to `numactl`.
+_NUMACTL_ARGUMENTS = "_VLLM_INTERNAL_NUMACTL_ARGS"
 _spawn = SpawnProcess._Popen
 _server: socket.socket | None = None
 
@@ -79,14 +82,18 @@ def _inspect_model(usual: Callable[..., Any], function: Callable[[], Any]) -> An
 def _fork_or_spawn(process: Any) -> Any:
     if not getattr(process._target, "__module__", "").startswith("vllm."):
         return _spawn(process)  # a hook's own
-    if os.fsdecode(spawn.get_executable()) != sys.executable:
-        _say_spawned("NUMA binding runs Python through numactl")
+    if _is_python_replaced() and not numa.can_bind(os.environ.get(_NUMACTL_ARGUMENTS, "")):
+        _say_spawned(f"vLLM runs them through {os.fsdecode(spawn.get_executable())}")
         return _spawn(process)
     try:
         return _ForkedProcess(process)
     except forks.NoFork as error:
         _say_spawned(error)
         return _spawn(process)
+
+
+def _is_python_replaced() -> bool:
+    return os.fsdecode(spawn.get_executable()) != sys.executable
 
 
 class _ForkedProcess(popen_forkserver.Popen):
@@ -107,6 +114,7 @@ class _ForkedProcess(popen_forkserver.Popen):
             pickled.getvalue(),
             dict(os.environ),
             {"sys_path": sys.path, "dir": os.getcwd()},  # noqa: PTH109
+            os.environ[_NUMACTL_ARGUMENTS] if _is_python_replaced() else "",
             files=self._fds,
         )
         self.pid, self.sentinel = self._fork.pid, self._fork.fileno()
@@ -121,8 +129,11 @@ def _run(
     pickled: bytes,
     environment: dict[str, str],
     preparation: dict[str, Any],
+    numactl_arguments: str,
     files: list[int],
 ) -> int:
+    if numactl_arguments:
+        numa.bind(numactl_arguments)
     os.environ.clear()
     os.environ.update(environment)
     spawn.prepare(preparation)
