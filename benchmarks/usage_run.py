@@ -31,7 +31,7 @@ def store_a_year(connection):
         while start < time.time():
             counts = [hours * count for count in (90_000, 60_000, 9_000, 40)]
             rows = ((span, start, f"person-{k:02}", f"model-{m:02}", *counts) for k, m in PAIRS)
-            connection.executemany("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            connection.executemany("INSERT INTO usage VALUES (?, ?, ?, ?, '', ?, ?, ?, ?)", rows)
             start = end_of(span, start)
 
 

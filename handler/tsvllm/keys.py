@@ -3,12 +3,15 @@
 import hashlib
 import hmac
 import os
+import re
 from collections.abc import Iterable, Mapping
 
 KEYS_VARIABLE = "VLLM_API_KEY"
 DIGESTS_VARIABLE = "TSVLLM_KEY_DIGESTS"
 NAMED_PREFIX = "tsv-"  # of each key that `tsvllm keys add` makes
-FIXED_TEAM = "api-keys"  # the team of the keys from VLLM_API_KEY and --api-key
+# The plugin gives the keys from VLLM_API_KEY and --api-key such names. They are one team.
+FIXED_NAME = re.compile(r"api-key-\d+")
+FIXED_TEAM = "api-keys"
 
 
 def listed(variable: str) -> list[str]:

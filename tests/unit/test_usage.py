@@ -4,6 +4,7 @@ import asyncio
 import csv
 import json
 import random
+import shutil
 import sqlite3
 import time
 from collections import Counter
@@ -12,6 +13,7 @@ from datetime import datetime, timezone
 
 import pytest
 
+from servers import ROOT
 from tsvllm.cli import main
 from tsvllm.controller.database import Database, DatabaseError
 from tsvllm.controller.keys import table
@@ -93,6 +95,30 @@ def test_each_report_equals_the_plain_sum_of_what_was_used(tmp_path):
                 dict(zip(report["by"], group, strict=True)) | expected[group]
                 for group in sorted(expected)
             ]
+
+
+def test_usage_counts_for_the_team_that_a_key_was_in(tmp_path):
+    for team, tokens in [("red", 10), ("blue", 20), ("red", 30)]:
+        with Run(tmp_path, ann={"team": team}) as run:
+            run.use(tokens)
+            run.ledger.add("m", dict.fromkeys(["api-key-1", "api-key-2", "bob"], (1, 0, 0, 1)))
+            rows = run.report(by="team")["rows"]
+    used = {row["team"]: row["prompt"] + row["output"] for row in rows}
+    assert used == {"": 3, "api-keys": 6, "blue": 20, "red": 40}
+
+
+def test_usage_from_before_there_were_teams_opens_whole(tmp_path):
+    released = ROOT / "tests" / "support" / "released" / "server"
+    shutil.copy(released / "state" / "tsvllm.db", tmp_path)
+    with closing(sqlite3.connect(tmp_path / "tsvllm.db")) as old, old:
+        for key in ("api-key-12", "api-key-1a"):
+            old.execute("INSERT INTO usage VALUES ('day', 0, ?, 'm', 1, 2, 3, 4)", [key])
+        before = old.execute("SELECT * FROM usage").fetchall()
+    with closing(Database(tmp_path)) as database:
+        after = database.run_blocking(lambda db: list(map(list, db.execute("SELECT * FROM usage"))))
+    teams = {row[2]: row.pop(4) for row in after}
+    assert list(map(tuple, after)) == before
+    assert {key: team for key, team in teams.items() if team} == {"api-key-12": "api-keys"}
 
 
 def test_the_file_stops_growing(tmp_path):

@@ -21,7 +21,11 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_usage)
     add = parser.add_argument
     add("--since", default="7d", metavar="WHEN", help="a duration or a date; default 7d")
-    add("--by", default="key,model", help="key, model, day or hour, or several; default key,model")
+    add(
+        "--by",
+        default="key,model",
+        help="key, model, team, day, hour or several; default key,model",
+    )
     add_server_flags(add)
     add("--state-dir", type=Path, metavar="DIR", help="read this folder; no server has to run")
     form = parser.add_mutually_exclusive_group()
@@ -61,6 +65,7 @@ def _as_text(report: Report) -> str:
     total: dict[str, Any] = dict.fromkeys(by, "") | {by[0]: "Total"}
     total |= {figure: sum(row[figure] for row in rows) for figure in FIGURES}
     lines = [[column.upper() for column in (*by, *FIGURES)]]
-    for row in [*({**row, "key": row.get("key") or "-"} for row in rows), total]:
-        lines.append([*(row[name] for name in by), *(f"{row[name]:,}" for name in FIGURES)])
+    for row in [*rows, total]:
+        names = [row[name] or ("" if row is total else "-") for name in by]
+        lines.append([*names, *(f"{row[name]:,}" for name in FIGURES)])
     return f"Since {report['since']}\n{table(lines, right_from=len(by))}"

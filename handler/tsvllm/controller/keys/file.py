@@ -10,12 +10,11 @@ from tsvllm.config.text import nearest
 from tsvllm.config.values import Rule, convert
 from tsvllm.controller.usage.periods import Span, read_date
 from tsvllm.errors import ConfigError, KeyPath
-from tsvllm.keys import FIXED_TEAM, digest
+from tsvllm.keys import FIXED_NAME, FIXED_TEAM, digest
 
 FORMAT_VERSION = 1
 ROLES = ("user", "admin", "metrics")
 _NAME = re.compile(r"\w[\w.@+-]{0,63}")
-_RESERVED = re.compile(r"serve|api-key-\d+")
 # The message leaves the value out, since it may be a key that was pasted in by mistake.
 _DIGEST = Rule(
     lambda value: bool(re.fullmatch("[0-9a-f]{64}", value)),
@@ -105,7 +104,7 @@ def make_key(name: str, settings: Any) -> Key:
     at = ("keys", name)
     if not _NAME.fullmatch(name):
         raise ConfigError(f"a name is up to 64 letters, digits and _.@+-, unlike {name!r}", at)
-    if _RESERVED.fullmatch(name):
+    if name == "serve" or FIXED_NAME.fullmatch(name):
         raise ConfigError(f"the server keeps the name '{name}' for a key of its own", at)
     given = _section(settings, tuple(_HINTS), at) if isinstance(settings, dict) else {}
     if not isinstance(given.get("sha256"), str):

@@ -90,6 +90,7 @@ class KeyTable:
 
     def _adopt(self, keys: dict[str, Key]) -> None:
         self._keys, self._problem = keys, ""
+        self._spending.teams |= {name: key.team for name, key in keys.items()}
         log.info("keys in force from %s: %d", self._path, len(keys))
 
     def _entry(self, name: str, key: Key) -> Entry:

@@ -72,7 +72,7 @@ class Ledger:
     def _count(self, key: str, model: str, counts: Sequence[int], is_known_to_plugin: bool) -> None:
         now = self._clock()
         prompt, cached, output, _requests = counts
-        self._hold((start_of("hour", now), key, model), counts)
+        self._hold((start_of("hour", now), key, model, self.spending.team_of(key)), counts)
         self.spending.add(key, prompt + output, now, is_known_to_plugin)
         self.recent.add_tokens(key, prompt, output, now)
         if key:
@@ -118,9 +118,9 @@ class Ledger:
             except DatabaseError as error:
                 log.error("the latest usage is lost: %s", error)
 
-    def _hold(self, place: tuple[int, str, str], counts: Sequence[int]) -> None:
-        held = self._unwritten.get(place, [0] * len(counts))
-        self._unwritten[place] = [sum(pair) for pair in zip(held, counts, strict=True)]
+    def _hold(self, group: store.Group, counts: Sequence[int]) -> None:
+        held = self._unwritten.get(group, [0] * len(counts))
+        self._unwritten[group] = [sum(pair) for pair in zip(held, counts, strict=True)]
         if len(self._unwritten) > _MAX_UNWRITTEN:
             del self._unwritten[next(iter(self._unwritten))]
 
@@ -128,13 +128,13 @@ class Ledger:
         if not self._unwritten:
             return
         hourly, self._unwritten = self._unwritten, {}
-        paid_at = {key: self._paid_at.get(key, 0) for _, key, _ in hourly}
+        paid_at = {key: self._paid_at.get(key, 0) for _, key, *_ in hourly}
         try:
             await self._database.run(store.add, hourly, paid_at)
         except DatabaseError:
             newer, self._unwritten = self._unwritten, hourly
-            for place, counts in newer.items():
-                self._hold(place, counts)
+            for group, counts in newer.items():
+                self._hold(group, counts)
             raise
 
     async def _prune(self) -> None:

@@ -12,7 +12,7 @@ from tsvllm.errors import ConfigError
 
 FORMAT_VERSION = 1
 FIGURES = ("requests", "prompt", "cached", "output")
-_GROUPS = ("day", "hour", "key", "model")
+_GROUPS = ("day", "hour", "team", "key", "model")
 # A spreadsheet takes a cell that starts with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -30,7 +30,7 @@ class Question:
 def read_question(since: str, by: str, now: float, key: str | None = None) -> Question:
     named = {word.strip().lower() for word in by.split(",")}
     if not named <= set(_GROUPS) or {"day", "hour"} <= named:
-        problem = "--by takes key, model, day or hour, or several such as key,day"
+        problem = "--by takes key, model, team, day or hour, or several such as key,day"
         raise ConfigError(f"{problem}; it cannot take {by!r}")
     start = start_of("hour", read_moment("--since", since, now, direction=-1))
     if start < store.oldest_kept("hour", now):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from tsvllm.controller.usage.periods import Span, start_of
+from tsvllm.keys import FIXED_NAME, FIXED_TEAM
 
 BUDGET_SPANS: tuple[Span, ...] = ("day", "month")
 
@@ -15,9 +16,13 @@ class Spending:
         self.starts = {span: start_of(span, now) for span in BUDGET_SPANS}
         # When each key's tokens_per_minute will have paid for what it used in earlier runs.
         self.paid_at: Mapping[str, float] = {}
+        self.teams: dict[str, str] = {}  # also of revoked keys, whose last requests may still run
         self.revision = 0  # rises when `stop_at` changes for any reason but a new budget
         self._known_to_plugin: Counter[str] = Counter()
         self._used: dict[Span, Counter[str]] = {span: Counter() for span in BUDGET_SPANS}
+
+    def team_of(self, key: str) -> str:
+        return FIXED_TEAM if FIXED_NAME.fullmatch(key) else self.teams.get(key, "")
 
     def restore(self, used: Mapping[Span, Mapping[str, int]], paid_at: Mapping[str, float]) -> None:
         """Adds what earlier runs of the server have stored."""

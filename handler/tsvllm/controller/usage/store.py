@@ -9,10 +9,12 @@ from tsvllm.controller.usage.periods import DAY_S, Span, end_of, start_of
 COUNTS = ("prompt", "cached", "output", "requests")  # in the order of a worker's usage message
 KEPT_S: dict[Span, int] = {"hour": 35 * DAY_S, "day": 400 * DAY_S, "month": 400 * DAY_S}
 
-Hourly = dict[tuple[int, str, str], list[int]]  # the COUNTS of each hour, key and model
+Group = tuple[int, str, str, str]  # an hour, a key, a model and a team
+Hourly = dict[Group, list[int]]  # the COUNTS of each
 
 _ADD = """
-    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (span, start, key, model) DO
+    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (span, start, key, model, team) DO
     UPDATE SET prompt = prompt + excluded.prompt, cached = cached + excluded.cached,
                output = output + excluded.output, requests = requests + excluded.requests
 """
@@ -21,8 +23,8 @@ _NO_END = 2**62
 
 def add(connection: Connection, hourly: Hourly, paid_at: Mapping[str, float]) -> None:
     rows = (
-        (span, start_of(span, hour), key, model, *counts)
-        for (hour, key, model), counts in hourly.items()
+        (span, start_of(span, hour), *names, *counts)
+        for (hour, *names), counts in hourly.items()
         for span in get_args(Span)
     )
     connection.executemany(_ADD, rows)

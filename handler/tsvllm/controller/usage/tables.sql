@@ -5,11 +5,12 @@ CREATE TABLE IF NOT EXISTS usage (
     start INTEGER NOT NULL,  -- in seconds since 1970
     key TEXT NOT NULL,  -- the key's name; empty on a server with no keys
     model TEXT NOT NULL,
+    team TEXT NOT NULL,  -- the key's team at that time; empty if it had none
     prompt INTEGER NOT NULL,
     cached INTEGER NOT NULL,
     output INTEGER NOT NULL,
     requests INTEGER NOT NULL,
-    PRIMARY KEY (span, start, key, model)
+    PRIMARY KEY (span, start, key, model, team)
 ) WITHOUT ROWID;
 
 -- When a key's tokens_per_minute will have paid for all that it has used.
