@@ -6,6 +6,8 @@ The server in `released/server` ran with its clock in the year 2100, so that its
 import json
 import shlex
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -88,6 +90,8 @@ def test_a_server_opens_with_its_file_keys_usage_and_batches(stored):
     rows = json.loads((folder / "usage.json").read_text())["rows"]
     files = {path.name: path.read_bytes() for path in (folder / "state" / "files").iterdir()}
     assert usage("--state-dir", folder / "state") == rows
+    with closing(sqlite3.connect(folder / "state" / "tsvllm.db")) as database, database:
+        database.execute("DELETE FROM debts")  # or bob's rate would hold him back until 2100
     with Server(folder, folder / "server.yaml", key="ann") as server:
         server.wait_ready()
         assert usage("--port", server.port, "--api-key", "ann") == rows
