@@ -1,14 +1,15 @@
 """The messages between the plugin and a worker. `docs/protocol.md` describes them.
 
-The plugin's side is the Java package `tsvllm.protocol`.
+The Java package `tsvllm.protocol` mirrors what the plugin reads, and a test holds the two equal.
 """
 
 import enum
 import json
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
+from msgspec import Struct
 
 MARK = "tsvllm "
 # A file in a package that the controller made. Its worker loads the model only when ordered to.
@@ -47,32 +48,39 @@ class Header:
     RESERVATION = ":reservation"  # the number under which the plugin has reserved its tokens
     BATCH = ":batch"  # a line of a batch: "spare" takes only spare time, "due" is running late
     ADMIN = ":admin"  # the plugin has checked that the sender may change adapters
-    DEATHS = ":deaths"  # how many engines died under this request on other replicas
-    WAITED_S = ":waited-s"  # how much of hold_s it has used already
+    HELD_S = ":held-s"  # how long the plugin has held it, for the record of where its time went
     GRPC_STREAM = ":grpc-stream"
-    # Plugin to worker, with no reply.
+    # Plugin to worker, in place of a request: a `Control` in JSON, which gets no reply.
     CONTROL = ":control"
-    METRICS_MODE = ":metrics-mode"
-    ORDER = ":order"  # the number of an order from the controller
-    SHARERS = ":sharers"  # with an order: those that the RAM must do for, in JSON
-    DIGEST = ":digest"  # what Control.REFUSE refuses
     # Worker to plugin, on a part of a reply.
     CUT_SHORT = ":cut-short"  # close the connection: the body is not whole
     KEEP_ALIVE = ":keep-alive"  # a comment for a waiting stream, which may still move elsewhere
-    KILLS_ENGINES = ":kills-engines"  # refuse this body on every replica from now on
 
 
-class Control:
-    """The values of the `:control` header."""
+class Hello(Struct, tag="hello"):
+    """The plugin is there, so the worker leaves keys to it, and loading to the controller."""
 
-    HELLO = "hello"  # the plugin is there
-    CANCEL = "cancel"  # the client left
-    WITHDRAW = "withdraw"  # the request has moved to another replica
-    REVOKED = "revoked"  # the request's key is gone: refuse it, unless it runs already
-    # These come from the controller.
-    LOAD = "load"  # there is room: load or wake
-    STEP_ASIDE = "step-aside"  # finish what is running, then sleep or unload
-    REFUSE = "refuse"  # another replica has found that this request kills engines
+    metrics_mode: str
+
+
+class Cancel(Struct, tag="cancel"):
+    """The client of this job has left."""
+
+
+class Revoked(Struct, tag="revoked"):
+    """This job's key is gone. It is refused, unless an engine has begun on it."""
+
+
+class Order(Struct, tag="order"):
+    """What the controller wants of a worker. It is sent again whenever a field changes."""
+
+    number: int  # this rises with each decision to load or unload
+    load: bool  # load or wake; or else finish the open requests, and then sleep or unload
+    # How the adapters differ from the config's: vLLM's request that loads one, or None to remove.
+    adapters: dict[str, dict[str, Any] | None]
+
+
+Control = Hello | Cancel | Revoked | Order
 
 
 @dataclass
@@ -96,8 +104,8 @@ class Status(Message):
     cause: str = ""
     key: list[str] = field(default_factory=list)  # the YAML key at fault, if one is
     step: str = ""  # what a load is doing now
+    is_downloading: bool = False
     last_fault: str = ""
-    names: list[str] = field(default_factory=list)  # served names, then adapters
     adapters: list[str] = field(default_factory=list)
     routes: list[str] = field(default_factory=list)  # empty until the first load
     admin_routes: str = ""  # a pattern for those that we do not know
@@ -105,25 +113,15 @@ class Status(Message):
     host: str = ""  # the machine that the engine is on
     ranks: int = 1
     running: int = 0  # requests that an engine has been given
-    waiting: int = 0  # requests that wait for `ready`
+    waiting: int = 0  # requests that wait in the worker for an engine
     queued: int = 0  # of the running requests, those that wait in the engine's own queue
     cache_hit_rate: float | None = None  # the part of recent prompts' tokens that was cached
     conversations_resident: int = 0
     conversations_waiting: int = 0
     idle_s: float = 0
-    engine_deaths: int = 0
-    wants_room: bool = False  # it waits for Control.LOAD
     shares: dict[str, float] = field(default_factory=dict)  # of each device, when loaded
     memory_bytes: int = 0
     standby: str = ""  # "preparing", "ready" or why there is none; empty if none is asked for
-    on_demand: bool = False
-    max_in_flight: int = 1024
-    max_body_bytes: int = 64 * 1024 * 1024
-    retries: int = 5
-    drain_timeout_s: float = 30
-    hold_s: float = 300
-    worker_stall_s: float = 60
-    access_log: bool = False
 
 
 @dataclass
@@ -169,9 +167,9 @@ class Finished(Message):
 
 
 @dataclass
-class Killer(Message):
-    """A request that kills engines, for the controller to tell the model's other replicas of."""
+class Fatal(Message):
+    """This job's request kills engines, so the plugin is to refuse it on every replica."""
 
-    type = "killer"
+    type = "fatal"
 
-    digest: str
+    job: str

@@ -39,7 +39,8 @@ def pair(tmp_path_factory, long_model):
     handler["limits"] = {"worker_stall_s": STALL_S, "hold_s": START_TIMEOUT_S}
     config = write_config(folder / "tiny.yaml", long_model, "tiny", top, handler, enable_lora=True)
     env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    with Server(folder, config, env=env | {"SWITCHES": str(folder)}) as server:
+    env |= {"SWITCHES": str(folder), "TSVLLM_TEST_FAULTS": str(folder)}
+    with Server(folder, config, env=env) as server:
         wait_for(lambda: "Ready: " in server.wait_ready().output, START_TIMEOUT_S)
         server.start_log = server.log
         yield server
@@ -157,14 +158,15 @@ def test_a_bad_adapter_is_refused_with_the_cause(replicas, adapter, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["engine", "worker"])
-def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
-    """The replica that is down cannot come back meanwhile, so only a move can finish them."""
+def test_a_request_goes_on_at_once_when_its_replica_goes_down(replicas, victim):
+    """The plugin moves a dead worker's requests. A worker that lives borrows the other's engine."""
     folder = replicas.folder
     expected = text_of(replicas.complete())
     moved = replicas.metric("tsvllm_frontend_moved_total")
     worker = psutil.Process(workers(replicas)[0]["pid"])
     (folder / "hold requests").touch()
     (folder / "refuse to start").touch()
+    (folder / "hold").touch()  # so the replica that is down cannot come back meanwhile
     with ThreadPoolExecutor(4) as pool, no_worker_starts(replicas):
         body = {"prompt": "Once", "max_tokens": 4, "temperature": 0, "user": "held"}
         calls = [pool.submit(grpc_client.predict, replicas.grpc_port, "tiny", body) for _ in "ab"]
@@ -173,15 +175,18 @@ def test_a_request_moves_at_once_when_its_replica_goes_down(replicas, victim):
         wait_for(lambda: [each["open"] for each in workers(replicas)] == [2, 2])
         [engine] = set(replicas.engines) & set(worker.children(recursive=True))
         (engine if victim == "engine" else worker).kill()
-        wait_for(lambda: [each["open"] for each in workers(replicas)] == [0, 4])
+        spread = [2, 2] if victim == "engine" else [0, 4]
+        wait_for(lambda: workers(replicas)[0]["state"] == "rebuilding")
+        wait_for(lambda: [each["open"] for each in workers(replicas)] == spread)
         (folder / "hold requests").unlink()
         assert [text_of(post.result()) for post in posts] == [expected] * 2
         assert [json.loads(call.result())["choices"][0]["text"] for call in calls] == [expected] * 2
-        assert replicas.metric("tsvllm_frontend_moved_total") == moved + 2
+        assert replicas.metric("tsvllm_frontend_moved_total") == moved + 2 - spread[0]
         assert replicas.health() == 200
     if victim == "worker":  # past maxRetryTimeoutInSec, TorchServe alone would stop trying
         wait_for(lambda: replicas.log.count("did not load: SystemExit('told to") >= 3)
     (folder / "refuse to start").unlink()
+    (folder / "hold").unlink()
     wait_for(lambda: replicas.metric("tsvllm_ready_replicas") == 2, START_TIMEOUT_S)
 
 

@@ -111,7 +111,7 @@ def test_the_curl_line_works_with_several_keys(server):
     assert json.loads(printed)["data"][0]["id"] == "a"
 
 
-def test_the_least_recently_used_steps_aside(server):
+def test_the_least_recently_used_is_evicted(server):
     texts = [ask(server, name) for name in "aba"]
     kept, gone = engines(server, "a"), engines(server, "b")
     assert len({*texts, ask(server, "c")}) == 3

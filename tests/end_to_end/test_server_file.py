@@ -2,11 +2,13 @@
 
 import json
 import random
+import shutil
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -33,12 +35,16 @@ server: {access_log: true, max_loaded: 2}
 models:
   - tiny.yaml  # the one that stays
 """
+IMPATIENT = {"limits": {"drain_timeout_s": 0}}  # which must not make an upgrade or an edit cut
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("file")
-    write_config(folder / "tiny.yaml", long_model, enable_lora=True, dtype="bfloat16")
+    options = {"enable_lora": True, "dtype": "bfloat16"}
+    write_config(folder / "tiny.yaml", long_model, handler=IMPATIENT, **options)
+    damaged = shutil.copytree(long_model, folder / "damaged") / "model.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:1000])
     (folder / "server.yaml").write_text(FILE)
     make_adapter(folder / "adapter", width=64, layers=1)
     with Server(folder, folder / "server.yaml", env={"TSVLLM_TEST_FAULTS": str(folder)}) as server:
@@ -67,7 +73,40 @@ def begin(server, *words):
 
 def on_demand(server, name, **engine):
     file = server.folder / f"{name}.yaml"
-    return write_config(file, server.model, name, handler={"on_demand": True}, **engine)
+    return write_config(file, server.model, name, handler=IMPATIENT | {"on_demand": True}, **engine)
+
+
+def large(server, weights, **handler):
+    """Only one version of it fits."""
+    file, share = server.folder / f"large-{weights.name}.yaml", {"gpu_memory_utilization": 0.6}
+    return write_config(file, weights, "large", handler=IMPATIENT | handler, **share)
+
+
+@contextmanager
+def long_reply(server, name):
+    """A stream that must still flow when the block ends."""
+
+    def read_until_enough():
+        while not enough.is_set():
+            assert "choices" in next(stream)
+
+    enough = threading.Event()
+    with server.stream("/v1/completions", endless(model=name)) as reply:
+        stream = events(reply)
+        next(stream)
+        with ThreadPoolExecutor(1) as pool:
+            reading = pool.submit(read_until_enough)
+            try:
+                yield
+                [oldest, *_] = (each for each in server.status()["models"] if each["name"] == name)
+                assert oldest["open"]
+            finally:
+                enough.set()
+            reading.result()
+
+
+def states(server, name):
+    return [model["state"] for model in server.status()["models"] if model["name"] == name]
 
 
 def models(server):
@@ -145,7 +184,7 @@ def test_names_in_any_script_stay_apart_and_one_of_two_equal_adds_wins(server):
     assert names(server) == {"tiny", "翻译", "助手"}
 
 
-def test_what_cannot_load_is_refused_before_anything_steps_aside(server):
+def test_what_cannot_load_is_refused_before_anything_is_evicted(server):
     refused = run(server, "add", "llama3.2:3b", "--on-demand")
     assert refused.returncode == 2 and "Ollama" in refused.stderr
     run(server, "add", on_demand(server, "narrow", enable_lora=True, max_lora_rank=1))
@@ -207,6 +246,45 @@ def test_adapters_that_change_during_an_upgrade_last(server):
     assert [server.complete(model=name).status_code for name in ("new", "old")] == [200, 404]
 
 
+def test_an_upgrade_with_room_for_one_version_is_undone_or_made_and_fails_no_request(server):
+    weights = (server.model, server.folder / "damaged")
+    good, bad = (large(server, each, limits={"hold_s": 1}) for each in weights)
+    assert run(server, "add", good).returncode == 0
+    with ThreadPoolExecutor(1) as pool:
+        with long_reply(server, "large"), begin(server, "upgrade", good) as interrupted:
+            wait_for(lambda: states(server, "large") == ["draining", "loading"])
+            interrupted.terminate()
+            assert "1.0 is still serving" in interrupted.communicate()[0]
+            assert server.complete(model="large").status_code == 200
+        for config, said in [(bad, "1.0 is still serving"), (good, "large 2.0 is serving")]:
+            with long_reply(server, "large"):
+                upgrade = begin(server, "upgrade", config)
+                wait_for(lambda: states(server, "large") == ["draining", "loading"])
+                held = pool.submit(server.complete, model="large")
+                wait_for(lambda: models(server)["large"]["open"] == 2)
+                assert len(server.engines) == 2 and server.health() == 200
+            output = upgrade.communicate()[0]
+            assert said in output and ("SafetensorError" in output) == (config == bad), output
+            assert held.result().status_code == 200
+            assert states(server, "large") == ["ready"]
+
+
+def test_an_edit_that_upgrades_or_removes_a_model_cuts_no_reply(server):
+    on_demand(server, "talker")
+    server.config.write_text(FILE + "  - talker.yaml\n")
+    wait_for(lambda: states(server, "talker"))
+    wait_for(lambda: server.complete(model="talker").status_code == 200)
+    with long_reply(server, "talker"):
+        on_demand(server, "talker", max_num_seqs=7)
+        wait_for(lambda: states(server, "talker") == ["draining", "ready"])
+        assert server.complete(model="talker").status_code == 200
+    wait_for(lambda: states(server, "talker") == ["ready"])
+    with long_reply(server, "talker"):
+        server.config.write_text(FILE)
+        wait_for(lambda: states(server, "talker") == ["draining"])
+        assert server.complete(model="talker").status_code == 404
+
+
 def test_loaded_models_serve_while_the_controller_stands_still(server):
     server.process.send_signal(signal.SIGSTOP)
     try:
@@ -237,8 +315,26 @@ def test_changes_and_kills_at_once_end_as_was_asked(server, seed):
         return set(listed)
 
     def upgrades():
-        assert run(server, "upgrade", "tiny.yaml").returncode == 0
+        with long_reply(server, "tiny"):
+            upgrade = begin(server, "upgrade", "tiny.yaml")
+            wait_for(lambda: states(server, "tiny")[0] == "draining")
+            assert server.complete(model="tiny").status_code == 200
+        assert "is serving" in upgrade.communicate()[0]
         return {"tiny"}
+
+    def upgrades_with_room_for_one_version():
+        weights = (server.model, server.folder / "damaged")
+        good, bad = (large(server, each, on_demand=True) for each in weights)
+        assert run(server, "add", good).returncode == 0
+        refused = run(server, "upgrade", bad, "--save")  # of a model that is not loaded
+        assert refused.returncode == 1 and "SafetensorError" in refused.stderr
+        assert "saved" not in refused.stderr and models(server)["large"]["version"] == "1.0"
+        with long_reply(server, "large"):
+            upgrade = begin(server, "upgrade", good)
+            wait_for(lambda: states(server, "large") == ["draining", "unloaded"])
+        assert server.complete(model="large").status_code == 200
+        assert "large 2.0 is serving" in upgrade.communicate()[0]
+        return {"large"}
 
     def kills():
         rng = random.Random(seed)
@@ -253,11 +349,11 @@ def test_changes_and_kills_at_once_end_as_was_asked(server, seed):
 
     for name in "xyz":
         on_demand(server, name)
-    with in_use(server), ThreadPoolExecutor(6) as pool:
+    with in_use(server), ThreadPoolExecutor(7) as pool:
         actors = [pool.submit(comes_and_goes, name, on_demand(server, name)) for name in "ab"]
         adapter = ("--adapter", "adapter-1=adapter", "--name", "tiny")
         actors += [pool.submit(comes_and_goes, "adapter-1", *adapter)]
-        actors += map(pool.submit, (edits, upgrades, kills))
+        actors += map(pool.submit, (edits, upgrades, upgrades_with_room_for_one_version, kills))
         wanted = set().union(*(each.result() for each in actors))
         wait_for(lambda: names(server) == wanted, what=lambda: (names(server), wanted))
     wait_for(lambda: len(server.status()["models"]) == len(wanted - {"adapter-1"}))

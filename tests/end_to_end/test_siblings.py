@@ -1,4 +1,4 @@
-"""Two replicas. A begun stream whose engine dies carries on at the other one's engine."""
+"""Two replicas. A request whose engine dies carries on at the other one's engine."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -57,7 +57,7 @@ def charged(server):
         TEXT | STREAM | {"structured_outputs": {"regex": "([a-z]{1,3} ){200}"}},
         TEXT,
     ],
-    ids=["an adapter, n and a seed", "a grammar", "a whole reply, which the plugin moves"],
+    ids=["an adapter, n and a seed", "a grammar", "a whole reply"],
 )
 def test_a_reply_ends_before_the_rebuild_does_and_is_charged_once(server, body):
     start = charged(server)

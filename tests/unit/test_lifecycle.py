@@ -115,12 +115,6 @@ def test_a_replica_can_come_to_serve_and_to_be_unloaded_from_any_state(state):
     assert {State.READY, State.UNLOADED} <= reachable(state)
 
 
-def test_no_engine_serves_without_a_start_or_is_put_away_without_a_drain():
-    starts = (State.LOADING, State.REBUILDING)
-    assert all(State.READY not in reachable(each, starts) for each in State if each not in starts)
-    assert reachable(State.READY, [State.DRAINING, State.FAILED]) == {State.READY, State.REBUILDING}
-
-
 def test_an_illegal_move_changes_nothing_and_tells_nobody():
     lifecycle, told = Lifecycle(), []
     lifecycle.listeners.append(lambda: told.append(lifecycle.state))
@@ -173,33 +167,37 @@ async def test_a_replica_that_gave_up_tells_the_cause_and_is_tried_again():
     ("sleeps", "away", "engines"), [(True, "asleep", 1), (False, "unloaded", 2)]
 )
 @on_a_loop
-async def test_stepping_aside_lets_running_requests_finish_and_holds_new_ones(
-    sleeps, away, engines
-):
+async def test_an_eviction_lets_open_requests_finish_and_only_an_order_loads(sleeps, away, engines):
     machine = Machine(sleeps)
     replica = await supervise(machine, on_demand=True)
-    replica.asks_for_room = True
+    replica.has_plugin = True
     first = asyncio.ensure_future(replica.gate.enter(60))
-    await until(lambda: replica.wants_room)
+    await asyncio.sleep(0.02)
     assert not machine.made
-    replica.grant_room()
+    replica.obey(1, load=True)
     await first
-    replica.step_aside()
+    replica.admitted = ["a request that is still in a hook"]
+    replica.obey(2, load=False)
     await until(lambda: replica.state is State.DRAINING)
-    second = asyncio.ensure_future(replica.gate.enter(60))
+    replica.gate.leave()
+    await asyncio.sleep(0.02)
+    await replica.gate.enter(0)
+    replica.admitted.clear()
     await asyncio.sleep(0.02)
     assert machine.attached
     replica.gate.leave()
-    await until(lambda: replica.wants_room)
+    await until(lambda: replica.state.value == away)
+    second = asyncio.ensure_future(replica.gate.enter(60))
+    await asyncio.sleep(0.02)
     assert not second.done()
-    replica.grant_room()
+    replica.obey(3, load=True)
     await second
     assert replica.seen == ["loading", "ready", "draining", away, "loading", "ready"]
     assert len(machine.made) == engines
 
 
 @on_a_loop
-async def test_an_idle_model_steps_aside_and_a_dead_sleeper_is_unloaded():
+async def test_with_no_plugin_an_idle_model_sleeps_and_a_dead_sleeper_is_unloaded():
     machine = Machine(sleeps=True)
     replica = await supervise(machine, on_demand=True, keep_alive_s=0.01)
     await replica.gate.enter(60)
@@ -225,17 +223,31 @@ async def test_a_killed_load_is_tried_again_and_a_failed_one_is_not():
 
 
 @on_a_loop
-async def test_a_death_while_stepping_aside_goes_on_stepping_aside():
+async def test_a_death_during_an_eviction_does_not_call_it_off():
     machine = Machine()
     replica = await supervise(machine, on_demand=True)
     await replica.gate.enter(60)
-    replica.step_aside()
+    replica.obey(1, load=False)
     await until(lambda: replica.state is State.DRAINING)
     machine.made[0].problem = "killed"
     await until(lambda: machine.attached is not None and len(machine.made) == 2)
     replica.gate.leave()
     await until(lambda: replica.state is State.UNLOADED)
     assert replica.seen[2:] == ["draining", "rebuilding", "draining", "unloaded"]
+
+
+@on_a_loop
+async def test_an_order_to_load_calls_an_eviction_off():
+    machine = Machine()
+    replica = await supervise(machine)
+    await replica.gate.enter(0)
+    replica.obey(1, load=False)
+    await until(lambda: replica.state is State.DRAINING)
+    replica.obey(2, load=True)
+    await until(lambda: replica.last_obeyed == 2)
+    replica.gate.leave()
+    await asyncio.sleep(0.02)
+    assert (replica.seen[1:], len(machine.made)) == (["ready", "draining", "ready"], 1)
 
 
 @on_a_loop

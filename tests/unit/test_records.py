@@ -89,13 +89,6 @@ def test_a_crash_that_resuming_causes_is_blamed_on_no_request(seed):
     assert "when resumed" in features.off["resume"]
 
 
-def test_deaths_on_other_replicas_count():
-    records = new_records()
-    for name in "abc":
-        add(records, name, deaths_elsewhere=2)
-    assert run(records, lambda lengths: lengths.get("b") == 30) == (1, ["b"], ["a", "c"])
-
-
 def test_kills_from_outside_blame_no_one_who_gets_further():
     records, fatal = new_records(), set(range(1, 60, PROGRESS_TOKENS + 1))
     add(records, "a")
@@ -125,7 +118,10 @@ def test_deaths_that_come_a_little_later_each_time_end_too(only_if_resumed):
 
 def test_a_suspect_is_not_sent_to_a_borrowed_engine():
     records = new_records()
-    add(records, "suspect", deaths_elsewhere=2)
+    add(records, "suspect")
+    for _ in range(2):
+        records.take_next()
+        records.engine_died()
     add(records, "other")
     assert records.take_next(with_suspects=False).request.request_id == "other"
     assert records.take_next(with_suspects=False) is None

@@ -1,6 +1,7 @@
-"""Who may load and who steps aside: the plan, and the orders that carry it out."""
+"""Who may load and who is evicted: the plan, and the orders that carry it out."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,11 @@ from tsvllm.config import Config
 from tsvllm.controller import loader as loader_module
 from tsvllm.controller.catalog import Catalog
 from tsvllm.controller.loader import Loader
+from tsvllm.controller.messages import Load, ModelReport, Report, WorkerReport
 from tsvllm.controller.model import Model
-from tsvllm.controller.plugin import ModelReport, Report, WorkerReport
 from tsvllm.controller.room import IDLE_FOR_A_BATCH_S, IDLE_S, Claim, Room, Use
 from tsvllm.controller.settings import Settings
-from tsvllm.protocol import Control, Header, State, Status
+from tsvllm.protocol import State, Status
 
 TURN_S = 10
 
@@ -27,20 +28,20 @@ def serving(model, share, idle_s, **fields):
 
 
 def wanting(model, share, age_s=1, **fields):
-    return claim(model, Use.WANTING, share, age_s=age_s, **fields)
+    return claim(model, Use.WAITING, share, age_s=age_s, **fields)
 
 
 def plan(*claims, max_loaded=0):
-    """The names of those that load, and of those that step aside."""
+    """The names of those that load, and of those that are evicted."""
     made = Room(claims, max_loaded).plan()
-    return tuple(" ".join(sorted(c.model for c in some)) for some in (made.load, made.step_aside))
+    return tuple(" ".join(sorted(c.model for c in some)) for some in (made.load, made.evict))
 
 
 def test_what_fits_loads_and_disturbs_nobody():
     assert plan(serving("a", 0.4, 99), wanting("b", 0.3), wanting("c", 0.3)) == ("b c", "")
 
 
-def test_only_the_least_recently_used_steps_aside():
+def test_only_the_least_recently_used_is_evicted():
     loaded = [serving("a", 0.3, 5), serving("b", 0.3, 50), serving("c", 0.3, 0)]
     elsewhere = serving("elsewhere", 0.9, 500, device="gpu1")
     assert plan(*loaded, elsewhere, wanting("d", 0.3)) == ("", "b")
@@ -69,12 +70,12 @@ def test_max_loaded_counts_models_and_not_replicas():
     ("is_new", "share", "loads"), [(True, 0.4, "a"), (True, 0.7, ""), (False, 0.4, "")]
 )
 def test_a_replica_that_died_comes_back_but_one_that_went_idle_does_not(is_new, share, loads):
-    resting = [claim(name, Use.RESTING, share, is_new=is_new) for name in "ab"]
+    resting = [claim(name, Use.IDLE, share, is_new=is_new) for name in "ab"]
     assert plan(serving("a", 0.4, 0), *resting) == (loads, "")
 
 
 def test_replicas_load_together_as_far_as_there_is_room():
-    resting = [claim(name, Use.RESTING, share) for name, share in [("a", 0.4)] * 2 + [("b", 0.1)]]
+    resting = [claim(name, Use.IDLE, share) for name, share in [("a", 0.4)] * 2 + [("b", 0.1)]]
     assert plan(wanting("a", 0.4), *resting) == ("a a", "")
 
 
@@ -86,7 +87,7 @@ def test_a_model_that_can_never_fit_is_told_why_and_blocks_nobody():
     assert "--max-loaded" in Room(claims, 1).why_never(small)
 
 
-@pytest.mark.parametrize(("use", "aside"), [(Use.ARRIVING, ""), (Use.UNWANTED, "a")])
+@pytest.mark.parametrize(("use", "aside"), [(Use.LOADING, ""), (Use.LOADING_FOR_NOBODY, "a")])
 def test_a_load_gives_way_only_if_nobody_waits_for_it(use, aside):
     assert plan(claim("a", use, 0.9), wanting("b", 0.9)) == ("", aside)
 
@@ -100,61 +101,107 @@ def test_a_batch_takes_no_room_from_a_model_that_people_use(idle_s, aside):
     assert plan(serving("a", 0.9, idle_s, age_s=999), wanting("b", 0.9, for_batch=True))[1] == aside
 
 
-class SlowWorkers:
-    """In the plugin's place. They always have requests, and obey after any delay."""
+class Server:
+    """The real loader and catalog, with a pretended plugin and workers that obey when we say."""
 
-    def __init__(self, shares):
-        self.statuses = {
-            name: Status(State.UNLOADED, wants_room=True, shares={"gpu0": share})
-            for name, share in shares.items()
-        }
-        self.orders = {}
+    def __init__(self, monkeypatch, shares, max_loaded):
+        self.now, self.table, self.tables = 0, {}, 0
+        monkeypatch.setattr(loader_module, "time", self)
+        self.statuses = {n: Status(State.UNLOADED, shares={"gpu0": s}) for n, s in shares.items()}
+        self.requests = {name: Load() for name in shares}
+        self.has_process = dict.fromkeys(shares, True)
+        self.catalog = Catalog(self)
+        for name in shares:
+            config = Config({"model": name}, on_demand=True)
+            self.catalog.add(Model(name, "1", config, is_checked=True))
+        self.loader = Loader(Settings(Path(), Path(), max_loaded=max_loaded))
 
-    def send(self, action, name, headers=None, **_):
-        if action == "tell":
-            assert name not in self.orders, "a second order before the first was obeyed"
-            self.orders[name] = headers
+    def monotonic(self):
+        return self.now
+
+    def send(self, call):
+        self.table = {listing.name: listing for listing in call.table.models}
+        self.tables += 1
+
+    def report(self):
+        self.now += 1
+        self.catalog.take(Report(models=list(map(self._report_of, self.statuses))))
+        self.loader.step(list(self.catalog))
+        self.catalog.publish()
+
+    def _report_of(self, name):
+        status, requests = replace(self.statuses[name]), self.requests[name]
+        workers = [WorkerReport(name, 0, id=name, status=status)] * self.has_process[name]
+        waiting = Load() if status.state is State.READY else requests
+        idle_s = 0 if requests.people else 99
+        return ModelReport(name, "1", "", True, workers, requests, waiting, idle_s=idle_s)
 
     def advance(self, name):
-        status = self.statuses[name]
-        if order := self.orders.pop(name, None):
-            loads = order[Header.CONTROL] == Control.LOAD
-            status.state = State.LOADING if loads else State.DRAINING
-            status.order = int(order[Header.ORDER])
+        status, order = self.statuses[name], self.table[name].orders[name]
+        if order.number > status.order:
+            status.order = order.number
+            if order.load != (status.state is not State.UNLOADED):
+                status.state = State.LOADING if order.load else State.DRAINING
         else:
             after = {State.LOADING: State.READY, State.DRAINING: State.UNLOADED}
             status.state = after.get(status.state, status.state)
 
-    def report(self):
-        def model(name, status):
-            said = Status(**vars(status))
-            worker = WorkerReport(name, said.state, 1, "", [], name, 1, 0, said)
-            return ModelReport(name, "1", "", True, 1, 0, [worker])
-
-        return Report(models=[model(*each) for each in self.statuses.items()])
+    def is_to_load(self, name):
+        return self.table[name].orders[name].load
 
 
 @pytest.mark.parametrize("seed", range(15))
 def test_busy_models_never_overfill_a_device_and_none_starves(seed, monkeypatch):
     rng = random.Random(seed)
-    workers = SlowWorkers({name: rng.uniform(0.1, 0.9) for name in "abcde"})
-    catalog, max_loaded = Catalog(workers), rng.randint(1, 4)
-    for name in workers.statuses:
-        catalog.add(Model(name, "1", Config({"model": name}, on_demand=True), is_checked=True))
-    loader = Loader(catalog, workers, Settings(Path(), Path(), max_loaded=max_loaded))
-    served_at = dict.fromkeys(workers.statuses, 0)
-    clock = type("Clock", (), {"monotonic": staticmethod(lambda: now)})
-    monkeypatch.setattr(loader_module, "time", clock)
+    shares, max_loaded = {name: rng.uniform(0.1, 0.9) for name in "abcde"}, rng.randint(1, 4)
+    server = Server(monkeypatch, shares, max_loaded)
+    server.requests = {name: Load(people=1) for name in shares}
+    served_at = dict.fromkeys(shares, 0)
     for now in range(600):
-        catalog.take(workers.report())
-        for model in catalog:
-            model.replicas[0].is_set_up = True
-        loader.step()
-        for name, status in workers.statuses.items():
+        server.report()
+        for name, status in server.statuses.items():
             if rng.random() < 0.4:
-                workers.advance(name)
+                server.advance(name)
             served_at[name] = now if status.state is State.READY else served_at[name]
-        loaded = [each for each in workers.statuses.values() if each.state is not State.UNLOADED]
+        loaded = [each for each in server.statuses.values() if each.state is not State.UNLOADED]
         assert len(loaded) <= max_loaded
         assert sum(each.shares["gpu0"] for each in loaded) <= 1
         assert now - min(served_at.values()) < 200
+
+
+@pytest.mark.parametrize("has_process", [True, False])
+def test_a_swap_takes_two_reports_and_two_tables(monkeypatch, has_process):
+    server = Server(monkeypatch, {"a": 0.9, "b": 0.9}, 0)
+    server.statuses["a"].state = State.READY
+    server.report()
+    server.advance("a")
+    server.has_process["b"] = has_process
+    server.report()
+    server.requests["b"], before = Load(people=1), server.tables
+    server.report()
+    assert not server.is_to_load("a") and server.table["b"].has_workers
+    server.advance("a")
+    server.advance("a")
+    server.has_process["b"] = True
+    server.report()
+    assert server.is_to_load("b") and server.tables == before + 2
+
+
+def test_a_load_for_a_batch_stops_for_a_person_and_not_for_another_batch(monkeypatch):
+    server = Server(monkeypatch, dict.fromkeys("ab", 0.1), max_loaded=1)
+    server.requests["a"] = Load(batch=400)
+    server.report()
+    server.advance("a")
+    for demand, goes_on in [(Load(batch=1), True), (Load(people=1), False)]:
+        server.requests["b"] = demand
+        server.report()
+        assert server.table["a"].has_workers == goes_on
+
+
+def test_a_model_that_only_a_batch_uses_is_evicted_for_a_person_at_once(monkeypatch):
+    server = Server(monkeypatch, dict.fromkeys("ab", 0.1), max_loaded=1)
+    server.statuses["a"].state, server.requests["a"] = State.READY, Load(batch=400)
+    server.report()
+    server.requests["b"] = Load(people=1)
+    server.report()
+    assert not server.is_to_load("a")

@@ -1,4 +1,4 @@
-"""Adds and removes a model's adapters, on every worker that it has or will have."""
+"""Adds and removes a model's adapters. The changes reach its workers in their orders."""
 
 import asyncio
 import json
@@ -7,8 +7,9 @@ from collections import defaultdict
 from typing import Any
 
 from tsvllm.controller.catalog import Catalog
-from tsvllm.controller.model import Model, Replica
-from tsvllm.controller.plugin import Answer, Plugin
+from tsvllm.controller.messages import Answer
+from tsvllm.controller.model import Model
+from tsvllm.controller.plugin import Plugin
 from tsvllm.deploy.check import model_folder
 from tsvllm.errors import ConfigError, ModelError, RequestError
 from tsvllm.protocol import Header
@@ -30,33 +31,31 @@ class Adapters:
         async with self._turns[model.name]:
             is_new = name not in model.adapters
             await self._check(model, body)
+            # Only an engine can say for sure that it takes the adapter, so the workers try it now.
             answers = await self._ask_all(model, LOAD, body)
             # A worker that has just died gets the adapter when it is back.
             if refusal := next((a for a in answers if a.status not in (200, 503)), None):
                 if is_new:
                     await self._ask_all(model, UNLOAD, {"lora_name": name})
                 raise ModelError(refusal.body, refusal.status, {})
-            self._record(model, name, body)
+            await self._record(model, name, body)
 
     async def remove(self, model: Model, name: str) -> None:
         async with self._turns[model.name]:
             if name not in model.adapters:
                 raise RequestError(f"The lora adapter '{name}' cannot be found.", 404)
-            await self._ask_all(model, UNLOAD, {"lora_name": name})
-            self._record(model, name, None)
+            await self._record(model, name, None)
 
-    async def set_up(self, model: Model, replica: Replica) -> None:
-        """Makes every change so far in a worker that has just started."""
-        async with self._turns[model.name]:
-            for name, body in list(model.adapter_changes.items()):
-                # Its config may have an adapter of this name.
-                await self._ask(model, replica, UNLOAD, {"lora_name": name})
-                answer = body and await self._ask(model, replica, LOAD, body)
-                if answer and answer.status not in (200, 503):
-                    said = answer.body.decode(errors="replace")
-                    log.warning("%s has lost its adapter %s: %s", model.served_name, name, said)
-                    model.adapter_changes[name] = None
-            replica.is_set_up = True
+    def drop_lost(self) -> None:
+        """Stops listing an adapter that a new worker could not load, as when its files went."""
+        for model in self._catalog:
+            for replica in (each for each in model.replicas if each.has_loaded):
+                ordered, replica.first_adapters = replica.first_adapters, {}
+                for name, body in ordered.items():
+                    is_current = body and model.adapter_changes[name] is body
+                    if is_current and name not in replica.status.adapters:
+                        log.warning("%s has lost its adapter %s", model.served_name, name)
+                        model.adapter_changes[name] = None
 
     async def _check(self, model: Model, body: dict[str, Any]) -> None:
         """What can be told with no engine, since the model may have none."""
@@ -72,29 +71,26 @@ class Adapters:
             )
         if not model.takes_adapters:
             raise RequestError("This model takes no adapters. Serve it with --enable-lora.")
-        if not any(replica.status.routes for replica in model.replicas):
+        if not model.has_app:
             try:
                 await asyncio.to_thread(model_folder.check_adapter, config, name, body["lora_path"])
             except ConfigError as error:
                 raise RequestError(str(error)) from None
 
-    def _record(self, model: Model, name: str, body: dict[str, Any] | None) -> None:
+    async def _record(self, model: Model, name: str, body: dict[str, Any] | None) -> None:
+        """Returns once the plugin knows of the change, and has passed it on to the workers."""
         for version in self._catalog.versions(model.name):
             version.adapter_changes[name] = body
-        self._catalog.publish()
+        await self._catalog.publish_and_wait()
 
     async def _ask_all(self, model: Model, path: str, body: dict[str, Any]) -> list[Answer]:
         """Also the workers of a version that is loading beside this one."""
+        headers = {Header.ADMIN: "true", "content-type": "application/json"}
         return await asyncio.gather(
             *(
-                self._ask(version, replica, path, body)
+                self._plugin.ask_worker(replica.report.id, path, json.dumps(body).encode(), headers)
                 for version in self._catalog.versions(model.name)
                 for replica in version.replicas
-                if replica.is_set_up
+                if replica.report.status
             )
         )
-
-    async def _ask(self, model: Model, replica: Replica, path: str, body: object) -> Answer:
-        headers = {Header.ADMIN: "true", "content-type": "application/json"}
-        worker = model.address_of(replica)
-        return await self._plugin.ask_worker(worker, path, json.dumps(body).encode(), headers)

@@ -1,25 +1,26 @@
-"""The models of one server. It keeps them in step with what TorchServe has registered."""
+"""The models of one server. It updates them from each report, and makes the table from them."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from tsvllm.config import load_config
 from tsvllm.controller.listing import listing_of
-from tsvllm.controller.model import Model, Replica
-from tsvllm.controller.plugin import ModelReport, Plugin, Report
+from tsvllm.controller.messages import Call, ModelReport, Report, Table
+from tsvllm.controller.model import Model
+from tsvllm.controller.plugin import Plugin
 from tsvllm.errors import ConfigError
-
-log = logging.getLogger("tsvllm")
 
 
 class Catalog:
     def __init__(self, plugin: Plugin) -> None:
         self.report = Report()
+        # How far the server's start or stop has come. `publish` fills in the table's other fields.
+        self.stage = Table()
         self._plugin = plugin
         self._models: list[Model] = []
-        self._listed: dict[Model, dict[str, Any]] = {}
+        self._published: Table | None = None
         self._unreadable: set[str] = set()
 
     def __iter__(self) -> Iterator[Model]:
@@ -45,8 +46,6 @@ class Catalog:
     def drop(self, model: Model) -> None:
         if model in self._models:
             self._models.remove(model)
-            self._listed.pop(model, None)
-            self._plugin.send("list", **model.address)
 
     def take(self, report: Report) -> list[Model]:
         """Returns the models that someone else has just registered, as under `torchserve`."""
@@ -54,41 +53,47 @@ class Catalog:
         reported = {(each.name, each.version): each for each in report.models}
         for model in self:
             if each := reported.pop((model.name, model.version), None):
-                _update(model, each)
+                model.take(each)
             elif model.report:
                 self.drop(model)
-        return list(filter(None, map(self._adopt, reported.values())))
+        adopted = list(filter(None, map(self._adopt, reported.values())))
+        # Under the stock `torchserve`, the server has started when each model's worker has.
+        if self._models and not any(model.package or model.keeps_workers for model in self):
+            self.stage.started = True
+        return adopted
 
     def publish(self) -> None:
-        """Tells the plugin what has changed of the models, ahead of any later call."""
-        for model in self:
-            if (listing := listing_of(model)) != self._listed.get(model):
-                self._listed[model] = listing
-                self._plugin.send("list", **model.address, listing=listing)
+        """Sends the plugin the table if it has changed, ahead of any later call."""
+        table = msgspec.structs.replace(
+            self.stage,
+            max_body_bytes=max((model.config.limits.max_body_bytes for model in self), default=0),
+            access_log=any(model.config.access_log for model in self),
+            models=[listing_of(model) for model in self],
+        )
+        if table != self._published:
+            self._published = table
+            self._plugin.send(Call(table=table))
+
+    async def enter_stage(self, **flags: bool) -> None:
+        """Returns once the plugin acts on these flags of the table."""
+        self.stage = msgspec.structs.replace(self.stage, **flags)
+        await self.publish_and_wait()
+
+    async def publish_and_wait(self) -> None:
+        self.publish()
+        await self._plugin.call(Call())
 
     def _adopt(self, report: ModelReport) -> Model | None:
-        if report.folder in self._unreadable:
+        # A config that a worker could read is worth another try.
+        if report.folder in self._unreadable and not any(each.status for each in report.workers):
             return None
         try:
             config = load_config(Path(report.folder, report.config_file))
         except ConfigError:
             self._unreadable.add(report.folder)  # its worker says why
             return None
-        model = Model(report.name, report.version, config, takes_requests=True)
+        model = Model(report.name, report.version, config, takes_requests=True, keeps_workers=True)
         model.is_pinned = not config.on_demand
-        _update(model, report)
+        model.take(report)
         self.add(model)
         return model
-
-
-def _update(model: Model, report: ModelReport) -> None:
-    known = {(each.report.slot, each.report.id): each for each in model.replicas}
-    model.report, model.replicas = report, []
-    for worker in report.workers:
-        replica = known.get((worker.slot, worker.id)) or Replica(worker)
-        replica.report = worker
-        model.replicas.append(replica)
-        model.last_fault = replica.status.last_fault or worker.death or model.last_fault
-        # Only a worker that has loaded the model knows its routes and its features.
-        if worker.status and (worker.status.routes or not model.last_status.routes):
-            model.last_status = worker.status

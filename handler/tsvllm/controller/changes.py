@@ -10,6 +10,7 @@ from dataclasses import replace
 from tsvllm.config import Config
 from tsvllm.controller.change import Change
 from tsvllm.controller.controller import Controller
+from tsvllm.controller.messages import Call
 from tsvllm.controller.model import AWAY, Model
 from tsvllm.controller.room import Claim, Use
 from tsvllm.deploy import conflicts
@@ -40,36 +41,37 @@ class Changes:
             model = Model(config.name, FIRST_VERSION, config)
             change.step(f"{'checking' if config.on_demand else 'loading'} {model.name}")
             await self._bring_in(change, model, old=None)
-            return f"{model.served_name} {_how_it_serves(model)}"
+            return f"{model.served_name} {'loads on demand' if config.on_demand else 'is serving'}"
 
     async def upgrade(
         self, change: Change, config: Config, name: str, version: str | None = None
     ) -> str:
-        """If the new version does not load, the old one goes on serving."""
+        """It switches only to a version that has loaded. Otherwise the old one serves on."""
         async with self._turns[self._catalog.find(name, UPGRADE_ADVICE).name]:
             old = self._catalog.find(name, UPGRADE_ADVICE)
             new = Model(old.name, self._next_version(old, version), self._settings.apply(config))
             new.adapter_changes = {n: body for n, body in old.adapter_changes.items() if body}
-            change.step(f"loading {new.name} {new.version} beside {old.version}")
             try:
                 await self._bring_in(change, new, old)
             except BaseException:
-                change.step(f"{old.version} is still serving")
+                await self._bring_back(change, old)
                 raise
-            outcome = f"{new.name} {new.version} {_how_it_serves(new)}"
-            change.step(f"switched to {new.version}; draining {old.version}")
-            # Requests that only wait for the old version move to the new one when it is gone.
+            old.is_leaving = True
+            change.step(f"switched to {new.version}; {old.version} finishes its requests")
+            # Held requests have moved to the new version, except those that name the old one.
             await self._drain(change, old, lambda: old.state in (*AWAY, State.LOADING))
             await self._registrar.unregister(old)
-            return outcome
+            return f"{new.name} {new.version} is serving"
 
-    async def remove(self, change: Change, name: str) -> str:
+    async def remove(self, change: Change, name: str, has_deadline: bool = False) -> str:
+        """With a deadline, the requests that outlast `limits.drain_timeout_s` are cut."""
         async with self._turns[self._catalog.find(name).name]:
             versions = self._catalog.versions(self._catalog.find(name).name)
             self._set_taking_requests(versions, False)
             try:
                 for model in versions:
-                    await self._drain(change, model, lambda: False)
+                    is_late = _deadline_of(change, model) if has_deadline else lambda: False
+                    await self._drain(change, model, is_late)
             except BaseException:
                 self._set_taking_requests(versions, True)
                 change.step(f"{name} is still serving")
@@ -107,7 +109,7 @@ class Changes:
     async def wait_for_turn(self, name: str) -> None:
         """Returns once the changes to this model that are under way have ended."""
         async with self._turns[name]:
-            await self._controller.look()
+            await self._controller.refresh()
 
     async def wait_until_loaded(self, model: Model) -> None:
         """Raises with the worker's cause, at the line of the user's own file."""
@@ -116,7 +118,9 @@ class Changes:
             raise_if_failed(model)
             states = [replica.state for replica in model.replicas]
             if model.is_pinned:
-                return bool(states) and all(replica.has_loaded for replica in model.replicas)
+                # An engine that dies as soon as it has loaded is rebuilt like any other.
+                are_up = set(states) <= {State.READY, State.REBUILDING}
+                return bool(states) and are_up and all(each.has_loaded for each in model.replicas)
             return State.READY in states and State.LOADING not in states
 
         model.is_pinned = not model.config.on_demand
@@ -134,11 +138,13 @@ class Changes:
             conflicts.check([*configs.values(), model.config], self._settings.max_loaded)
         self._catalog.add(model)
         try:
-            await self._registrar.package([model])
+            await self._registrar.package([model], replacing=old)
             await self._registrar.describe([model])
             await self._registrar.register(model)
             model.is_checked = True
-            if not model.config.on_demand or (old and await self._fits_beside(model, old)):
+            if old:
+                await self._make_room_for(change, model, old)
+            if old or not model.config.on_demand:
                 await self.wait_until_loaded(model)
         except BaseException:
             change.commit()
@@ -146,42 +152,50 @@ class Changes:
             raise
         change.commit()
         self._set_taking_requests([model], True)
-        await self._controller.plugin.call("set_default", **model.address)
-        await self._controller.look()
+        await self._controller.plugin.call(Call(set_default=model.address))
 
-    async def _fits_beside(self, new: Model, old: Model) -> bool:
-        """Whether a model on demand can be warm from its first request, at no other's cost."""
-        if old.state is not State.READY:
-            return False
-
+    async def _make_room_for(self, change: Change, new: Model, old: Model) -> None:
+        """If the two versions do not fit together, the old one leaves and its requests are held."""
+        # The new workers check the options, so a wrong one is found before the old version leaves.
         new.keeps_workers = True
-        try:
-            await self._wait_for(new, lambda: has_answered(new))
-        finally:
-            new.keeps_workers = False
-        wanted = Claim(new.name, new.last_status.shares, Use.WANTING)
-        return self._controller.loader.room.is_free_for(wanted)
+        await self._wait_for(new, lambda: has_answered(new))
+        new.keeps_workers = False
+        claims = [Claim(new.name, replica.status.shares, Use.WAITING) for replica in new.replicas]
+        may_evict = old.is_pinned and not new.config.on_demand
+        if self._controller.loader.room.fits_all(claims, may_evict):
+            change.step(f"loading {new.name} {new.version} beside {old.version}")
+            return
+        change.step(
+            f"only one version fits, so {old.version} finishes its requests and leaves. "
+            f"New requests wait while {new.name} {new.version} loads."
+        )
+        old.was_loaded = old.state not in AWAY
+        old.is_pinned, old.is_unloading, old.is_being_replaced = False, True, True
 
-    async def _drain(self, change: Change, model: Model, is_pointless: Callable[[], bool]) -> None:
-        """Its `drain_timeout_s` does not run while its requests wait for it to load."""
-        left_s = model.config.limits.drain_timeout_s
-        await asyncio.sleep(0.3)  # a request that was routed just now may not be counted yet
-        await self._controller.look()
-        while model.open and model in self._catalog and not (change.is_hurried or is_pointless()):
-            if left_s <= 0:
-                change.step(f"{model.open} requests outlast limits.drain_timeout_s")
-                return
-            began = time.monotonic()
-            await self._controller.next_look()
-            if model.state in (State.READY, State.DRAINING):
-                left_s -= time.monotonic() - began
+    async def _bring_back(self, change: Change, old: Model) -> None:
+        """After an upgrade that failed. The requests that were held meanwhile are then served."""
+        try:
+            old.is_unloading = False
+            if old.is_being_replaced and old.was_loaded:
+                change.step(f"bringing {old.version} back")
+                await self.wait_until_loaded(old)
+            change.step(f"{old.version} is still serving")
+        except TsvllmError as error:
+            change.step(f"{old.version} did not come back: {error}")
+        finally:
+            old.is_being_replaced = False
+
+    async def _drain(self, change: Change, model: Model, gives_up: Callable[[], bool]) -> None:
+        await self._controller.refresh()
+        while model.open and model in self._catalog and not (change.is_hurried or gives_up()):
+            await self._controller.next_report()
 
     async def _wait_for(self, model: Model, condition: Callable[[], bool]) -> None:
-        await self._controller.look()
+        await self._controller.refresh()
         while not condition():
             if model not in self._catalog:
                 raise TsvllmError(f"{model.name} {model.version} is no longer registered")
-            await self._controller.next_look()
+            await self._controller.next_report()
 
     def _set_taking_requests(self, models: list[Model], takes_requests: bool) -> None:
         for model in models:
@@ -205,12 +219,23 @@ def has_answered(model: Model) -> bool:
 def raise_if_failed(model: Model) -> None:
     for replica in model.replicas:
         if replica.state is State.FAILED:
-            if key := replica.status.key or replica.report.death_key:
+            if key := replica.status.key:
                 raise model.config.error(replica.cause, *key)
             raise TsvllmError(f"{model.name} did not load: {replica.cause}")
     if cause := model.failure or model.no_room:
         raise TsvllmError(f"{model.name} did not load: {cause}")
 
 
-def _how_it_serves(model: Model) -> str:
-    return "is serving" if model.state is State.READY else "loads on demand"
+def _deadline_of(change: Change, model: Model) -> Callable[[], bool]:
+    """Gives a test of whether `drain_timeout_s` is over. It does not run during a load."""
+    since = time.monotonic()
+
+    def is_late() -> bool:
+        nonlocal since
+        if model.state not in (State.READY, State.DRAINING):
+            since = time.monotonic()
+        if is_over := time.monotonic() - since >= model.config.limits.drain_timeout_s:
+            change.step(f"{model.open} requests outlast limits.drain_timeout_s")
+        return is_over
+
+    return is_late

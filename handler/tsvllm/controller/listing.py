@@ -1,41 +1,71 @@
-"""What the plugin is told of a model, so that it can route and answer while there is no worker.
-
-The plugin's side is the Java class `Listing`.
-"""
+"""One model's row in the table, by which the plugin routes, holds, refuses and answers."""
 
 import json
+import re
+from functools import cache
 from typing import Any
 
+from tsvllm.controller.messages import Listing
 from tsvllm.controller.model import Model
-from tsvllm.protocol import State
+from tsvllm.protocol import Order, State
+from tsvllm.worker.pipeline import routes
+
+_WHY_NOT_READY = {
+    State.READY: "is ready only on another replica",
+    State.LOADING: "is loading",
+    State.REBUILDING: "is being rebuilt",
+    State.DRAINING: "is making room for another model",
+    State.ASLEEP: "is waiting for memory",
+    State.UNLOADED: "is waiting for memory",
+}
 
 
-def listing_of(model: Model) -> dict[str, Any]:
-    config, limits, known = model.config, model.config.limits, model.last_status
-    refusal = model.failure or model.no_room
-    wakes = not (model.is_pinned or refusal)
-    return {
-        "status": {
-            "names": model.names,
-            "adapters": list(model.adapters),
-            "routes": known.routes,
-            "admin_routes": known.admin_routes,
-            "ranks": known.ranks,
-            "on_demand": not model.is_pinned and (config.on_demand or model.has_served),
-            "max_in_flight": limits.max_in_flight,
-            "max_body_bytes": limits.max_body_bytes,
-            "retries": limits.engine_retries,
-            "hold_s": limits.hold_s,
-            "access_log": config.access_log,
+def listing_of(model: Model) -> Listing:
+    config, limits, state = model.config, model.config.limits, model.state
+    has_failed = state is State.FAILED and not model.is_being_replaced
+    refusal = model.failure or model.no_room or (model.replicas[0].cause if has_failed else "")
+    why = f"cannot be loaded: {refusal}" if refusal else _WHY_NOT_READY.get(state, "is loading")
+    on_demand = not model.is_pinned and (config.on_demand or model.has_served)
+    is_healthy = on_demand and not refusal and state is not State.REBUILDING
+    is_downloading = any(replica.status.is_downloading for replica in model.replicas)
+    return Listing(
+        name=model.name,
+        version=model.version,
+        names=model.names,
+        own_names=model.own_names,
+        routes=model.last_status.routes,
+        admin_routes=model.last_status.admin_routes,
+        engine_routes=_engine_routes(model.has_app, model.version),
+        # A worker that has vLLM's app answers for itself, through the model's hooks.
+        pages={} if model.has_app else _pages(model, is_healthy),
+        hidden=not model.takes_requests,
+        on_demand=on_demand,
+        workers=config.workers,
+        has_workers=model.has_workers,
+        orders={
+            replica.report.id: Order(replica.order, replica.is_to_load, dict(model.adapter_changes))
+            for replica in model.replicas
+            if replica.order
         },
-        "hidden": not model.takes_requests,
-        "replicas": config.workers,
-        "wakes": wakes,
-        "needs_order": bool(model.adapter_changes),
-        "refusal": refusal,
-        "refusal_lasts": not model.failure,
-        "pages": _pages(model, wakes and model.state is not State.REBUILDING),
-    }
+        max_in_flight=limits.max_in_flight,
+        worker_stall_s=limits.worker_stall_s,
+        hold_s=limits.hold_s,
+        hold_is_paused=model.is_being_replaced or (is_downloading and limits.hold_s > 0),
+        why_not_ready=f"The model {model.served_name} {why.removesuffix('.')}.",
+        refuses=bool(refusal),
+        refusal_lasts=bool(model.no_room and not model.failure),
+    )
+
+
+@cache
+def _engine_routes(has_app: bool, version: str) -> str:
+    """Any other path goes to a worker in any state, so that a stray request loads no model."""
+    posts = [r for r in routes.FIXED.values() if r.method == "POST" and r.served_by == "vllm"]
+    # A worker tokenizes with no engine, but gets its tokenizer only with its first one.
+    paths = [re.escape(route.name) for route in posts if route.needs_engine or not has_app]
+    if version == "v1":  # the path /predictions/NAME/v1 then stands for OpenAI's prefix too
+        paths += [path.removeprefix("/v1") for path in paths if path.startswith("/v1/")]
+    return "|".join([*paths, "/", "/v2/models/.*/generate(_stream)?"])
 
 
 def cards(model: Model) -> list[dict[str, Any]]:

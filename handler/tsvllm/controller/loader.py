@@ -1,6 +1,7 @@
-"""Carries out the plan for room: orders workers to load and to step aside, and ends idle ones."""
+"""Decides, after each report, which models have workers, and which workers load or unload."""
 
 import logging
+import math
 import os
 import time
 from contextlib import suppress
@@ -8,19 +9,16 @@ from dataclasses import dataclass
 
 import psutil
 
-from tsvllm.controller.catalog import Catalog
 from tsvllm.controller.model import AWAY, Model, Replica
-from tsvllm.controller.plugin import Plugin
 from tsvllm.controller.room import Claim, Room, Use
 from tsvllm.controller.settings import Settings
-from tsvllm.engine.lifecycle.host_cache import Sharers
 from tsvllm.engine.lifecycle.supervisor import MAX_REST_S, REST_S
-from tsvllm.protocol import Control, Header, State
+from tsvllm.protocol import State
 
 log = logging.getLogger("tsvllm")
 
 _SHORTEST_TURN_S, _LONGEST_TURN_S = 5, 30
-# A worker that a request has just started may not have that request yet.
+# A worker that answers requests with no engine stays this long, since more of them may follow.
 _IDLE_BEFORE_ENDING_S = 1
 _LONGEST_EXIT_S = 30
 _STORE_VARIABLE = "VLLM_ENABLE_RESPONSES_API_STORE"
@@ -36,86 +34,57 @@ class _Exiting:
 
 
 class Loader:
-    def __init__(self, catalog: Catalog, plugin: Plugin, settings: Settings) -> None:
+    """It only writes its decisions into the models. The table then takes them to the plugin."""
+
+    def __init__(self, settings: Settings) -> None:
         self.room = Room([], 0)
-        self._catalog = catalog
-        self._plugin = plugin
         self._settings = settings
         self._claims: dict[Replica, Claim] = {}
         self._exiting: list[_Exiting] = []
 
-    def step(self) -> None:
-        """Call this after each report."""
+    def step(self, models: list[Model]) -> None:
         now = time.monotonic()
-        models = {replica: model for model in self._catalog for replica in model.replicas}
-        for model in self._catalog:
-            self._note_demand(model, now)
+        for model in models:
             _note_failure(model, now)
-        self._note_exits(models, now)
-        self._claims = {replica: _claim(model, replica, now) for replica, model in models.items()}
+            _note_demand(model, now)
+        before = self._claims
+        self._claims = {each: _claim(each, now) for model in models for each in model.replicas}
+        self._note_exits(before, now)
         claims = [*self._claims.values(), *(each.claim for each in self._exiting)]
+        # The eviction for a model that has been loaded before need not wait for its worker's start.
+        claims += [_early_claim(model, now) for model in models if _waits_for_a_worker(model)]
         self.room = Room(claims, self._settings.max_loaded)
-        plan = self.room.plan()
+        moves, abandoned = self.room.plan(), set()
         for replica, claim in self._claims.items():
-            model = models[replica]
-            if claim in plan.load and replica.is_set_up and not model.is_unloading:
-                self._order(model, replica, Control.LOAD)
-            elif claim.use is Use.UNWANTED and (claim in plan.step_aside or model.is_unloading):
-                log.info("%s stops loading, since nobody waits for it", model.served_name)
-                self._plugin.send("stop_workers", **model.address)
-            elif claim.use is Use.SERVING and (claim in plan.step_aside or model.is_unloading):
-                log.info("%s steps aside", model.served_name)
-                self._order(model, replica, Control.STEP_ASIDE)
-        for model in self._catalog:
-            self._manage_workers(model)
+            model = replica.model
+            must_go = claim in moves.evict or model.is_unloading
+            if claim.use is Use.LOADING_FOR_NOBODY and must_go:
+                log.info("%s stops loading, since no person waits for it", model.served_name)
+                abandoned.add(model)
+            elif claim.use is Use.SERVING and (must_go or _has_expired(replica)):
+                log.info("%s finishes its requests, and frees its memory", model.served_name)
+                _order(replica, load=False)
+            elif not model.is_unloading and (claim in moves.load or _is_called_back(replica)):
+                _order(replica, load=True)
+            elif not replica.order:  # the plugin gives a worker requests only after its first order
+                _order(replica, load=replica.state not in AWAY)
+        for model in models:
+            could_wait = model.config.on_demand and model.state in AWAY and not model.is_unloading
+            wanted = Claim(model.name, model.last_status.shares, Use.WAITING)
+            model.no_room = self.room.why_never(wanted) if could_wait else ""
+            model.has_workers = model not in abandoned and _needs_workers(model)
 
-    def greet(self, model: Model, replica: Replica) -> None:
-        """The plugin gives a worker requests after its first order. This one changes nothing."""
-        is_away = replica.state in AWAY
-        self._order(model, replica, Control.STEP_ASIDE if is_away else Control.LOAD)
-
-    def _order(self, model: Model, replica: Replica, kind: str) -> None:
-        replica.order, replica.order_kind = max(replica.order, replica.status.order) + 1, kind
-        headers = {Header.CONTROL: kind, Header.ORDER: str(replica.order)}
-        sharers = [Sharers.of(each.config, each.weight_bytes) for each in self._catalog]
-        headers[Header.SHARERS] = str([sum(figure) for figure in zip(*sharers, strict=True)])
-        self._plugin.send("tell", **model.address_of(replica), headers=headers)
-
-    def _note_demand(self, model: Model, now: float) -> None:
-        if model.open > model.spare_lines:
-            model.used_at = now
-        elif model.replicas and not model.spare_lines and model.state is State.READY:
-            model.used_at = now - min(replica.report.idle_s for replica in model.replicas)
-        # A request brings back for good a model that `tsvllm unload` took away.
-        if model.has_served and model.open and not (model.config.on_demand or model.is_unloading):
-            model.is_pinned = True
-
-    def _note_exits(self, present: dict[Replica, Model], now: float) -> None:
-        for replica, claim in self._claims.items():
-            if replica not in present and replica.state not in (State.UNLOADED, State.FAILED):
-                shares = claim.shares if replica.state is not State.ASLEEP else {}
-                leaving = Claim(claim.model, shares, Use.LEAVING)
-                if replica.report.status and shares:
-                    self._exiting.append(_Exiting(leaving, replica.report.pid, now))
+    def _note_exits(self, before: dict[Replica, Claim], now: float) -> None:
+        for replica, claim in before.items():
+            had_memory = replica.report.status and replica.state not in AWAY
+            if had_memory and replica not in self._claims:
+                leaving = Claim(claim.model, claim.shares, Use.LEAVING)
+                self._exiting.append(_Exiting(leaving, replica.report.pid, now))
         self._exiting = [
             each
             for each in self._exiting
             if now - each.since < _LONGEST_EXIT_S and _has_members(each.group)
         ]
-
-    def _manage_workers(self, model: Model) -> None:
-        if model.report is None:
-            return
-        wanted = Claim(model.name, model.last_status.shares, Use.WANTING)
-        is_out = not model.is_pinned and model.config.on_demand and model.state in AWAY
-        model.no_room = self.room.why_never(wanted) if is_out else ""
-        needs_workers = model.is_pinned or model.keeps_workers or model.loads_asked
-        if needs_workers and not model.replicas:
-            self._plugin.send("start_workers", **model.address)
-        elif model.replicas and (
-            model.failure or not (needs_workers or _has_use_for_workers(model))
-        ):
-            self._plugin.send("stop_workers", **model.address)
 
 
 def _has_members(group: int) -> bool:
@@ -126,18 +95,37 @@ def _has_members(group: int) -> bool:
     return False
 
 
-def _has_use_for_workers(model: Model) -> bool:
+def _order(replica: Replica, load: bool) -> None:
+    if replica.report.status:
+        if not replica.has_loaded:
+            replica.first_adapters = dict(replica.model.adapter_changes)
+        # Under `torchserve`, a worker may have had orders from a controller before this one.
+        replica.order, replica.is_to_load = max(replica.order, replica.status.order) + 1, load
+
+
+def _is_called_back(replica: Replica) -> bool:
+    """A replica that is still draining serves on if a command wants it, or undoes an upgrade."""
+    return bool(replica.model.loads_asked) and replica.state_once_obeyed is State.DRAINING
+
+
+def _has_expired(replica: Replica) -> bool:
+    model = replica.model
+    is_idle = not (replica.report.open or model.waiting.total or model.loads_asked)
+    return is_idle and model.config.on_demand and replica.status.idle_s > model.config.keep_alive_s
+
+
+def _needs_workers(model: Model) -> bool:
+    states = [replica.state_once_obeyed for replica in model.replicas if replica.report.status]
+    if model.failure or model.is_unloading:
+        return any(state not in AWAY for state in states)
+    if model.is_pinned or model.keeps_workers or model.loads_asked:
+        return True
+    if (model.open or model.was_missed) and not model.no_room:
+        return True
     # vLLM keeps stored Responses in the worker.
     holds_responses = model.has_served and os.environ.get(_STORE_VARIABLE, "0") != "0"
-    ends = (State.UNLOADED, State.FAILED, *([State.ASLEEP] if model.is_unloading else []))
-    if any(each.state not in ends or each.owes_order for each in model.replicas):
-        return True
-    return not model.is_unloading and any(
-        holds_responses
-        or (each.status.wants_room and not model.no_room)
-        or (each.report.status and each.report.idle_s < _IDLE_BEFORE_ENDING_S)
-        for each in model.replicas
-    )
+    is_in_use = holds_responses or model.idle_s < _IDLE_BEFORE_ENDING_S
+    return any(is_in_use or state not in (State.UNLOADED, State.FAILED) for state in states)
 
 
 def _note_failure(model: Model, now: float) -> None:
@@ -146,49 +134,86 @@ def _note_failure(model: Model, now: float) -> None:
         model.failure = ""
     failed = [each for each in model.replicas if each.state is State.FAILED]
     is_down = failed and all(each.state in AWAY for each in model.replicas)
-    if is_down and not (model.is_pinned or model.keeps_workers or model.failure):
+    is_kept = model.is_pinned or model.keeps_workers or model.is_being_replaced
+    if is_down and not (is_kept or model.failure):
         model.failure = model.last_fault = failed[0].cause or "its worker did not start"
         model.rests_until = now + min(REST_S * 2**model.failures_in_a_row, MAX_REST_S)
         model.failures_in_a_row += 1
-    elif model.state is State.READY:
-        model.has_served, model.failures_in_a_row = True, 0
 
 
-def _claim(model: Model, replica: Replica, now: float) -> Claim:
-    replica.has_loaded |= replica.state is State.READY
-    if (use := _use(model, replica)) is not replica.use:
+def _note_demand(model: Model, now: float) -> None:
+    # A request brings back for good a model that `tsvllm unload` took away.
+    if model.has_served and model.waiting.total and not model.config.on_demand:
+        model.is_pinned = not model.is_unloading
+    is_asked = model.is_checked and (model.waiting.total or model.was_missed)
+    is_wanted = is_asked or model.is_pinned or model.loads_asked
+    if not is_wanted or model.is_unloading or model.failure:
+        model.wanted_since = None
+    elif model.wanted_since is None:
+        model.wanted_since = now
+
+
+def _waits_for_a_worker(model: Model) -> bool:
+    has_process = any(replica.report.status for replica in model.replicas)
+    is_known = model.last_status.shares and not model.is_pinned
+    return bool(model.wanted_since is not None and is_known and not has_process)
+
+
+def _early_claim(model: Model, now: float) -> Claim:
+    waited_s = 0 if model.wanted_since is None else now - model.wanted_since
+    for_batch = bool(model.open) and not (model.is_used_by_people or model.was_missed)
+    shares = model.last_status.shares
+    return Claim(model.name, shares, Use.WAITING, waited_s, 0, 0, model.is_pinned, for_batch)
+
+
+def _claim(replica: Replica, now: float) -> Claim:
+    model = replica.model
+    if (use := _use(replica)) is not replica.use:
         if use is Use.SERVING:
             replica.load_s = now - replica.use_since
         replica.use, replica.use_since = use, now
-    return Claim(
-        model.name,
-        (replica.report.status or model.last_status).shares,
-        use,
-        age_s=now - replica.use_since,
-        idle_s=min(now - model.used_at, now - replica.use_since),
-        # A turn as long as the load keeps a device at work for at least half of the time.
-        turn_s=max(_SHORTEST_TURN_S, min(replica.load_s, _LONGEST_TURN_S)),
-        will_pin=model.is_pinned,
-        for_batch=0 < model.open <= model.spare_lines and not model.loads_asked,
-        is_new=replica.is_set_up and replica.state is State.UNLOADED and not replica.has_loaded,
-    )
+    claim = _early_claim(model, now)
+    claim.use, claim.shares = use, (replica.report.status or model.last_status).shares
+    if use is not Use.WAITING:
+        claim.age_s = now - replica.use_since
+    # A model that is about to unload anyway is the first choice for an eviction.
+    claim.idle_s = math.inf if model.is_unloading else min(model.idle_s, now - replica.use_since)
+    # A turn as long as the load keeps a device at work for at least half of the time.
+    claim.turn_s = max(_SHORTEST_TURN_S, min(replica.load_s, _LONGEST_TURN_S))
+    is_up = replica.report.status is not None
+    claim.is_new = is_up and replica.state is State.UNLOADED and not replica.has_loaded
+    return claim
 
 
-def _use(model: Model, replica: Replica) -> Use:
-    state = replica.state
-    if replica.owes_order:
-        state = State.LOADING if replica.order_kind == Control.LOAD else State.DRAINING
+def _use(replica: Replica) -> Use:
+    model, state = replica.model, replica.state_once_obeyed
     if replica.report.status is None or state is State.FAILED:
-        return Use.PINNED if model.is_pinned and model.has_served else Use.RESTING
+        return Use.PINNED if model.is_pinned and model.has_served else Use.IDLE
     if state in AWAY:
-        is_asked = replica.status.wants_room and model.is_checked
-        is_wanted = model.is_pinned or model.loads_asked or is_asked
-        return Use.WANTING if is_wanted and not model.is_unloading else Use.RESTING
+        return Use.WAITING if _is_wanted(replica) else Use.IDLE
     if state is State.DRAINING:
         return Use.LEAVING
     if model.is_pinned:
         return Use.PINNED
     if state is State.READY:
         return Use.SERVING
+    # Only a first load can be stopped, since that is done by ending the model's workers.
     is_first_load = not any(each.has_loaded for each in model.replicas)
-    return Use.UNWANTED if is_first_load and not (model.open or model.loads_asked) else Use.ARRIVING
+    return Use.LOADING_FOR_NOBODY if is_first_load and not model.is_used_by_people else Use.LOADING
+
+
+def _is_wanted(replica: Replica) -> bool:
+    """Held requests need only one replica. The others follow it if they evict no other model."""
+    model = replica.model
+    # A request for a route that we do not know may turn out, in the worker, to need an engine.
+    needs_this_one = replica.report.is_awaited or replica.status.waiting
+    if model.is_checked and needs_this_one and not model.is_unloading:
+        return True
+    if model.wanted_since is None:
+        return False
+    if model.is_pinned or model.loads_asked:
+        return True
+    nearest_first = (State.READY, State.LOADING, State.REBUILDING, State.ASLEEP, State.UNLOADED)
+    up = [each for each in model.replicas if each.report.status]
+    able = [each for state in nearest_first for each in up if each.state_once_obeyed is state]
+    return replica is able[0]

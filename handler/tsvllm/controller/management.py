@@ -42,7 +42,7 @@ class Management:
         ]
 
     async def _status(self, request: Request) -> Response:
-        await self._controller.look()
+        await self._controller.refresh()
         return _json(self._controller.status())
 
     async def _begin(self, request: Request) -> Response:
@@ -71,8 +71,8 @@ class Management:
             raise ConfigError("--save needs a server that was started from a server's file")
         if wish.save and file:
             await file.read()  # if it is broken, the change is not made at all
-        while not self._catalog.report.started:
-            await self._controller.next_look()
+        while not self._catalog.stage.started:
+            await self._controller.next_report()
         if config:
             outcome, save = await self._bring(change, wish, config)
         elif wish.action in ("load", "unload"):
@@ -114,7 +114,7 @@ class Management:
             raise ConfigError(f"'{wish.name}' is a preset of {served}. {advice}")
         if wish.action == "remove" and adapter not in model.adapters:
             self._require_model_api()
-            outcome = await self._changes.remove(change, wish.name)
+            outcome = await self._changes.remove(change, wish.name, has_deadline=True)
             return outcome, lambda path: saving.drop_model(path, served)
         change.commit()
         if wish.action == "remove":

@@ -18,17 +18,18 @@ _BY_MODEL = {
 
 
 async def metrics_page(controller: Controller) -> bytes:
-    await controller.look()
-    workers = [(model, replica) for model in controller.catalog for replica in model.replicas]
+    await controller.refresh()
+    workers = [r.report for model in controller.catalog for r in model.replicas if r.report.status]
     answers = await asyncio.gather(
-        *(controller.plugin.ask_worker(m.address_of(r), "/metrics") for m, r in workers)
+        *(controller.plugin.ask_worker(worker.id, "/metrics") for worker in workers)
     )
     # A label that came and went with the models on demand would start each series anew.
     is_alone = sum(model.config.workers for model in controller.catalog) == 1 == len(workers)
     families: dict[bytes, list[bytes]] = {}
-    for (_, replica), answer in zip(workers, answers, strict=True):
+    for worker, answer in zip(workers, answers, strict=True):
         if answer.status == 200:
-            _merge(answer.body, "" if is_alone else replica.report.slot, families)
+            _merge(answer.body, "" if is_alone else worker.slot, families)
+    _merge(generate_latest(_HeldSeries(controller)), "frontend", families)
     lines = [line for family in families.values() for line in family]
     return b"".join(lines) + generate_latest(_OwnSeries(controller))
 
@@ -50,6 +51,23 @@ def _merge(page: bytes, worker: str, families: dict[bytes, list[bytes]]) -> None
             family.append(line.replace(b" ", label + b"} ", 1))
 
 
+class _HeldSeries(Collector):
+    """The plugin's part of two series in which a worker with no plugin counts what it holds."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._catalog = controller.catalog
+
+    def collect(self) -> Iterator[Metric]:
+        held = CounterMetricFamily("tsvllm_held", "Requests that waited.", labels=["model_name"])
+        waiting = GaugeMetricFamily("tsvllm_in_flight", "Open requests.", labels=["model_name"])
+        for model in (each for each in self._catalog if each.is_serving):
+            count = self._catalog.report.counters.get("held", {}).get(model.name, 0)
+            held.add_metric([model.served_name], count)
+            if model.waiting.total:
+                waiting.add_metric([model.served_name], model.waiting.total)
+        yield from (held, waiting)
+
+
 class _OwnSeries(Collector):
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
@@ -64,7 +82,7 @@ class _OwnSeries(Collector):
         waiting = _by_model("tsvllm_frontend_waiting", "Requests that wait for a worker.")
         for model in models:
             ready.add_metric([model.name], sum(r.state is State.READY for r in model.replicas))
-            waiting.add_metric([model.name], model.report.held if model.report else 0)
+            waiting.add_metric([model.name], model.waiting.people)
         yield from (ready, waiting)
         for name, meaning in _BY_MODEL.items():
             family = CounterMetricFamily(f"tsvllm_frontend_{name}", meaning, labels=["model"])

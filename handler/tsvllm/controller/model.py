@@ -1,5 +1,9 @@
-"""One version of one model: what is wanted of it, and what is known, with or without a worker."""
+"""One version of one model: what is wanted of it, what is known, and so what state it is in.
 
+This is the one place that derives a state. A worker reports only the state of its own engine.
+"""
+
+import logging
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.controller.plugin import ModelReport, WorkerReport
+from tsvllm.controller.messages import Load, ModelReport, Version, WorkerReport
 from tsvllm.controller.room import Use
 from tsvllm.engine.description import Description
 from tsvllm.protocol import State, Status
 
+log = logging.getLogger("tsvllm")
+
+# In these states a replica holds no memory on its devices.
 AWAY = (State.UNLOADED, State.ASLEEP, State.FAILED)
 # A model's state is that of the replica which is nearest to serving.
 _NEAREST = [State.READY, State.LOADING, State.REBUILDING, State.DRAINING, State.ASLEEP]
@@ -20,35 +27,66 @@ _NEAREST += [State.UNLOADED, State.FAILED]
 
 @dataclass(eq=False)
 class Replica:
-    """One worker's process. The one that replaces it is another Replica."""
+    """One worker's process, or the wait for one. The process that replaces it is a new Replica."""
 
+    model: "Model"
     report: WorkerReport
-    # It has been given the model's adapters.
-    is_set_up: bool = False
-    # The number and the kind of the last order that it was sent.
+    # The number of the last order that it was given, and whether that was to load or to unload.
     order: int = 0
-    order_kind: str = ""
-    use: Use = Use.RESTING
+    is_to_load: bool = False
+    # The adapters that it was ordered to have before its first load.
+    first_adapters: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    has_loaded: bool = False
+    use: Use = Use.IDLE
     use_since: float = field(default_factory=time.monotonic)
     load_s: float = 0
-    has_loaded: bool = False
 
     @property
     def state(self) -> State:
-        return self.report.state
+        report, model = self.report, self.model
+        if report.status:
+            return report.status.state
+        # A worker that is killed as it starts is tried again only on demand. Otherwise a command
+        # is waiting to report the kill, since memory has most likely run out and would again.
+        cannot_start = report.failure or (report.failures and not model.config.on_demand)
+        is_out_of_tries = report.failures > model.config.limits.engine_retries
+        if is_out_of_tries or (cannot_start and not report.has_started):
+            return State.FAILED
+        if report.has_started:
+            return State.REBUILDING
+        return State.LOADING if model.is_pinned else State.UNLOADED
+
+    @property
+    def state_once_obeyed(self) -> State:
+        """Memory is planned by this, so that an order on its way is never given twice."""
+        state = self.state
+        if self.order <= self.status.order:
+            return state
+        if self.is_to_load:
+            return State.LOADING if state in (*AWAY, State.DRAINING) else state
+        return state if state in AWAY else State.DRAINING
 
     @property
     def status(self) -> Status:
-        return self.report.status or Status(self.state)
-
-    @property
-    def owes_order(self) -> bool:
-        return self.order > self.status.order
+        return self.report.status or self.report.failure or Status(self.state)
 
     @property
     def cause(self) -> str:
         """Why it is not ready, or nothing."""
-        return self.status.cause if self.report.status else self.report.death
+        return self.status.cause if self.report.status else self.last_death
+
+    @property
+    def last_death(self) -> str:
+        """Why its last process ended, if one has."""
+        failure, ended = self.report.failure, self.report.last_exit
+        if failure or not ended:
+            return failure.cause if failure else ""
+        if ended.hung:
+            silent = f"the worker was silent for {self.model.config.limits.worker_stall_s:g} s"
+            return f"{silent} (limits.worker_stall_s), and was killed"
+        if ended.code == 137:  # TorchServe kills a worker whose socket closes, so this says little
+            return "the worker crashed, or was killed (as when memory runs out)"
+        return f"the worker exited with code {ended.code}"
 
 
 @dataclass(eq=False)
@@ -60,31 +98,63 @@ class Model:
 
     # What is wanted.
     takes_requests: bool = False
-    is_leaving: bool = False
-    is_checked: bool = False  # until then, no request loads it and no model steps aside for it
+    is_leaving: bool = False  # it finishes its requests, and is then removed
+    is_checked: bool = False  # until then, no request loads it and no model is evicted for it
     is_pinned: bool = False  # it is not on demand, and its turn to load has come
-    keeps_workers: bool = False  # while it has no engine
+    keeps_workers: bool = False  # though it has no engine
     is_unloading: bool = False
+    is_being_replaced: bool = False  # by a version that needs its memory
+    was_loaded: bool = False  # before that, so it is to load again if the upgrade fails
     loads_asked: int = 0  # by commands that are waiting
     # Each is the body of vLLM's request that loads the adapter, or None for one that was removed.
     adapter_changes: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
     # What is known.
     description: Description = field(default_factory=Description)
-    weight_bytes: int = 0
     report: ModelReport | None = None  # None until TorchServe has it
     replicas: list[Replica] = field(default_factory=list)
     last_status: Status = field(default_factory=lambda: Status(State.UNLOADED))
     last_fault: str = ""
     has_served: bool = False
-    killers: list[str] = field(default_factory=list)  # digests of requests that kill its engines
-    spare_lines: int = 0  # open lines of batches that have time
-    used_at: float = field(default_factory=time.monotonic)  # by anyone else
-    # Why it cannot be loaded: a failure that it rests from, or models that never give way.
+    # A person gave up waiting for it. It loads all the same, so that their retry finds it ready.
+    was_missed: bool = False
+
+    # What the loader has decided.
+    has_workers: bool = False
+    wanted_since: float | None = None
+    # Why it cannot be loaded: a failure that it rests from, or models that are never evicted.
     failure: str = ""
     failures_in_a_row: int = 0
     rests_until: float = 0
     no_room: str = ""
+
+    def take(self, report: ModelReport) -> None:
+        known = {(each.report.slot, each.report.id): each for each in self.replicas}
+        exits = [each.report.last_exit for each in self.replicas]
+        self.was_missed |= report.timed_out_at != (self.report.timed_out_at if self.report else 0)
+        self.report, self.replicas = report, []
+        for worker in report.workers:
+            replica = known.get((worker.slot, worker.id)) or Replica(self, worker)
+            replica.report = worker
+            replica.has_loaded |= replica.state is State.READY
+            self.replicas.append(replica)
+            if worker.last_exit and worker.last_exit not in exits and not worker.failure:
+                log.warning("%s: %s", self.name, replica.last_death)
+            self.last_fault = replica.status.last_fault or replica.last_death or self.last_fault
+            # Only a worker that has loaded the model knows its routes and its features.
+            if worker.status and (worker.status.routes or not self.last_status.routes):
+                self.last_status = worker.status
+        if self.state is State.READY:
+            self.has_served, self.failures_in_a_row = True, 0
+        self.was_missed &= self.state not in (State.READY, State.FAILED)
+
+    @property
+    def state(self) -> State:
+        if self.failure:
+            return State.FAILED
+        states = [replica.state for replica in self.replicas]
+        state = min(states, key=_NEAREST.index, default=State.UNLOADED)
+        return State.LOADING if self.is_pinned and state is State.UNLOADED else state
 
     @property
     def served_name(self) -> str:
@@ -97,16 +167,25 @@ class Model:
 
     @property
     def open(self) -> int:
-        return self.report.open if self.report else 0
+        return self.report.open.total + self.report.queued if self.report else 0
 
     @property
-    def state(self) -> State:
-        if self.failure:
-            return State.FAILED
-        is_coming = self.is_pinned or (self.open and not self.no_room)
-        states = [replica.state for replica in self.replicas]
-        state = min(states, key=_NEAREST.index, default=State.UNLOADED)
-        return State.LOADING if is_coming and not states else state
+    def waiting(self) -> Load:
+        """The requests that the plugin holds until a replica is ready."""
+        return self.report.waiting if self.report else Load()
+
+    @property
+    def is_used_by_people(self) -> bool:
+        return bool(self.loads_asked or (self.report and self.open > self.report.open.batch))
+
+    @property
+    def idle_s(self) -> float:
+        return self.report.idle_s if self.report else 0
+
+    @property
+    def has_app(self) -> bool:
+        """Whether a worker has vLLM's app, which serves some routes with no engine."""
+        return any(replica.status.routes for replica in self.replicas)
 
     @property
     def adapters(self) -> dict[str, str]:
@@ -133,12 +212,9 @@ class Model:
         return [*self.config.served_names, *self.config.presets, *self.adapters]
 
     @property
-    def address(self) -> dict[str, str]:
+    def address(self) -> Version:
         """How a call to the plugin names it."""
-        return {"name": self.name, "version": self.version}
-
-    def address_of(self, replica: Replica) -> dict[str, str]:
-        return self.address | {"worker": replica.report.id}
+        return Version(self.name, self.version)
 
 
 def adapters_of(config: Config) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from tsvllm.config import Config
 from tsvllm.controller.catalog import Catalog
+from tsvllm.controller.messages import Call
 from tsvllm.controller.model import AWAY, Model
 from tsvllm.controller.plugin import Plugin, PluginError
 from tsvllm.controller.settings import Settings
@@ -20,7 +21,6 @@ from tsvllm.deploy.check.model_source import check_model
 from tsvllm.deploy.package import packaging
 from tsvllm.engine.description import describe
 from tsvllm.engine.hosts import check_cluster
-from tsvllm.engine.lifecycle.host_cache import guess_weight_bytes
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import WAITS_FOR_ORDER
 from tsvllm.system import machine
@@ -38,17 +38,16 @@ class Registrar:
         self._settings = settings
         self._in_fork = in_fork
 
-    async def package(self, models: list[Model]) -> None:
+    async def package(self, models: list[Model], replacing: Model | None = None) -> None:
         """Refuses missing files, and models that do not fit beside those that stay loaded."""
         configs = [model.config for model in models]
         await asyncio.gather(*(asyncio.to_thread(check_model, config) for config in configs))
-        gpus = self._counting_what_can_be_freed(await asyncio.to_thread(machine.gpus))
         if self._settings.ray:
             await asyncio.to_thread(check_cluster, self._settings.ray, configs)
         else:
-            configs = await asyncio.to_thread(placement.place, configs, gpus)
+            configs = await self._place(configs, replacing)
         for model, config in zip(models, configs, strict=True):
-            is_first = not self._catalog.report.started
+            is_first = not self._catalog.stage.started
             name = model.name if is_first else f"{model.name}-{model.version}"
             folder = self._settings.model_store / name
             packaging.package(
@@ -60,7 +59,6 @@ class Registrar:
                 secrets_in=self._settings.private_folder,
             )
             model.package = folder
-            model.weight_bytes = await asyncio.to_thread(guess_weight_bytes, config)
 
     async def describe(self, models: list[Model]) -> None:
         """Has vLLM check the models' options and hooks, and say what it knows of them."""
@@ -85,29 +83,38 @@ class Registrar:
         """It has no worker until one is wanted."""
         assert model.package is not None
         self._catalog.publish()
-        await self._plugin.call("register", name=model.package.name)
+        await self._plugin.call(Call(register=model.package.name))
 
     async def unregister(self, model: Model) -> None:
         with suppress(PluginError):
-            await self._plugin.call("unregister", **model.address)
+            await self._plugin.call(Call(unregister=model.address))
         self._catalog.drop(model)
         if model.package:
             with suppress(ConfigError):  # someone has put files of their own into it
                 packaging.remove(model.package)
 
-    def _counting_what_can_be_freed(self, gpus: list[machine.Device]) -> list[machine.Device]:
-        loaded = [
-            replica.status.shares
-            for model in self._catalog
-            for replica in model.replicas
-            if not model.is_pinned and replica.state not in AWAY
-        ]
-        freed = []
-        for index, gpu in enumerate(gpus):
-            lent = sum(shares.get(_device_name(index), 0) for shares in loaded)
-            free_bytes = min(gpu.total_bytes, gpu.free_bytes + int(lent * gpu.total_bytes))
-            freed.append(replace(gpu, free_bytes=free_bytes))
-        return freed
+    async def _place(self, configs: list[Config], replacing: Model | None) -> list[Config]:
+        """A new version takes the devices of the one that it replaces only if no others will do."""
+        gpus = await asyncio.to_thread(machine.gpus)
+        evictable = [model for model in self._catalog if not model.is_pinned]
+        try:
+            return await asyncio.to_thread(placement.place, configs, _without(evictable, gpus))
+        except ConfigError:
+            if not (replacing and replacing.is_pinned):
+                raise
+        freed = _without([*evictable, replacing], gpus)
+        return await asyncio.to_thread(placement.place, configs, freed)
+
+
+def _without(models: list[Model], gpus: list[machine.Device]) -> list[machine.Device]:
+    """The GPUs as they would be once these models had freed their memory."""
+    loaded = [r.status.shares for model in models for r in model.replicas if r.state not in AWAY]
+    freed = []
+    for index, gpu in enumerate(gpus):
+        share = sum(shares.get(_device_name(index), 0) for shares in loaded)
+        free_bytes = min(gpu.total_bytes, gpu.free_bytes + int(share * gpu.total_bytes))
+        freed.append(replace(gpu, free_bytes=free_bytes))
+    return freed
 
 
 def _device_name(index: int) -> str:

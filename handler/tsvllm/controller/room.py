@@ -1,4 +1,4 @@
-"""Decides which replicas may load, and which must step aside for them. It keeps no state."""
+"""Decides which replicas may load, and which are evicted for them. It keeps no state."""
 
 import enum
 from collections import Counter
@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 
 # A client that sends one request after another leaves shorter gaps than this.
 IDLE_S = 0.5
-# A batch takes the place only of a model that nobody has used for this long.
+# A batch evicts only a model that no person has used for this long.
 IDLE_FOR_A_BATCH_S = 60
 _ROUNDING = 1e-6
 
 
 class Use(enum.Enum):
-    """How one replica stands towards the memory that it takes when it is loaded."""
+    """What one replica is doing with the memory that it takes when it is loaded."""
 
     PINNED = "it is not on demand, and keeps its memory"
-    RESTING = "it holds none and wants none"
-    WANTING = "it waits for room"
-    ARRIVING = "it is loading for someone, and cannot step aside yet"
-    UNWANTED = "it is loading for requests that have all left"
+    IDLE = "it holds none and wants none"
+    WAITING = "it waits for memory"
+    LOADING = "it is loading for a person, and cannot be evicted yet"
+    LOADING_FOR_NOBODY = "it is loading, and no person waits for that"
     SERVING = "it is loaded"
     LEAVING = "it is about to free its memory"
 
@@ -33,69 +33,76 @@ class Claim:
     idle_s: float = 0  # how long no person has had a request open
     turn_s: float = 0  # how long it may go on serving while others wait
     will_pin: bool = False  # it is wanted for good
-    for_batch: bool = False  # only a batch wants it, and that has time
+    for_batch: bool = False  # only a batch wants it
     is_new: bool = False  # its worker has yet to load, as when it replaces one that died
 
 
 @dataclass
-class Plan:
+class Moves:
     load: list[Claim] = field(default_factory=list)
-    step_aside: list[Claim] = field(default_factory=list)
+    evict: list[Claim] = field(default_factory=list)
 
 
 class Room:
+    """The memory of a server's devices and its limit on loaded models, with who claims them."""
+
     def __init__(self, claims: Iterable[Claim], max_loaded: int) -> None:
         """`max_loaded` counts models, not replicas. 0 is no limit."""
         self._claims = list(claims)
         self._max_loaded = max_loaded
 
-    def plan(self) -> Plan:
-        """Those that want room get it in the order in which they asked."""
-        plan = Plan()
-        # Room that an earlier claim waits for is not there for a later one to take.
+    def plan(self) -> Moves:
+        """Models get memory in the order in which they asked, and those that batches want last."""
+        moves = Moves()
+        # This grows by each waiting claim, so that a later one cannot take what that waits for.
         fixed = self._having(Use.PINNED)
-        movable = self._having(Use.LEAVING, Use.UNWANTED, Use.SERVING, Use.ARRIVING)
-        wanting = self._having(Use.WANTING)
-        for wanted in sorted(wanting, key=lambda c: (not c.will_pin, c.for_batch, -c.age_s)):
+        movable = self._having(Use.LEAVING, Use.LOADING_FOR_NOBODY, Use.SERVING, Use.LOADING)
+        waiting = self._having(Use.WAITING)
+        for wanted in sorted(waiting, key=lambda c: (not c.will_pin, c.for_batch, -c.age_s)):
             if self.why_never(wanted):
                 # Shares can be estimates, so vLLM has the last word on a model that was asked for.
-                plan.load += [wanted] if wanted.will_pin else []
+                moves.load += [wanted] if wanted.will_pin else []
                 continue
             if self._fits(wanted, fixed + movable):
-                plan.load.append(wanted)
+                moves.load.append(wanted)
             elif self._fits(wanted, fixed):
-                plan.step_aside += self._in_the_way(wanted, fixed, movable)
+                moves.evict += self._evictions_for(wanted, fixed, movable)
             fixed.append(wanted)
-        # A model's other replicas load with it, if that costs no other model its place.
-        loading = {claim.model for claim in plan.load}
-        up = {c.model for c in self._having(Use.SERVING, Use.ARRIVING) if c not in plan.step_aside}
-        for resting in self._having(Use.RESTING):
-            follows = resting.model in loading or (resting.is_new and resting.model in up)
-            if follows and self._fits(resting, fixed + movable):
-                plan.load.append(resting)
-                fixed.append(resting)
-        return plan
+        # A model's other replicas load with it, if that evicts no other model.
+        loading = {claim.model for claim in moves.load}
+        up = {c.model for c in self._having(Use.SERVING, Use.LOADING) if c not in moves.evict}
+        for idle in self._having(Use.IDLE):
+            follows = idle.model in loading or (idle.is_new and idle.model in up)
+            if follows and self._fits(idle, fixed + movable):
+                moves.load.append(idle)
+                fixed.append(idle)
+        return moves
 
-    def is_free_for(self, wanted: Claim) -> bool:
-        """Whether it fits with nobody stepping aside."""
-        return self._fits(wanted, [c for c in self._claims if c.use is not Use.RESTING])
+    def fits_all(self, wanted: list[Claim], may_evict: bool) -> bool:
+        """Whether these fit together, with or without evicting the models that are on demand."""
+        held = [claim for claim in self._claims if claim.use is not Use.IDLE]
+        others = self._having(Use.PINNED) if may_evict else held
+        return all(self._fits(claim, others + wanted[:at]) for at, claim in enumerate(wanted))
 
     def why_never(self, wanted: Claim) -> str:
-        """Empty if it fits once every replica that is on demand has stepped aside."""
+        """Empty if it fits once every replica that is on demand has been evicted."""
         pinned = self._having(Use.PINNED)
         if self._fits(wanted, pinned):
             return ""
         names = ", ".join(dict.fromkeys(claim.model for claim in pinned))
-        limit = "the places of --max-loaded" if _fits_in_memory(wanted, pinned) else "the memory"
+        limit = "the slots of --max-loaded" if _fits_in_memory(wanted, pinned) else "the memory"
         return f"models that are not on demand ({names}) hold {limit} that it needs"
 
-    def _in_the_way(self, wanted: Claim, fixed: list[Claim], movable: list[Claim]) -> list[Claim]:
+    def _evictions_for(
+        self, wanted: Claim, fixed: list[Claim], movable: list[Claim]
+    ) -> list[Claim]:
         staying = list(fixed)
         going: list[Claim] = []
         for claim in reversed(movable):
             (staying if self._fits(wanted, [*staying, claim]) else going).append(claim)
-        # None goes before all can: it would stand idle for nothing, or ask for its place again.
-        if all(_can_go(claim, wanted) for claim in going):
+        # No replica is evicted until all that are in the way can be. One that went early would
+        # leave its memory unused meanwhile, or would ask for it back.
+        if all(_can_evict(claim, wanted) for claim in going):
             return [claim for claim in going if claim.use is not Use.LEAVING]
         return []
 
@@ -104,14 +111,16 @@ class Room:
         return not 0 < self._max_loaded < len(models) and _fits_in_memory(wanted, others)
 
     def _having(self, *uses: Use) -> list[Claim]:
-        """In the order of `uses`, and then the longest idle and the longest in place first."""
+        """In the order of `uses`, and within each use the least recently used first."""
         found = [claim for claim in self._claims if claim.use in uses]
         return sorted(found, key=lambda c: (uses.index(c.use), -c.idle_s, -c.age_s))
 
 
-def _can_go(claim: Claim, wanted: Claim) -> bool:
+def _can_evict(claim: Claim, wanted: Claim) -> bool:
+    if claim.use is Use.LOADING_FOR_NOBODY:
+        return not wanted.for_batch  # or two batches would stop each other's loads for ever
     if claim.use is not Use.SERVING:
-        return claim.use is not Use.ARRIVING
+        return claim.use is Use.LEAVING
     if wanted.for_batch:
         return claim.idle_s >= IDLE_FOR_A_BATCH_S and claim.age_s >= IDLE_FOR_A_BATCH_S
     return claim.idle_s >= IDLE_S or claim.age_s >= claim.turn_s

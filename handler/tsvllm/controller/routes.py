@@ -11,9 +11,9 @@ from starlette.routing import Route
 
 from tsvllm.controller.controller import Controller
 from tsvllm.controller.listing import cards
+from tsvllm.controller.messages import Answer
 from tsvllm.controller.metrics import metrics_page
 from tsvllm.controller.model import Model
-from tsvllm.controller.plugin import Answer
 from tsvllm.controller.web import caller_of
 from tsvllm.errors import ConfigError, RequestError
 from tsvllm.protocol import Header
@@ -41,7 +41,7 @@ def routes(controller: Controller) -> list[Route]:
     async def list_of(model: Model, headers: dict[str, str]) -> Answer:
         """A loaded model answers for itself, through its hooks and its middleware."""
         for replica in [each for each in model.replicas if each.status.routes][:1]:
-            worker = model.address_of(replica)
+            worker = replica.report.id
             answer = await controller.plugin.ask_worker(worker, "/v1/models", headers=headers)
             if answer.status < 500:
                 return answer

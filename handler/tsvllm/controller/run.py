@@ -32,6 +32,7 @@ from tsvllm.controller.file_follower import FileFollower
 from tsvllm.controller.keys.table import KeyTable
 from tsvllm.controller.listen import Listen
 from tsvllm.controller.management import Management
+from tsvllm.controller.messages import Call
 from tsvllm.controller.model import Model
 from tsvllm.controller.page import routes as page_routes
 from tsvllm.controller.plugin import PluginError, PluginGone
@@ -116,6 +117,7 @@ class _Server:
         self._progress = progress
         self._controller = Controller(settings, ledger, torchserve.in_fork)
         self._catalog, self._plugin = self._controller.catalog, self._controller.plugin
+        self._catalog.stage.opening = True
         self._changes = Changes(self._controller)
         read = options.read_file_again
         self._file = FileFollower(self._controller, self._changes, read) if read else None
@@ -175,7 +177,7 @@ class _Server:
             self._file.read_again()
 
     def _publish_keys(self, entries: list[dict[str, Any]]) -> None:
-        self._plugin.send("keys", keys=entries)
+        self._plugin.send(Call(keys=entries))
 
     async def _publish_keys_once_connected(self) -> None:
         await self._plugin.connected.wait()
@@ -190,8 +192,7 @@ class _Server:
             raise
         except TsvllmError as error:
             raise self._progress.error(str(error)) from None
-        await self._plugin.call("ready")
-        await self._controller.look()
+        await self._catalog.enter_stage(started=True)
         self._progress.finish_loading()
         say(welcome.text(self._options.listen, properties, self._catalog), sys.stdout)
         await asyncio.gather(*(part.run() for part in (self._batches, self._file) if part))
@@ -207,7 +208,7 @@ class _Server:
             model.keeps_workers = not model.config.on_demand
             self._catalog.add(model)
             await registrar.register(model)
-        await self._plugin.call("open")
+        await self._catalog.enter_stage(opening=False)
 
     async def _load(self, models: list[Model]) -> None:
         pinned = [model for model in models if not model.config.on_demand]
@@ -215,7 +216,7 @@ class _Server:
             self._progress.step(f"checking {', '.join(model.name for model in on_demand)}")
             await self._controller.registrar.describe(on_demand)
         while not all(has_answered(model) for model in pinned if model in self._catalog):
-            await self._controller.next_look()
+            await self._controller.next_report()
         for model in pinned:
             if model in self._catalog:  # or someone has removed it already
                 self._progress.step(f"loading {model.name}")
@@ -268,8 +269,7 @@ class _Server:
         name = self._signals[0].name if self._signals else "a fault"
         # Before the server has started, there is nobody to tell.
         with suppress(PluginError):
-            await self._plugin.call("drain")
-            await self._controller.look()
+            await self._catalog.enter_stage(draining=True)
         timeout_s = max((m.config.limits.drain_timeout_s for m in self._catalog), default=0)
         if waiting := self._open():
             said = f"{waiting} requests get {timeout_s:g} s. Signal again to cut them."
@@ -280,7 +280,7 @@ class _Server:
             await self._wait_until_idle(timeout_s, signals=0 if self._fault else 1)
             if left := self._open():
                 self._tell(f"Cutting {left} requests.")
-            await self._plugin.call("drain", cut=True)
+            await self._catalog.enter_stage(cutting=True)
             self._torchserve.end_workers()
             await self._wait_until_idle(_LAST_REPLIES_S, len(self._signals))
 
@@ -288,7 +288,7 @@ class _Server:
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline and len(self._signals) == signals:
             await asyncio.sleep(0.1)
-            await self._controller.look()
+            await self._controller.refresh()
             if not (self._open() or self._catalog.report.unsent):
                 return
 

@@ -1,7 +1,5 @@
 """The reply of `GET /tsvllm/status`, which the commands and the page show."""
 
-import time
-
 from msgspec import Struct
 
 from tsvllm.controller.model import Model, Replica
@@ -77,8 +75,8 @@ def model_status(model: Model) -> ModelStatus:
     assert model.report is not None
     replicas = [_replica_status(model, each) for each in model.replicas]
     replicas = replicas or [_replica_status(model, None)]
-    replicas[0].open += model.report.held
-    replicas[0].waiting += model.report.held
+    replicas[0].open += model.waiting.total
+    replicas[0].waiting += model.waiting.total
     return ModelStatus(
         name=model.name,
         version=model.version,
@@ -99,17 +97,17 @@ def _replica_status(model: Model, replica: Replica | None) -> ReplicaStatus:
     now = replica.status if replica else Status(model.state)
     has_process = replica is not None and replica.report.status is not None
     return ReplicaStatus(
-        state=now.state,
+        state=replica.state if replica else model.state,
         pid=replica.report.pid if replica and has_process else None,
         open=replica.report.open if replica else 0,
         waiting=now.waiting,
         running=now.running,
         queued=now.queued,
         max_in_flight=model.config.limits.max_in_flight,
-        idle_s=replica.report.idle_s if replica else time.monotonic() - model.used_at,
+        idle_s=now.idle_s if has_process else model.idle_s,
         cause=model.failure or model.no_room or (replica.cause if replica else ""),
         step=now.step,
-        last_fault=(now.last_fault or replica.report.death) if replica else model.last_fault,
+        last_fault=(now.last_fault or replica.last_death) if replica else model.last_fault,
         shares=now.shares or model.last_status.shares,
         memory_bytes=now.memory_bytes,
         standby=now.standby,

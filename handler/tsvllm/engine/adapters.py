@@ -42,6 +42,9 @@ class Adapters:
         self._engine: EngineProcess | None = None
         # Changes that came while no engine was awake: vLLM's request, or None to remove.
         self.postponed: dict[str, Any] = {}
+        # The controller's last word on the adapters, and the path that each was last added from.
+        self._ordered: Mapping[str, Any] = {}
+        self._paths: dict[str, str] = {}
         self._removals: set[asyncio.Task[None]] = set()
         # Each name that has been loaded, with a salt once it has been loaded a second time.
         self._salts = dict.fromkeys(self._configured, "")
@@ -51,6 +54,22 @@ class Adapters:
         loaded = self._models.lora_requests if self._models else self._configured
         known = dict.fromkeys(loaded, True) | self.postponed
         return [name for name, present in known.items() if present]
+
+    async def follow(self, changes: Mapping[str, Any]) -> None:
+        """Makes those of the controller's changes that are new, and that we were not asked for."""
+        before, self._ordered = self._ordered, changes
+        for name, body in changes.items():
+            try:
+                if name in before and body == before[name]:
+                    continue
+                if body is None and name in self.names:
+                    self.remove({"lora_name": name})
+                elif body and (
+                    name not in self.names or self._paths.get(name) != body["lora_path"]
+                ):
+                    await self.add(body | {"load_inplace": name in self.names})
+            except RequestError as error:
+                log.error("the adapter %s did not load: %s", name, error)
 
     async def add(self, body: Mapping[str, Any]) -> str:
         from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest
@@ -70,6 +89,7 @@ class Adapters:
                 f"An adapter named '{name}' has already been loaded. "
                 "Remove it first, or replace it with 'load_inplace': true."
             )
+        self._paths[name] = path
         if engine := self._engine:
             with suppress(EngineLost):
                 return await self._load(engine, request)

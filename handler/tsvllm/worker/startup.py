@@ -2,7 +2,6 @@
 
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,9 +20,6 @@ from tsvllm.worker.server import Server
 from tsvllm.worker.status import status
 from tsvllm.worker.torchserve import devices, host
 
-# The plugin looks for new workers' sockets every 50 ms, and a forked worker can fail sooner.
-_PLUGIN_LISTENS_WITHIN_S = 0.5
-
 
 def start(config: Config, context: Any, handle: Handle) -> Backend:
     """Loads the model, unless that waits for a request or an order. Serving begins on return."""
@@ -35,9 +31,8 @@ def start(config: Config, context: Any, handle: Handle) -> Backend:
     replica = Replica(context.model_name, version, config, host.lock_folder())
     server = Server(replica, handle, host.HandlerTimer(context))
     loop = uvloop.new_event_loop()
-    waits_for_order = (config.folder / WAITS_FOR_ORDER).exists()
-    replica.supervisor.asks_for_room = waits_for_order
-    if not (config.on_demand or waits_for_order):
+    replica.supervisor.has_plugin = (config.folder / WAITS_FOR_ORDER).exists()
+    if not (config.on_demand or replica.supervisor.has_plugin):
         loop.run_until_complete(replica.supervisor.load())
 
     def serve(front_end: socket.socket) -> None:
@@ -63,5 +58,4 @@ def explaining_failure(context: Any) -> Iterator[None]:
         key = error.key if isinstance(error, ConfigError) else ()
         problem = error.problem if isinstance(error, ConfigError) and key else cause
         host.put_in_load_reply(Status(State.FAILED, cause=problem[:2000], key=list(key)))
-        time.sleep(_PLUGIN_LISTENS_WITHIN_S)
         raise RuntimeError(cause) from None

@@ -1,4 +1,7 @@
-"""Holds the requests that wait for a replica to be ready."""
+"""Holds the requests that find no engine in a worker.
+
+With the plugin there are hardly any, since it sends requests only to a worker that is ready.
+"""
 
 import asyncio
 import time
@@ -17,6 +20,7 @@ _PHRASES = {
 
 class Gate:
     def __init__(self, lifecycle: Lifecycle, model_name: str) -> None:
+        self.is_open = False
         # Requests that have passed and not yet left.
         self.running = 0
         self.last_left = time.monotonic()
@@ -26,15 +30,14 @@ class Gate:
         self._model_name = model_name
         self.on_waiter: list[Callable[[], None]] = []
         self._waiters: dict[asyncio.Future[None], None] = {}
-        lifecycle.listeners.append(self._state_changed)
 
     @property
     def waiting(self) -> int:
         return len(self._waiters)
 
     async def enter(self, patience_s: float) -> None:
-        """Returns once the replica is ready. The caller must then `leave`."""
-        if self._lifecycle.state is State.READY:
+        """Returns once the gate is open. The caller must then `leave`."""
+        if self.is_open:
             self.running += 1
             return
         if self._lifecycle.state is State.FAILED:
@@ -70,15 +73,13 @@ class Gate:
             self.is_wanted = True
             waiter.set_exception(self.refusal())
 
-    def _state_changed(self) -> None:
-        state = self._lifecycle.state
-        if state not in (State.READY, State.FAILED):
-            return
-        self.is_wanted, self.last_left = False, time.monotonic()
+    def release(self, is_open: bool) -> None:
+        """Ends every wait: the requests pass if the gate is now open, and are refused if not."""
+        self.is_open, self.is_wanted, self.last_left = is_open, False, time.monotonic()
         waiters, self._waiters = self._waiters, {}
         for waiter in (each for each in waiters if not each.done()):
-            if state is State.READY:
-                # Counted here, so that a request to step aside cannot get in before it.
+            if is_open:
+                # Counted here, so that the engine cannot be put away before the request has run.
                 self.running += 1
                 waiter.set_result(None)
             else:

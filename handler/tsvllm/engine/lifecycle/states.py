@@ -9,7 +9,7 @@ MOVES: dict[State, set[State]] = {
     State.ASLEEP: {State.LOADING, State.UNLOADED},
     State.LOADING: {State.READY, State.FAILED},
     State.READY: {State.REBUILDING, State.DRAINING},
-    State.DRAINING: {State.ASLEEP, State.UNLOADED, State.REBUILDING},
+    State.DRAINING: {State.ASLEEP, State.UNLOADED, State.REBUILDING, State.READY},
     State.REBUILDING: {State.READY, State.DRAINING, State.FAILED},
     State.FAILED: {State.UNLOADED, State.REBUILDING},
 }

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sized
 from contextlib import suppress
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 from tsvllm.engine.lifecycle.standby import Engines, Sleeper, Standby
 from tsvllm.engine.lifecycle.states import Lifecycle
 from tsvllm.errors import ConfigError, KeyPath, RequestError, TsvllmError
-from tsvllm.protocol import Control, State
+from tsvllm.protocol import State
 
 log = logging.getLogger("tsvllm")
 
@@ -45,30 +46,25 @@ class Supervisor:
         self.gate = Gate(self.lifecycle, config.served_names[0])
         self.standby = Standby(engines, sleeper) if config.standby else None
         self.engine: EngineProcess | None = None
-        self.deaths = 0
         self.last_fault = ""
         self.key_at_fault: KeyPath = ()
-        # True when the controller decides who has room. We then wait for `grant_room`.
-        self.asks_for_room = False
+        # With the plugin we load and unload only when ordered to. Without it we decide alone.
+        self.has_plugin = False
+        # The worker's open requests. Those that are still in a hook have yet to reach the gate.
+        self.admitted: Sized = ()
         self._config = config
         self._engines = engines
         self._sleeper = sleeper
         self._requests = requests
         self._order = 0
-        self._has_room = False
-        self._must_step_aside = False
+        self._must_load = self._must_unload = False
         self._rest_s = REST_S
         self._woken = asyncio.Event()
-        self.gate.on_waiter.append(self.look_now)
+        self.gate.on_waiter.append(self._woken.set)
 
     @property
     def state(self) -> State:
         return self.lifecycle.state
-
-    @property
-    def wants_room(self) -> bool:
-        is_away = self.state in (State.UNLOADED, State.ASLEEP)
-        return is_away and bool(self.gate.waiting or self.gate.is_wanted or self._requests.open)
 
     @property
     def idle_s(self) -> float:
@@ -78,31 +74,20 @@ class Supervisor:
     @property
     def last_obeyed(self) -> int:
         """The number of the latest order, once the state shows what came of it."""
-        is_pending = self._has_room or (self._must_step_aside and self.state is State.READY)
+        is_pending = self._must_load or (self._must_unload and self.state is State.READY)
         return self._order - is_pending
 
-    def obey(self, number: int, order: str) -> None:
-        self._order = number
-        if order == Control.LOAD:
-            self.grant_room()
-        else:
-            self.step_aside()
-
-    def grant_room(self) -> None:
-        self._has_room = self.state in (State.UNLOADED, State.ASLEEP)
-        self.look_now()
-
-    def step_aside(self) -> None:
-        if self.state not in (State.UNLOADED, State.ASLEEP):
-            self._must_step_aside = True
-            self.look_now()
-
-    def look_now(self) -> None:
-        self._woken.set()
+    def obey(self, number: int, load: bool) -> None:
+        if number != self._order:
+            self._order = number
+            is_away = self.state in (State.UNLOADED, State.ASLEEP)
+            self._must_load = load and (is_away or self.state is State.DRAINING)
+            self._must_unload = not (load or is_away)
+            self._woken.set()
 
     async def load(self) -> None:
         """Goes from `unloaded` or `asleep` to `ready` or `failed`. Raises the cause if it fails."""
-        self._has_room = self._must_step_aside = False
+        self._must_load = self._must_unload = False
         self.lifecycle.move(State.LOADING)
         began, self.key_at_fault = time.monotonic(), ()
         # A load that was killed is tried again only on demand. Otherwise the command that waits for
@@ -137,22 +122,28 @@ class Supervisor:
         if fault := self.engine.fault(stall_s):
             await self._recover(fault)
         elif self.state is State.DRAINING:
-            if not self.gate.running and not self._requests.open:
+            if self._must_load:
+                self._must_load = False
+                self.lifecycle.move(State.READY)
+            elif not (self.gate.running or self._requests.open or self.admitted):
                 await self._put_away()
-        elif self._must_step_aside or (
-            self._config.on_demand and self.idle_s > max(self._config.keep_alive_s, 0)
-        ):
+        elif self._must_unload or self._has_expired():
             self.lifecycle.move(State.DRAINING)
-            self.look_now()
+            self._woken.set()
         elif self.standby:
             await self.standby.keep_ready(stall_s)
+
+    def _has_expired(self) -> bool:
+        decides_alone = self._config.on_demand and not self.has_plugin
+        return decides_alone and not self.admitted and self.idle_s > self._config.keep_alive_s
 
     async def _watch_demand(self) -> None:
         if self.engine and (fault := self.engine.fault(self._config.limits.engine_stall_s)):
             self.last_fault = f"while asleep, {fault}"
             await self._stop_engine()
             self.lifecycle.move(State.UNLOADED)
-        if self._has_room or (self.wants_room and not self.asks_for_room):
+        is_wanted = self.gate.waiting or self.gate.is_wanted or self._requests.open
+        if self._must_load or (is_wanted and not self.has_plugin):
             with suppress(TsvllmError):  # the state has the cause
                 await self.load()
 
@@ -175,22 +166,27 @@ class Supervisor:
         assert self.engine is not None
         await self._requests.attach(self.engine)
         self._rest_s = REST_S
-        interrupted_drain = self._must_step_aside and self.state is State.REBUILDING
+        interrupted_drain = self._must_unload and self.state is State.REBUILDING
+        self._must_load = False
+        self.gate.release(is_open=True)
         self.lifecycle.move(State.DRAINING if interrupted_drain else State.READY)
 
     async def _put_away(self) -> None:
         assert self.engine is not None
+        self.gate.is_open = False
         self._requests.detach()
         if self.standby:
             await self.standby.discard()
         if not await self._sleeper.sleep(self.engine):
             await self._stop_engine()
-        self._must_step_aside = False
+        self._must_unload = False
         log.info("the engine sleeps" if self.engine else "the engine is stopped")
         self.lifecycle.move(State.ASLEEP if self.engine else State.UNLOADED)
 
     async def _recover(self, fault: str) -> None:
-        self.deaths += 1
+        # The plugin holds new requests from now on. Those that it has sent already join the open
+        # ones, and so can carry on at another replica's engine.
+        self.gate.is_open = self.has_plugin
         await self._requests.engine_died()
         if not self._config.limits.hold_s:
             await self._requests.fail_all(engine_stopped())
@@ -231,8 +227,9 @@ class Supervisor:
             await asyncio.sleep(LOOK_EVERY_S)
 
     async def _fail(self, cause: str) -> None:
-        self.last_fault, self._must_step_aside = cause, False
+        self.last_fault, self._must_unload, self._must_load = cause, False, False
         self.lifecycle.move(State.FAILED, cause)
+        self.gate.release(is_open=False)
         await self._requests.fail_all(self.gate.refusal())
 
     async def _rest_and_retry(self) -> None:

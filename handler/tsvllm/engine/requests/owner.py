@@ -24,7 +24,6 @@ class Owner:
     cache_scope: str = ""  # equal for keys that share caches; empty with no keys or a fixed one
     weight: float = 1.0
     batch: str = ""  # "spare" or "due" for a line of a batch
-    deaths_elsewhere: int = 0
     tokens_left: int | None = None  # what the key's limits allowed when the request came
     reservation: int = 0  # the plugin's number for the tokens that it has reserved, if it has
     conversation: str = ""  # the request's prompt_cache_key

@@ -29,8 +29,7 @@ class Record:
     tokens: list[int] = field(default_factory=list)
     deaths: int = 0
     deaths_in_a_row: int = 0
-    # With this many tokens it is past the point of the last death. On another replica it began
-    # afresh, so there the point is not known.
+    # With this many tokens it is past the point of the last death.
     clear_at: float = math.inf
     is_resumed: bool = False  # its present engine was given its tokens
     died_resumed_on_trial: bool = False
@@ -64,8 +63,7 @@ class Records:
         return [*self.sent.values(), *self._suspects.values(), *self.unsent.values()]
 
     def add(self, request: Any, owner: Owner) -> None:
-        deaths = owner.deaths_elsewhere
-        self._hold(Record(request, owner, deaths=deaths, deaths_in_a_row=deaths))
+        self.unsent[request.request_id] = Record(request, owner)
 
     def _hold(self, record: Record) -> None:
         held = self._suspects if record.deaths_in_a_row >= SUSPECT_AT else self.unsent
@@ -75,8 +73,7 @@ class Records:
         """The next request to send, which counts as sent from here on."""
         if with_suspects and self._suspects and not self._on_trial:
             record = self._on_trial = self._suspects.pop(next(iter(self._suspects)))
-        # A trial that lasts to the end of a reply is too long for the others to wait.
-        elif self.unsent and not (self._on_trial and self._on_trial.clear_at < math.inf):
+        elif self.unsent and not self._on_trial:
             record = self.unsent.pop(next(iter(self.unsent)))
         else:
             return None

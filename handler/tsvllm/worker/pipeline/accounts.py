@@ -62,7 +62,7 @@ class Accounts:
                 self._meter.count_request(owner)
 
     def _describe(self, call: Call, ended_at: float) -> FinishedRequest:
-        owner, elsewhere_s = call.owner, float(call.headers.get(Header.WAITED_S, 0))
+        owner, elsewhere_s = call.owner, float(call.headers.get(Header.HELD_S, 0))
         total_s = ended_at - call.began + elsewhere_s
         wait_s = elsewhere_s + owner.held_s + owner.paused_in_queue_s + owner.paused_in_output_s
         wall_clock = time.time() - time.monotonic()

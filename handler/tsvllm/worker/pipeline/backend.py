@@ -111,8 +111,11 @@ class Backend:
 
     async def _run_when_ready(self, call: Call, reply: Outgoing) -> None:
         supervisor = self._replica.supervisor
-        waited_s = time.monotonic() - call.began + float(call.headers.get(Header.WAITED_S, 0))
-        if supervisor.state not in (State.READY, State.FAILED) and self._limits.hold_s:
+        waited_s = time.monotonic() - call.began
+        if (
+            not (supervisor.gate.is_open or supervisor.state is State.FAILED)
+            and self._limits.hold_s
+        ):
             self._replica.metrics.held.inc()
         began = time.monotonic()
         try:

@@ -47,7 +47,6 @@ class Call:
             cache_scope=job.headers.get(Header.CACHE_SCOPE, ""),
             weight=float(job.headers.get(Header.KEY_WEIGHT, 1)),
             batch=job.headers.get(Header.BATCH, ""),
-            deaths_elsewhere=int(job.headers.get(Header.DEATHS, 0)),
         )
         if Header.TOKENS_LEFT in job.headers:
             self.owner.tokens_left = int(job.headers[Header.TOKENS_LEFT])

@@ -11,7 +11,7 @@ from tsvllm import keys
 from tsvllm.engine.requests.owner import OWNER, KillsEngines
 from tsvllm.errors import RequestError
 from tsvllm.guards import Refusal
-from tsvllm.protocol import Killer, Message, State
+from tsvllm.protocol import Fatal, Message, State
 from tsvllm.worker.pipeline.backend import Backend
 from tsvllm.worker.pipeline.call import Call, Handle
 from tsvllm.worker.pipeline.own_routes import OwnRoutes
@@ -32,9 +32,7 @@ class Dispatcher:
         backend: Backend,
         handle: Handle,
         timer: HandlerTimer,
-        *,
         tell_plugin: Callable[[Message], None],
-        send_status: Callable[[], None],
     ) -> None:
         # The open requests by their jobs' ids, oldest first.
         self.in_flight: dict[str, Call] = {}
@@ -47,8 +45,8 @@ class Dispatcher:
         self._handle = handle
         self._timer = timer
         self._tell_plugin = tell_plugin
-        self._own_routes = OwnRoutes(replica, self.in_flight, send_status)
-        # The digests of the requests that kill engines.
+        self._own_routes = OwnRoutes(replica, self.in_flight)
+        # The digests of the requests that kill engines, for a worker with no plugin to refuse them.
         self._killers: FIFOCache[str, None] = FIFOCache(_REMEMBERED_KILLERS)
         self._metrics.in_flight.set_function(lambda: len(self.in_flight))
 
@@ -67,20 +65,16 @@ class Dispatcher:
         call.task = asyncio.ensure_future(self._serve(call, route))
         call.task.add_done_callback(partial(self._task_ended, call))
 
-    def cancel(self, job_id: str, client_left: bool) -> None:
-        """Unless its client left, the request has moved, and the next replica charges for it."""
+    def cancel(self, job_id: str) -> None:
         if (call := self.in_flight.get(job_id)) and not call.reply.ended:
-            self._metrics.cancels.inc(client_left)
-            call.owner.is_free = not client_left
+            self._metrics.cancels.inc()
             call.abort(None)
 
     def revoke(self, job_id: str) -> None:
         if (call := self.in_flight.get(job_id)) and not call.owner.has_tokens:
             call.abort(Refusal("key", "The API key was revoked while this request waited.", 401))
 
-    def refuse(self, digest: str) -> None:
-        """From now on, the request with this digest is known to kill engines."""
-        self._killers[digest] = None
+    def _refuse_copies(self, digest: str) -> None:
         for call in self.in_flight.values():
             if call.digest() == digest:
                 call.abort(KillsEngines())
@@ -103,8 +97,8 @@ class Dispatcher:
             return
         log.error("request %s kills the engine, and is refused from now on", call.id)
         self._killers[digest] = None
-        self._tell_plugin(Killer(digest))
-        asyncio.get_running_loop().call_soon(self.refuse, digest)  # once this reply has ended
+        self._tell_plugin(Fatal(call.job.id))
+        asyncio.get_running_loop().call_soon(self._refuse_copies, digest)  # after this reply
 
     async def _serve(self, call: Call, route: Route) -> None:
         OWNER.set(call.owner)
@@ -139,9 +133,7 @@ class Dispatcher:
         error = None if task.cancelled() else task.exception()
         if not call.reply.ended:
             call.reply.fail(error or RuntimeError("the request ended with no reply"))
-        # A request that moved away may be back under its id before its first task has ended.
-        if self.in_flight.get(call.job.id) is call:
-            del self.in_flight[call.job.id]
+        if self.in_flight.pop(call.job.id, None):
             self._timer.record(call.job.id, (time.monotonic() - call.began) * 1000)
         call.forget()
 

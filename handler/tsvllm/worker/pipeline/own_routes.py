@@ -1,7 +1,7 @@
 """The routes that the worker answers itself, whatever state its engine is in."""
 
 import os
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 
 from tsvllm.engine.app import metrics_page
 from tsvllm.engine.exchange import JSON
@@ -16,10 +16,9 @@ _ALLOW_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 class OwnRoutes:
-    def __init__(self, replica: Replica, in_flight: Sized, send_status: Callable[[], None]) -> None:
+    def __init__(self, replica: Replica, in_flight: Sized) -> None:
         self._replica = replica
         self._in_flight = in_flight
-        self._send_status = send_status
 
     async def serve(self, call: Call) -> None:
         if call.path == "/metrics":
@@ -42,8 +41,5 @@ class OwnRoutes:
             raise RequestError("The body must be a JSON object.")
         adapters = self._replica.service.adapters
         if call.path == routes.LOAD_ADAPTER:
-            answer = await adapters.add(call.payload)
-        else:
-            answer = adapters.remove(call.payload)
-        self._send_status()  # the plugin must know the name before the client uses it
-        return answer
+            return await adapters.add(call.payload)
+        return adapters.remove(call.payload)

@@ -7,7 +7,6 @@ from http import HTTPStatus
 from typing import Protocol
 
 from tsvllm.engine.exchange import EVENT_STREAM, JSON
-from tsvllm.engine.requests.owner import KillsEngines
 from tsvllm.errors import ModelError, RequestError, openai_body
 from tsvllm.protocol import Header
 from tsvllm.worker.torchserve.wire import INT, blob, prediction_head
@@ -100,8 +99,6 @@ class Reply:
             body = self.error_event + b"data: " + body + b"\n\n"
         else:
             self._headers, body = {Header.CUT_SHORT: "true"}, b""
-        if isinstance(error, KillsEngines) and type(self) is Reply:
-            self._headers[Header.KILLS_ENGINES] = "true"
         self.status = error.status
         self._end()
         self._deliver(body, True)

@@ -3,15 +3,22 @@ package tsvllm.workers;
 import static java.nio.charset.StandardCharsets.UTF_8;
 import static org.junit.Assert.assertEquals;
 
+import com.google.common.base.Ticker;
 import java.util.Arrays;
 import java.util.List;
+import java.util.concurrent.TimeUnit;
 import java.util.stream.Collectors;
 import org.junit.Test;
 import tsvllm.http.Refusal;
 
 public class FatalRequestsTest {
-    private double now;
-    private final FatalRequests fatal = new FatalRequests(() -> now);
+    private long now;
+    private final FatalRequests fatal = new FatalRequests(new Ticker() {
+        @Override
+        public long read() {
+            return now;
+        }
+    });
 
     private static Fingerprint request(String body) {
         return new Fingerprint(List.of(body.getBytes(UTF_8)));
@@ -19,15 +26,15 @@ public class FatalRequestsTest {
 
     private void workerDiesWith(String... bodies) {
         fatal.workerDied(
-                Arrays.stream(bodies).map(FatalRequestsTest::request).collect(Collectors.toList()));
+                Arrays.stream(bodies).map(FatalRequestsTest::request).collect(Collectors.toSet()));
     }
 
     private String verdict(String body) {
-        try {
-            return fatal.check(request(body)) ? "suspect" : "fine";
-        } catch (Refusal refusal) {
+        Refusal refusal = fatal.verdicts.getIfPresent(request(body));
+        if (refusal != null) {
             return refusal.status + " " + refusal.reason;
         }
+        return fatal.isSuspect(request(body)) ? "suspect" : "fine";
     }
 
     @Test
@@ -61,14 +68,16 @@ public class FatalRequestsTest {
     }
 
     @Test
-    public void aVerdictHoldsForAnHour() {
+    public void aVerdictLastsAndASuspicionPasses() {
         for (int death = 0; death < 3; death++) {
             workerDiesWith("bad");
         }
         fatal.answered(request("bad"));
         assertEquals("500 kills_workers", verdict("bad"));
         assertEquals("fine", verdict("bed"));
-        now += 3601;
-        assertEquals("fine", verdict("bad"));
+        workerDiesWith("one");
+        workerDiesWith("one");
+        now += TimeUnit.HOURS.toNanos(2);
+        assertEquals(List.of("500 kills_workers", "fine"), List.of(verdict("bad"), verdict("one")));
     }
 }

@@ -2,91 +2,84 @@ package tsvllm.controller;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import io.netty.util.concurrent.DefaultEventExecutor;
-import io.netty.util.concurrent.DefaultThreadFactory;
 import java.io.ByteArrayOutputStream;
 import java.util.Base64;
+import java.util.HashMap;
 import java.util.Map;
-import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Executor;
 import org.pytorch.serve.util.messages.InputParameter;
 import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import tsvllm.auth.Caller;
+import tsvllm.auth.Keys;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
 import tsvllm.routing.ModelChoice;
 import tsvllm.workers.Deployment;
-import tsvllm.workers.Destination;
 import tsvllm.workers.Forwarding;
-import tsvllm.workers.Refusals;
+import tsvllm.workers.Registry;
 import tsvllm.workers.Sender;
 import tsvllm.workers.WorkerChannel;
 
-/** A request of the controller's own, and the whole reply to it. */
+/**
+ * A request of the controller's own, which gets its reply whole. It is either for one worker, or a
+ * batch request, which is routed and checked as a client's is.
+ */
 final class ControllerRequest implements Sender {
-    private static final Map<Long, ControllerRequest> OPEN = new ConcurrentHashMap<>();
-    private static final Executor THREAD =
-            new DefaultEventExecutor(new DefaultThreadFactory("tsvllm-requests", true));
+    /** The batch requests by their calls' ids. Only the link's thread uses this. */
+    private static final Map<Long, Forwarding> OPEN = new HashMap<>();
 
-    private final RequestInput input = new RequestInput(WorkerChannel.newJobId());
-    private final ByteArrayOutputStream reply = new ByteArrayOutputStream();
-    private final CompletableFuture<Object> answered = new CompletableFuture<>();
-    private int status;
-    private volatile boolean cancelled;
+    private Map<String, String> headers;
+    private String body;
+    private String worker;
+    private String model;
+    private String key;
 
-    ControllerRequest(long id, Map<String, String> headers, String bodyInBase64) {
+    private final transient ByteArrayOutputStream reply = new ByteArrayOutputStream();
+    private transient long id;
+    private transient int status;
+
+    void start(long callId) {
+        id = callId;
+        RequestInput input = new RequestInput(WorkerChannel.newJobId());
         input.getHeaders().putAll(headers);
-        input.addParameter(new InputParameter("body", Base64.getDecoder().decode(bodyInBase64)));
-        OPEN.put(id, this);
-        answered.thenRun(() -> OPEN.remove(id));
-    }
-
-    /** For a line of a batch, which is routed and checked as a client's request is. */
-    CompletableFuture<Object> toModel(String name, Caller caller) {
-        THREAD.execute(() -> {
+        input.addParameter(new InputParameter("body", Base64.getDecoder().decode(body)));
+        Link.LOOP.execute(() -> {
             try {
-                String path = input.getHeaders().get(Header.PATH);
-                Deployment chosen = ModelChoice.choose(caller, name, path, true);
-                new Forwarding(this, caller, input, new Destination(chosen, false)).place();
+                send(input);
             } catch (Refusal refusal) {
                 fail(refusal);
             }
         });
-        return answered;
     }
 
-    /** For what concerns one worker, such as its metrics or the load of an adapter. */
-    CompletableFuture<Object> toWorker(WorkerChannel worker) {
-        if (worker.isResponsive()) {
-            worker.send(input, this, null);
-        } else {
-            fail(Refusals.notReady(worker.replica.deployment)); // it would pile up on the socket
+    private void send(RequestInput input) throws Refusal {
+        if (!worker.isEmpty()) {
+            Registry.responsiveWorker(worker).send(input, this);
+            return;
         }
-        return answered;
+        Caller caller = Keys.named(key);
+        Deployment chosen = ModelChoice.choose(caller, model, headers.get(Header.PATH), true);
+        OPEN.put(id, new Forwarding(this, caller, input, chosen));
+        OPEN.get(id).place();
     }
 
-    static void cancel(long id) {
-        ControllerRequest request = OPEN.remove(id);
-        if (request != null) {
-            request.cancelled = true;
-        }
+    static void cancel(long callId) {
+        Link.LOOP.execute(() -> {
+            if (OPEN.containsKey(callId)) {
+                OPEN.remove(callId).end();
+            }
+        });
     }
 
     @Override
     public Executor executor() {
-        return THREAD;
+        return Link.LOOP;
     }
 
     @Override
     public boolean hasBegun() {
         return status != 0;
-    }
-
-    @Override
-    public boolean hasLeft() {
-        return cancelled;
     }
 
     @Override
@@ -103,7 +96,9 @@ final class ControllerRequest implements Sender {
         answer(refusal.status, refusal.json("").getBytes(UTF_8));
     }
 
-    private void answer(int code, byte[] body) {
-        answered.complete(Map.of("status", code, "body", Base64.getEncoder().encodeToString(body)));
+    private void answer(int code, byte[] bytes) {
+        OPEN.remove(id);
+        String encoded = Base64.getEncoder().encodeToString(bytes);
+        Link.send(Map.of("id", id, "answer", Map.of("status", code, "body", encoded)));
     }
 }

@@ -16,32 +16,25 @@ import io.netty.channel.unix.DomainSocketAddress;
 import io.netty.handler.codec.LineBasedFrameDecoder;
 import io.netty.handler.codec.string.StringDecoder;
 import io.netty.handler.codec.string.StringEncoder;
-import io.netty.util.concurrent.DefaultThreadFactory;
 import java.nio.file.Path;
 import java.util.Map;
-import java.util.concurrent.Executor;
-import java.util.concurrent.Executors;
 import java.util.concurrent.TimeUnit;
 import org.pytorch.serve.wlm.ModelManager;
 import tsvllm.protocol.Message;
+import tsvllm.torchserve.Jvm;
+import tsvllm.workers.Registry;
 
 /**
  * The socket to the controller, which carries one JSON object a line. Nothing here waits for the
- * controller, so loaded models serve on while it is busy or gone.
+ * controller, so loaded models serve on while it is busy.
  */
 public final class Link extends SimpleChannelInboundHandler<String> {
-    private static final EventLoopGroup LOOP = new EpollEventLoopGroup(1, threads("link"));
-    /** One thread, so that calls take effect in the order in which they were made. */
-    private static final Executor CALLS = Executors.newSingleThreadExecutor(threads("calls"));
+    static final EventLoopGroup LOOP = new EpollEventLoopGroup(1, Jvm.threads("tsvllm-link"));
 
     private static volatile Path folder;
     private static volatile Channel channel;
 
     private Link() {}
-
-    private static DefaultThreadFactory threads(String name) {
-        return new DefaultThreadFactory("tsvllm-" + name, true);
-    }
 
     /** Connects to the controller that has its sockets in this folder, now and after each loss. */
     public static void keepOpen(Path socketFolder) {
@@ -70,23 +63,18 @@ public final class Link extends SimpleChannelInboundHandler<String> {
                 .connect(new DomainSocketAddress(folder + "/" + socket));
     }
 
-    /** Has the controller look at the server now. */
-    public static void mentionNews() {
-        mention("{}");
+    /** What nobody has asked for must not pile up for a controller that has stopped reading. */
+    public static boolean isReading() {
+        return channel != null && channel.isWritable();
     }
 
-    public static void relay(String model, Message message) {
-        mention("{\"model\":" + Message.JSON.toJson(model) + ",\"message\":" + message.json + "}");
-    }
-
-    /** The controller can do without these, so one that has stopped reading gets none. */
-    private static void mention(String json) {
-        if (channel != null && channel.isWritable()) {
-            channel.writeAndFlush(json + "\n");
+    public static void passOn(Message finished) {
+        if (isReading()) {
+            channel.writeAndFlush("{\"finished\":" + finished.json + "}\n");
         }
     }
 
-    private static void send(Map<String, Object> message) {
+    public static void send(Map<String, Object> message) {
         channel.writeAndFlush(Message.JSON.toJson(message) + "\n");
     }
 
@@ -97,10 +85,10 @@ public final class Link extends SimpleChannelInboundHandler<String> {
 
     @Override
     protected void channelRead0(ChannelHandlerContext ctx, String line) {
-        CALLS.execute(() -> {
+        Registry.THREAD.execute(() -> {
             Call call = Message.JSON.fromJson(line, Call.class);
             try {
-                call.run().thenAccept(result -> send(Map.of("id", call.id, "result", result)));
+                call.run();
             } catch (Exception e) {
                 send(Map.of("id", call.id, "error", String.valueOf(e.getMessage())));
             }

@@ -18,11 +18,9 @@ public final class Header {
     public static final String RESERVATION = ":reservation";
     public static final String ADMIN = ":admin";
     public static final String BATCH = ":batch";
-    public static final String DEATHS = ":deaths";
-    public static final String WAITED_S = ":waited-s";
+    public static final String HELD_S = ":held-s";
     public static final String GRPC_STREAM = ":grpc-stream";
     public static final String CONTROL = ":control";
-    public static final String METRICS_MODE = ":metrics-mode";
     public static final String CUT_SHORT = ":cut-short";
     public static final String KEEP_ALIVE = ":keep-alive";
 

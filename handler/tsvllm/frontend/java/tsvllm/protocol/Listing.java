@@ -1,23 +1,33 @@
 package tsvllm.protocol;
 
+import com.google.gson.JsonObject;
+import java.util.List;
 import java.util.Map;
+import java.util.regex.Pattern;
 
-/** What the controller says of one version of a model, which holds while it has no worker too. */
+/**
+ * One version of one model in the {@link Table}. The defaults are for a model that the stock
+ * `torchserve` command has registered, until the controller has heard of it.
+ */
 public final class Listing {
-    /** Its names, routes and limits, in the form in which a worker gives them. */
-    public Status status;
-    /** It gets no new requests, since it is not whole yet or is being removed. */
+    public String name;
+    public String version;
+    public List<String> names = List.of();
+    public List<String> ownNames;
+    public List<String> routes = List.of();
+    public Pattern adminRoutes = Pattern.compile("");
+    public Pattern engineRoutes = Pattern.compile(".*");
+    public Map<String, String> pages = Map.of();
     public boolean hidden;
-    /** How many workers to start for a request that finds none. */
-    public int replicas;
-    /** Whether a request would load it. */
-    public boolean wakes;
-    /** Whether a new worker lacks adapters until it has had its first order. */
-    public boolean needsOrder;
-    /** Why it cannot be loaded now, or empty. */
-    public String refusal;
-    /** Whether that will hold for a retry too. */
+    public boolean onDemand;
+    public int workers;
+    public boolean hasWorkers;
+    public Map<String, JsonObject> orders = Map.of();
+    public int maxInFlight = 1024;
+    public double workerStallS = 60;
+    public double holdS = 300;
+    public boolean holdIsPaused;
+    public String whyNotReady = "The model is loading.";
+    public boolean refuses;
     public boolean refusalLasts;
-    /** The replies, by route, that need no worker. */
-    public Map<String, String> pages;
 }

@@ -3,21 +3,36 @@ package tsvllm.protocol;
 import com.google.gson.FieldNamingPolicy;
 import com.google.gson.Gson;
 import com.google.gson.GsonBuilder;
+import com.google.gson.JsonDeserializer;
 import java.util.Map;
+import java.util.regex.Pattern;
 
-/** What a worker says in the message of its load reply, or of a frame with no predictions. */
+/** What a worker says beside its replies. `protocol.py` explains each kind and field. */
 public class Message {
+    private static final JsonDeserializer<Pattern> PATTERNS =
+            (json, type, context) -> Pattern.compile(json.getAsString());
     public static final Gson JSON =
             new GsonBuilder()
                     .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
+                    .registerTypeAdapter(Pattern.class, PATTERNS)
                     .create();
     private static final String MARK = "tsvllm ";
-    /** The others are for the controller alone. */
     private static final Map<String, Class<? extends Message>> KINDS =
-            Map.of("status", Status.class, "usage", Usage.class);
+            Map.of("status", Status.class, "usage", Usage.class, "fatal", Fatal.class);
 
-    /** All that the worker said, for the controller. */
+    /** The plugin reads only the fields that routing needs, and passes on the whole text. */
     public transient String json;
+
+    public static final class Status extends Message {
+        public String state = "";
+        public int order;
+        public int ranks;
+        public int waiting;
+    }
+
+    public static final class Fatal extends Message {
+        public String job;
+    }
 
     /** Null if the text is not a message of ours. */
     public static Message parse(String text) {

@@ -1,5 +1,6 @@
 package tsvllm.routing;
 
+import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.List;
 import java.util.Locale;
@@ -23,35 +24,35 @@ public final class ModelChoice {
 
     /** The models that take requests. Those that the caller may use come first. */
     static List<Deployment> serving(Caller caller) {
-        List<Deployment> serving = Registry.ours(true);
-        serving.sort(Comparator.comparing(each -> !caller.mayUse(each.ownNames())));
+        List<Deployment> serving = new ArrayList<>(Registry.serving);
+        serving.sort(Comparator.comparing(each -> !caller.mayUse(each.listing.ownNames)));
         return serving;
     }
 
     public static Deployment choose(Caller caller, String name, String path, boolean posts)
             throws Refusal {
         List<Deployment> serving = serving(caller);
-        Predicate<Deployment> hasRoute = each -> each.routes.contains(path);
-        Predicate<Deployment> ready = each -> !each.readySlots().isEmpty();
+        Predicate<Deployment> hasRoute = each -> each.listing.routes.contains(path);
+        Predicate<Deployment> ready = each -> each.readySlots() > 0;
         if (name != null && !name.isEmpty()) {
-            Predicate<Deployment> named = each -> each.status.names.contains(name);
-            Predicate<Deployment> unknownYet = each -> !each.started;
+            Predicate<Deployment> named = each -> each.listing.names.contains(name);
+            Predicate<Deployment> unknownYet = each -> !each.isListed();
             // vLLM may resolve a name that we do not know, but no model is loaded to find that out.
             Predicate<Deployment> mayResolve = each
                     -> ANY_NAME
-                    || !each.status.onDemand && !each.replicas.isEmpty()
-                            && caller.mayUse(each.ownNames());
+                    || !each.listing.onDemand && each.listing.hasWorkers
+                            && caller.mayUse(each.listing.ownNames);
             return first(serving,
                     List.of(named, unknownYet, mayResolve.and(ready).and(hasRoute),
                             mayResolve.and(ready), mayResolve))
                     .orElseThrow(() -> unknown(name, caller));
         }
-        Predicate<Deployment> routesUnknown = each -> each.routes.isEmpty();
-        Predicate<Deployment> answers = each -> !each.answering().isEmpty();
-        List<Predicate<Deployment>> wishes = posts
-                ? List.of(hasRoute, routesUnknown, ready, answers, any -> true)
-                : List.of(hasRoute.and(ready), hasRoute, ready, answers, any -> true);
-        return first(serving, wishes).orElseThrow(Refusals::noModels);
+        Predicate<Deployment> routesUnknown = each -> each.listing.routes.isEmpty();
+        Predicate<Deployment> hasWorkers = each -> each.listing.hasWorkers;
+        List<Predicate<Deployment>> preferences = posts
+                ? List.of(hasRoute, routesUnknown, ready, hasWorkers, any -> true)
+                : List.of(hasRoute.and(ready), hasRoute, ready, hasWorkers, any -> true);
+        return first(serving, preferences).orElseThrow(Refusals::noModels);
     }
 
     static Refusal unknown(String name, Caller caller) {
@@ -63,10 +64,10 @@ public final class ModelChoice {
 
     /** Of the names that the caller may use, the one most like this, if any is like it. */
     static Optional<String> nearest(String name, Caller caller) {
-        return Registry.ours(true)
-                .stream()
-                .filter(each -> caller.mayUse(each.ownNames()) && name.length() <= SHOWN_CHARS)
-                .flatMap(each -> each.status.names.stream())
+        return Registry.serving.stream()
+                .filter(each
+                        -> caller.mayUse(each.listing.ownNames) && name.length() <= SHOWN_CHARS)
+                .flatMap(each -> each.listing.names.stream())
                 .filter(known -> distance(name, known) <= name.length() / 4)
                 .min(Comparator.comparing(known -> distance(name, known)));
     }
@@ -91,16 +92,9 @@ public final class ModelChoice {
         return name.toLowerCase(Locale.ROOT).replaceAll("[\\p{Punct} ]", "");
     }
 
-    /** The first model that meets the first wish that any meets. */
+    /** Tries the preferences in order, and gives the first model that satisfies one. */
     private static Optional<Deployment> first(
-            List<Deployment> serving, List<Predicate<Deployment>> wishes) {
-        for (Predicate<Deployment> wish : wishes) {
-            for (Deployment each : serving) {
-                if (wish.test(each)) {
-                    return Optional.of(each);
-                }
-            }
-        }
-        return Optional.empty();
+            List<Deployment> serving, List<Predicate<Deployment>> preferences) {
+        return preferences.stream().flatMap(each -> serving.stream().filter(each)).findFirst();
     }
 }

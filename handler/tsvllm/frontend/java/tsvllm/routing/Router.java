@@ -10,9 +10,7 @@ import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
-import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
-import java.util.concurrent.TimeUnit;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.InputParameter;
@@ -25,7 +23,6 @@ import tsvllm.http.RequestHead;
 import tsvllm.protocol.Header;
 import tsvllm.torchserve.Jvm;
 import tsvllm.workers.Deployment;
-import tsvllm.workers.Destination;
 import tsvllm.workers.Forwarding;
 import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
@@ -36,7 +33,6 @@ import tsvllm.workers.WorkerChannel;
 /** Finds the model and the replica for one request to the inference port. */
 public final class Router {
     private static final int INLINE_BYTES = 128 << 10;
-    private static final int RETRY_MS = 50;
     private static final String ONE_MODEL = "/v1/models/";
     private static final Pattern ONE_RESPONSE = Pattern.compile("/v1/responses/([^/]+)(/cancel)?");
 
@@ -74,11 +70,11 @@ public final class Router {
                 exchange.reply(200, "", "");
                 return true;
             case "/load":
-                int open = Registry.ours(false).stream().mapToInt(Deployment::open).sum();
+                int open = Registry.ours.stream().mapToInt(each -> each.open.people).sum();
                 exchange.reply(200, "application/json", "{\"server_load\":" + open + "}");
                 return true;
             case "/ping":
-                if (Registry.healthy() || !Jvm.SUPERVISED && Registry.ours(true).isEmpty()) {
+                if (Registry.healthy() || !Jvm.SUPERVISED && Registry.serving.isEmpty()) {
                     return false;
                 }
                 exchange.reply(503, "application/json", "{\n  \"status\": \"Unhealthy\"\n}\n");
@@ -91,7 +87,7 @@ public final class Router {
             exchange.reply(302, "", "");
             return true;
         }
-        if (Registry.draining) {
+        if (Registry.table.draining) {
             throw Refusals.draining();
         }
         stock = StockRoute.parse(uri, sharesManagementPort);
@@ -106,13 +102,13 @@ public final class Router {
             if (stock.name != null) {
                 Access.checkModel(exchange.caller, Registry.namesOf(stock.name));
             }
-            if (named != null && named.isHidden()) {
+            if (named != null && named.listing.hidden) {
                 throw ModelChoice.unknown(stock.name, exchange.caller);
             }
             candidates = named == null ? List.of() : List.of(named);
         }
-        // During the first load, TorchServe's queue holds the request, as its users expect.
-        if (candidates.stream().noneMatch(each -> each.started)
+        // TorchServe's queue holds the requests for a model that the controller has yet to list.
+        if (candidates.stream().noneMatch(Deployment::isListed)
                 || request.method() == HttpMethod.OPTIONS) {
             return false;
         }
@@ -122,7 +118,7 @@ public final class Router {
             // TorchServe takes a real form apart, and queues it only for a model that has workers.
             candidates.stream()
                     .filter(each -> stock.name != null || namesInForm(each))
-                    .forEach(Deployment::startWorkers);
+                    .forEach(Deployment::startWorkersForQueue);
             return false;
         }
         read(candidates);
@@ -134,44 +130,40 @@ public final class Router {
     }
 
     private boolean claimRoot() throws Refusal {
-        if (path.equals("/v1/models") && !Registry.hasStarted()) {
+        if (path.equals("/v1/models") && !Registry.table.started) {
             throw new Refusal(503, "not_ready", "The server is starting.");
         }
-        if (Registry.opening) {
-            routeAgainSoon();
+        if (!Registry.OPENED.isDone()) {
+            claimRootOnceOpen();
             return true;
         }
         List<Deployment> serving = ModelChoice.serving(exchange.caller);
         if (serving.isEmpty()) {
             throw Refusals.noModels();
         }
-        String[] segments = path.split("/");
-        if (path.startsWith("/v2/models/") && segments.length > 3) {
-            serving = List.of(byTritonName(serving, segments[3]));
+        if (path.startsWith("/v2/models/") && path.split("/").length > 3) {
+            serving = List.of(byTritonName(serving, path.split("/")[3]));
         }
         read(serving);
         return true;
     }
 
-    private void routeAgainSoon() {
+    private void claimRootOnceOpen() {
         request.retain();
-        CompletableFuture.delayedExecutor(RETRY_MS, TimeUnit.MILLISECONDS, exchange.executor())
-                .execute(() -> {
-                    try {
-                        if (!exchange.isDone()) {
-                            claimRoot();
-                        }
-                    } catch (Refusal refusal) {
-                        exchange.fail(refusal);
-                    } finally {
-                        request.release();
-                    }
-                });
+        Registry.OPENED.thenRunAsync(() -> {
+            try {
+                claimRoot();
+            } catch (Refusal refusal) {
+                exchange.fail(refusal);
+            } finally {
+                request.release();
+            }
+        }, exchange.executor());
     }
 
     private static Deployment byTritonName(List<Deployment> serving, String name) throws Refusal {
         for (Deployment each : serving) {
-            if (each.name().equals(name) || each.status.names.contains(name)) {
+            if (each.name().equals(name) || each.listing.names.contains(name)) {
                 return each;
             }
         }
@@ -181,8 +173,8 @@ public final class Router {
     /** Reads the body, off the network's thread if it is large, and goes on to `forward`. */
     private void read(List<Deployment> candidates) {
         Deployment first = candidates.get(0);
-        boolean needsFields = candidates.size() > 1 || first.status.onDemand
-                || first.replicas.isEmpty() || first.replicas.size() * first.status.ranks > 1;
+        boolean needsFields = candidates.size() > 1 || first.listing.onDemand
+                || first.replicas.size() > 1 || first.readySlots() != 1;
         ByteBuf content = request.content().retain();
         boolean large = content.readableBytes() > INLINE_BYTES;
         Executor reader = large ? Pipeline.SLOW_WORK : Runnable::run;
@@ -207,9 +199,10 @@ public final class Router {
             WorkerChannel home = StoredResponses.makerOf(
                     response.matches() ? response.group(1) : fields.previousResponseId);
             Deployment chosen = choose(candidates, fields, home);
-            String page =
-                    request.method() == HttpMethod.GET ? chosen.pageWithoutWorker(route) : null;
-            if (page != null) {
+            // A version may be named v1, and then the route lacks that prefix.
+            String page = chosen.listing.pages.getOrDefault(
+                    route, chosen.listing.pages.get("/v1" + route));
+            if (page != null && request.method() == HttpMethod.GET) {
                 Access.authorize(exchange.caller, route, chosen);
                 exchange.reply(200, "application/json", page);
                 return;
@@ -219,13 +212,12 @@ public final class Router {
             input.getHeaders().put(
                     stock == null ? Header.PATH : Header.REST, stock == null ? path : stock.rest);
             input.addParameter(new InputParameter("body", body));
-            Destination destination =
-                    new Destination(chosen, stock != null && stock.version != null);
-            destination.conversation = fields.conversation();
-            destination.home = home;
             Sender sender = new HttpSender(exchange,
                     () -> new BodyFields(body, multipart), path.endsWith("/generate_stream"));
-            Forwarding forwarding = new Forwarding(sender, exchange.caller, input, destination);
+            Forwarding forwarding = new Forwarding(sender, exchange.caller, input, chosen);
+            forwarding.namesVersion = stock != null && stock.version != null;
+            forwarding.conversation = fields.conversation();
+            forwarding.home = home;
             exchange.onClientLeft(forwarding::end);
             forwarding.place();
         } catch (Refusal refusal) {
@@ -242,8 +234,8 @@ public final class Router {
         }
         String name =
                 path.startsWith(ONE_MODEL) ? path.substring(ONE_MODEL.length()) : fields.model;
-        if (name == null && home != null && candidates.contains(home.replica.deployment)) {
-            return home.replica.deployment;
+        if (name == null && home != null && candidates.contains(home.deployment)) {
+            return home.deployment;
         }
         if (name == null && (stock != null || candidates.size() == 1)) {
             return candidates.get(0);

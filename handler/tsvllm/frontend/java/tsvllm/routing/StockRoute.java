@@ -68,7 +68,7 @@ final class StockRoute {
     Deployment deployment() {
         try {
             Model model = name == null ? null : ModelManager.getInstance().getModel(name, version);
-            return Registry.of(model);
+            return Registry.find(Registry.ours, model);
         } catch (ModelVersionNotFoundException e) {
             return null;
         }

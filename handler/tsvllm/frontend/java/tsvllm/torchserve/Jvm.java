@@ -1,5 +1,7 @@
 package tsvllm.torchserve;
 
+import io.netty.util.concurrent.DefaultThreadFactory;
+import java.util.concurrent.ThreadFactory;
 import org.pytorch.serve.util.ConfigManager;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -22,8 +24,10 @@ public final class Jvm {
     }
 
     public static void daemon(String name, Runnable task) {
-        Thread thread = new Thread(task, name);
-        thread.setDaemon(true);
-        thread.start();
+        threads(name).newThread(task).start();
+    }
+
+    public static ThreadFactory threads(String name) {
+        return new DefaultThreadFactory(name, true);
     }
 }

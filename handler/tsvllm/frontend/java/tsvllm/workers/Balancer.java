@@ -1,28 +1,29 @@
 package tsvllm.workers;
 
+import com.google.common.cache.Cache;
+import com.google.common.cache.CacheBuilder;
 import java.util.List;
-import java.util.Map;
 
 /** Keeps a conversation where its KV cache is, and starts new ones on the least busy replica. */
 public final class Balancer {
     public static final long NO_CONVERSATION = 0;
 
-    private static final int REMEMBERED = 100_000;
     /** How many requests more than twice the idlest replica's make a replica overloaded. */
     private static final int SLACK = 8;
 
+    private final Cache<Long, Slot> homes = CacheBuilder.newBuilder().maximumSize(100_000).build();
     private int turn;
-    private final Map<Long, Slot> homes = new RecentMap<>(REMEMBERED);
 
-    synchronized Slot pick(List<Slot> slots, long conversation) {
+    synchronized Slot pick(List<Slot> slots, long conversation, boolean isBatch, int slotLimit) {
         int first = (turn + 1) % slots.size();
         Slot idlest = slots.get(first);
         for (Slot slot : slots) {
-            idlest = slot.open.get() < idlest.open.get() ? slot : idlest;
+            idlest = slot.open.rivals(isBatch) < idlest.open.rivals(isBatch) ? slot : idlest;
         }
-        Slot home = homes.get(conversation);
-        if (slots.contains(home) && home.open.get() <= 2 * idlest.open.get() + SLACK
-                && home.connection.jobs.count() < home.connection.status.maxInFlight) {
+        Slot home = homes.getIfPresent(conversation);
+        if (home != null && slots.contains(home)
+                && home.open.people <= 2 * idlest.open.people + SLACK
+                && home.open.people < slotLimit) {
             return home;
         }
         turn = first;

@@ -1,278 +1,203 @@
 package tsvllm.workers;
 
+import com.google.common.base.Ticker;
 import java.io.File;
 import java.util.ArrayList;
 import java.util.Comparator;
+import java.util.HashMap;
 import java.util.LinkedHashSet;
 import java.util.List;
 import java.util.Map;
-import java.util.Objects;
-import java.util.Optional;
 import java.util.Set;
 import java.util.concurrent.CopyOnWriteArrayList;
-import java.util.regex.Pattern;
+import java.util.function.Predicate;
 import org.pytorch.serve.archive.model.ModelVersionNotFoundException;
 import org.pytorch.serve.wlm.Model;
 import org.pytorch.serve.wlm.ModelManager;
 import org.pytorch.serve.wlm.ModelVersionedRefs;
 import org.pytorch.serve.wlm.WorkerInitializationException;
 import org.pytorch.serve.wlm.WorkerThread;
-import tsvllm.http.Refusal;
 import tsvllm.protocol.Listing;
-import tsvllm.protocol.State;
-import tsvllm.protocol.Status;
-import tsvllm.torchserve.Counters;
+import tsvllm.protocol.Table;
 import tsvllm.torchserve.Jvm;
 
-/** One version of one model, with its replicas. */
+/** One version of one model: its replicas, and the requests that wait for one to be ready. */
 public final class Deployment {
-    /** When no replica is ready, the states in the order in which they are likely to be. */
-    private static final List<State> SOONEST = List.of(State.READY, State.LOADING, State.REBUILDING,
-            State.DRAINING, State.ASLEEP, State.UNLOADED, State.FAILED);
-    private static final double POLL_HELD_EVERY_S = 0.5;
+    /** A waiting request sees this often whether its time is up, or its key is revoked. */
+    private static final double RETRY_HELD_EVERY_S = 0.5;
 
     public final Model model;
     public final List<Replica> replicas = new CopyOnWriteArrayList<>();
+    /** Its requests, whether they wait here or are with a worker. */
+    public final Load open = new Load();
+    public volatile Listing listing = new Listing();
 
-    /** Whether a worker or the controller has said what the model is. */
-    public volatile boolean started;
-    /** The controller's word on the model, or else the last word of any worker. */
-    public volatile Status status = new Status();
-    /** Empty until they are known. */
-    public volatile List<String> routes = List.of();
-    private volatile Pattern adminRoutes = Pattern.compile("");
     /** Whether the handler is tsvllm's. Other models are left to TorchServe. */
-    volatile boolean ours;
+    volatile boolean isOurs;
+    volatile boolean isDefault;
+    volatile boolean isRegistered = true;
+    /** When a person's request last ended, and last gave up waiting. */
+    volatile double usedAt = Clock.now();
+    volatile double timedOutAt;
     final Balancer balancer = new Balancer();
-    final FatalRequests fatalRequests = new FatalRequests(Clock::now);
+    final FatalRequests fatalRequests = new FatalRequests(Ticker.systemTicker());
 
     private final ModelVersionedRefs versions;
-    private final long maxRetryMs;
     private final Set<Forwarding> held = new LinkedHashSet<>();
-    /** Null until the controller has listed the model. */
-    private volatile Listing listing;
-    private volatile boolean registered = true;
-    private double polledAt;
+    private volatile double queueNeedsWorkersUntil;
+    private volatile double retryAt;
 
     Deployment(Model model, ModelVersionedRefs versions) {
         this.model = model;
         this.versions = versions;
-        this.maxRetryMs = model.getMaxRetryTimeoutInMill();
-        this.ours = new File(model.getModelDir(), "tsvllm-package.json").exists()
+        this.isOurs = new File(model.getModelDir(), "tsvllm-package.json").exists()
                 || "openai_handler.py".equals(model.getModelArchive().getHandler());
+        listing.names = listing.ownNames = List.of(name());
     }
 
-    void refresh(boolean serverIsHealthy) {
-        List<WorkerThread> workers =
+    /** Carries out the table. Returns false once TorchServe no longer has this version. */
+    boolean refresh(Table table) {
+        isRegistered = versions.getAllVersions().stream().anyMatch(v -> v.getValue() == model);
+        isDefault = model.getVersion().equals(versions.getDefaultVersion());
+        if (!isRegistered) {
+            retryHeld();
+            Registry.reportSoon();
+            return false;
+        }
+        for (Listing each : table.models) {
+            if (each.name.equals(name()) && each.version.equals(model.getVersion())) {
+                retryAt = each == listing && isDefault ? retryAt : 0;
+                listing = each;
+            }
+        }
+        setHasWorkers(listing.hasWorkers || model.getPendingRequestsInJobQueue() > 0
+                || Clock.now() < queueNeedsWorkersUntil);
+        List<WorkerThread> threads =
                 ModelManager.getInstance().getWorkers(model.getModelVersionName());
-        replicas.removeIf(replica -> !workers.contains(replica.worker));
-        for (WorkerThread worker : workers) {
-            if (replicas.stream().noneMatch(replica -> replica.worker == worker)) {
-                replicas.add(new Replica(this, worker));
+        replicas.removeIf(replica -> !threads.contains(replica.thread));
+        for (WorkerThread thread : threads) {
+            if (replicas.stream().noneMatch(replica -> replica.thread == thread)) {
+                replicas.add(new Replica(this, thread));
             }
         }
         replicas.forEach(Replica::refresh);
-        if (model.getPendingRequestsInJobQueue() > 0) {
-            startWorkers();
-        }
-        // TorchServe would give a worker up for good, and nobody restarts a server that serves.
-        boolean keepsTrying = started && (serverIsHealthy || status.onDemand);
-        model.setMaxRetryTimeoutInMill(keepsTrying ? Long.MAX_VALUE : maxRetryMs);
-        if (!answering().isEmpty() || Clock.now() - polledAt > POLL_HELD_EVERY_S) {
-            pollHeld();
-        }
+        return true;
     }
 
-    void unregistered() {
-        registered = false;
-        pollHeld();
+    /** For a request on its way to TorchServe's own queue, which takes none without a worker. */
+    public void startWorkersForQueue() {
+        queueNeedsWorkersUntil = Clock.now() + 1;
+        setHasWorkers(true);
+        Registry.reportSoon();
     }
 
-    void onStatus(Status news) {
-        status = listing != null ? listing.status : news;
-        if (!news.routes.isEmpty()) {
-            routes = news.routes;
-            adminRoutes = Pattern.compile(news.adminRoutes);
-        }
-        started = true;
-    }
-
-    void onListing(Listing news) {
-        listing = news;
-        onStatus(news.status);
-    }
-
-    /** Does nothing if it has workers, or cannot be loaded. */
-    public void startWorkers() {
-        if (listing != null && model.getMinWorkers() == 0 && refusal() == null) {
-            scale(listing.replicas);
-        }
-    }
-
-    /** A request may have come since the controller last looked. */
-    public void stopWorkersIfUnused() {
-        if (open() == 0) {
-            scale(0);
-        }
-    }
-
-    private void scale(int workers) {
+    /** A number of workers that someone has set through TorchServe's own API stays. */
+    private void setHasWorkers(boolean wanted) {
+        int count = wanted ? listing.workers : 0;
         synchronized (model.getModelVersionName()) {
             try {
-                if (registered) {
+                if (isListed() && wanted != model.getMinWorkers() > 0) {
                     ModelManager.getInstance().updateModel(
-                            name(), model.getVersion(), workers, workers);
+                            name(), model.getVersion(), count, count);
                 }
             } catch (ModelVersionNotFoundException | WorkerInitializationException
                     | AssertionError e) {
-                Jvm.LOG.warn("{}: cannot have {} workers: {}", name(), workers, e.getMessage());
+                Jvm.LOG.warn("{}: cannot have {} workers: {}", name(), count, e.getMessage());
             }
         }
     }
 
-    /** Whether it has no workers yet but new ones. Their start is a part of the model's load. */
-    boolean isStartingWorkers() {
-        return listing != null
-                && replicas.stream().allMatch(
-                        each -> !each.started && each.state() != State.FAILED);
-    }
-
-    /** Whether this is a route of vLLM's that we do not know to be harmless. */
     public boolean isAdminRoute(String route) {
-        return adminRoutes.matcher(route).matches();
+        return listing.adminRoutes.matcher(route).matches();
     }
 
-    boolean needsOrder() {
-        return listing != null && listing.needsOrder;
-    }
-
-    public boolean isHidden() {
-        return listing != null && listing.hidden;
-    }
-
-    /** Null unless the controller says that the model cannot be loaded now. */
-    Refusal refusal() {
-        Listing now = listing;
-        return now == null || now.refusal.isEmpty() ? null : Refusals.cannotLoad(this, now);
-    }
-
-    /** The controller's reply to a GET, or null if it has none or a worker has vLLM's app. */
-    public String pageWithoutWorker(String route) {
-        Map<String, String> pages = listing == null ? Map.of() : listing.pages;
-        String page =
-                pages.getOrDefault(route, pages.get("/v1" + route)); // a version may be named v1
-        return page == null || answering().stream().anyMatch(each -> !each.status.routes.isEmpty())
-                ? null
-                : page;
+    public List<String> ownNames() {
+        return listing.ownNames;
     }
 
     public String name() {
         return model.getModelName();
     }
 
-    /** The name that vLLM's own metrics give the model. */
-    String servedName() {
-        return status.names.isEmpty() ? name() : status.names.get(0);
+    /** Whether the controller has said what the model is. */
+    public boolean isListed() {
+        return listing.name != null;
     }
 
-    /** The names by which a key can be given this model. Those of adapters are not among them. */
-    public List<String> ownNames() {
-        List<String> names = new ArrayList<>(status.names);
-        names.removeAll(status.adapters);
-        names.add(0, name());
-        return names;
+    /** The workers whose processes run, whatever their engines are doing. */
+    List<WorkerChannel> workers() {
+        List<WorkerChannel> workers = new ArrayList<>();
+        replicas.forEach(replica -> workers.add(replica.worker));
+        workers.removeIf(worker -> worker == null || !worker.isUp());
+        return workers;
     }
 
-    public boolean isDefault() {
-        return model.getVersion().equals(versions.getDefaultVersion());
+    List<Slot> slots(Predicate<WorkerChannel> isFit) {
+        List<Slot> slots = new ArrayList<>();
+        for (WorkerChannel worker : workers()) {
+            slots.addAll(isFit.test(worker) ? worker.slots : List.of());
+        }
+        return slots;
     }
 
-    /** The state of the replica that is nearest to serving. */
-    public State state() {
-        return replicas.stream()
-                .map(Replica::state)
-                .min(Comparator.comparing(SOONEST::indexOf))
-                .orElse(State.UNLOADED);
+    public int readySlots() {
+        return slots(WorkerChannel::isReady).size();
     }
 
     /** Whether a request would be served, if only after a load. */
     boolean canServe() {
-        return !readySlots().isEmpty() || (listing == null ? status.onDemand : listing.wakes);
+        return readySlots() > 0 || listing.onDemand && !listing.refuses;
     }
 
-    public List<WorkerChannel> answering() {
-        List<WorkerChannel> workers = new ArrayList<>();
-        replicas.forEach(replica -> workers.add(replica.answering()));
-        workers.removeIf(Objects::isNull);
-        return workers;
-    }
-
-    public List<Slot> readySlots() {
-        List<Slot> slots = new ArrayList<>();
-        replicas.forEach(replica -> slots.addAll(replica.readySlots()));
-        return slots;
-    }
-
-    /** Null if the request is to wait in the plugin, until a worker has started again. */
-    Slot pick(long conversation) throws Refusal {
-        if (!registered) {
-            throw Refusals.removed(this);
-        }
-        List<Slot> slots = readySlots();
-        if (slots.stream().anyMatch(slot -> slot.connection.isResponsive())) {
-            slots.removeIf(slot -> !slot.connection.isResponsive());
-        }
-        if (!slots.isEmpty()) {
-            return slots.size() == 1 ? slots.get(0) : balancer.pick(slots, conversation);
-        }
-        Refusal cannotLoad = refusal();
-        if (cannotLoad != null) {
-            throw cannotLoad;
-        }
-        // A worker has a gate of its own, and knows best what to answer if it has failed.
-        Optional<WorkerChannel> soonest = answering().stream().min(Comparator
-                        .<WorkerChannel, Integer>comparing(
-                                worker -> SOONEST.indexOf(worker.status.state))
-                        .thenComparing(worker -> - worker.jobs.count()));
-        boolean mayWait = isStartingWorkers()
-                || status.holdS > 0 && !replicas.isEmpty() && state() != State.FAILED;
-        if (soonest.isPresent() && (soonest.get().status.state != State.FAILED || !mayWait)) {
-            return soonest.get().slots.get(0);
-        }
-        if (!mayWait) {
-            throw Refusals.notReady(this);
-        }
-        return null;
-    }
-
-    /** A request that a worker had admitted keeps its place, however many wait. */
-    synchronized void hold(Forwarding request, boolean admitted) throws Refusal {
-        if (!admitted && held.size() >= (long) status.maxInFlight * Math.max(1, replicas.size())) {
-            throw Refusals.full(status.maxInFlight);
+    synchronized void hold(Forwarding request) {
+        if (held.isEmpty() || !request.isBatch && open.people == 1) {
+            Registry.reportSoon();
         }
         held.add(request);
-        Counters.add("held", name());
-        if (!registered) {
-            request.poll();
-        }
     }
 
     synchronized void release(Forwarding request) {
         held.remove(request);
     }
 
-    synchronized void pollHeld() {
-        polledAt = Clock.now();
-        held.forEach(Forwarding::poll);
+    void retryHeldIfDue() {
+        if (Clock.now() > retryAt) {
+            retryHeld();
+        }
     }
 
-    public synchronized int held() {
-        return held.size();
+    /** People's requests go first, and otherwise the oldest. */
+    synchronized void retryHeld() {
+        retryAt = Clock.now() + RETRY_HELD_EVERY_S;
+        held.stream().sorted(Comparator.comparing(each -> each.isBatch)).forEach(Forwarding::retry);
     }
 
-    /** Requests with its workers, and those that wait in the plugin or in TorchServe's queue. */
-    public int open() {
-        return held() + model.getPendingRequestsInJobQueue()
-                + answering().stream().mapToInt(worker -> worker.jobs.count()).sum();
+    /** The held requests that need an engine, and not just a worker's process. */
+    synchronized Load waiting() {
+        Load waiting = new Load();
+        held.forEach(each -> waiting.add(each.isBatch, each.needsEngine ? 1 : 0));
+        return waiting;
+    }
+
+    /** Whether a held request needs a stored Response that only this worker has. */
+    synchronized boolean waitsFor(WorkerChannel worker) {
+        return held.stream().anyMatch(each -> each.home == worker);
+    }
+
+    /** Python's `ModelReport`. */
+    Map<String, Object> report() {
+        Map<String, Object> json = new HashMap<>();
+        json.put("name", name());
+        json.put("version", model.getVersion());
+        json.put("folder", model.getModelDir().getPath());
+        json.put("config_file", model.getModelArchive().getManifest().getModel().getConfigFile());
+        json.put("default", isDefault);
+        json.put("open", open);
+        json.put("waiting", waiting());
+        json.put("queued", model.getPendingRequestsInJobQueue());
+        json.put("idle_s", open.people > 0 ? 0 : Clock.now() - usedAt);
+        json.put("timed_out_at", timedOutAt);
+        json.put("workers", replicas.stream().map(Replica::report).toArray());
+        return json;
     }
 }

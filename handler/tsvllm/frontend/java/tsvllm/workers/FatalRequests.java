@@ -1,83 +1,62 @@
 package tsvllm.workers;
 
+import com.google.common.base.Ticker;
+import com.google.common.cache.Cache;
+import com.google.common.cache.CacheBuilder;
 import java.util.ArrayList;
-import java.util.Collection;
-import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
-import java.util.Objects;
-import java.util.function.DoubleSupplier;
+import java.util.Set;
+import java.util.concurrent.TimeUnit;
 import tsvllm.http.Refusal;
 
 /**
- * Finds the requests that end or hang a model's workers, and refuses them. Only the plugin can,
- * since it alone outlives a worker. A worker finds those that kill its engines.
+ * Refuses the requests that kill one version's workers or engines, for as long as it is served. A
+ * worker finds those that kill its engines. Those that end or hang a worker are found here, since
+ * only the plugin outlives a worker.
  *
- * <p>One death says little, so all who were there carry on. A request that was there for two is a
- * suspect, and a worker runs one suspect at a time. So the third death shows which it is.
+ * <p>One death says little, so every request that was open carries on. One that was open at two is
+ * a suspect, and a worker runs one suspect at a time. So the third death shows which it is.
  */
 final class FatalRequests {
     private static final int SUSPECT_AT = 2;
-    private static final int REMEMBERED = 10_000;
-    private static final double FORGET_AFTER_S = 3600;
 
-    private static final class History {
-        int workerDeaths;
-        boolean kills;
-        double updatedAt;
+    private final CacheBuilder<Object, Object> caches =
+            CacheBuilder.newBuilder().maximumSize(10_000);
+    final Cache<Fingerprint, Refusal> verdicts = caches.build();
+    /** How many workers died under each request. Deaths that are hours apart are chance. */
+    private final Map<Fingerprint, Integer> deaths;
+
+    FatalRequests(Ticker clock) {
+        caches.ticker(clock).expireAfterWrite(1, TimeUnit.HOURS);
+        deaths = caches.<Fingerprint, Integer>build().asMap();
     }
 
-    private final Map<Fingerprint, History> known = new RecentMap<>(REMEMBERED);
-    private final DoubleSupplier clock;
-
-    FatalRequests(DoubleSupplier clock) {
-        this.clock = clock;
+    /** A suspect must wait until its worker runs no other suspect. */
+    boolean isSuspect(Fingerprint request) {
+        return deaths.getOrDefault(request, 0) >= SUSPECT_AT;
     }
 
-    /** Returns whether the request must wait until its worker runs no other suspect. */
-    synchronized boolean check(Fingerprint request) throws Refusal {
-        History history = find(request);
-        if (history != null && history.kills) {
-            throw Refusals.killsWorkers();
-        }
-        return history != null && history.workerDeaths >= SUSPECT_AT;
-    }
-
-    synchronized void workerDied(Collection<Fingerprint> open) {
-        List<History> suspects = new ArrayList<>();
-        for (Fingerprint request : new HashSet<>(open)) {
-            History history = update(request);
-            if (history.workerDeaths++ >= SUSPECT_AT) {
-                suspects.add(history);
+    synchronized void workerDied(Set<Fingerprint> open) {
+        List<Fingerprint> suspects = new ArrayList<>();
+        for (Fingerprint request : open) {
+            request.digest();
+            if (deaths.merge(request, 1, Integer::sum) > SUSPECT_AT) {
+                suspects.add(request);
             }
         }
         if (suspects.size() == 1) {
-            suspects.get(0).kills = true;
-            known.values().removeIf(other -> !other.kills); // it explains the deaths that they saw
+            refuse(suspects.get(0), Refusals.killsWorkers());
+            deaths.clear(); // this request explains the deaths that the others saw
         }
     }
 
-    synchronized void answered(Fingerprint request) {
-        History history = find(request);
-        if (history != null && !history.kills) {
-            known.remove(request);
-        }
-    }
-
-    private History find(Fingerprint request) {
-        History history = known.get(request);
-        if (history != null && clock.getAsDouble() - history.updatedAt > FORGET_AFTER_S) {
-            known.remove(request);
-            return null;
-        }
-        return history;
-    }
-
-    private History update(Fingerprint request) {
+    void refuse(Fingerprint request, Refusal verdict) {
         request.digest();
-        History history = Objects.requireNonNullElseGet(find(request), History::new);
-        history.updatedAt = clock.getAsDouble();
-        known.put(request, history);
-        return history;
+        verdicts.put(request, verdict);
+    }
+
+    void answered(Fingerprint request) {
+        deaths.remove(request);
     }
 }

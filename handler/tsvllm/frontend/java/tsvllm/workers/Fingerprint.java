@@ -1,31 +1,27 @@
 package tsvllm.workers;
 
-import java.security.MessageDigest;
-import java.security.NoSuchAlgorithmException;
-import java.util.Arrays;
+import com.google.common.hash.HashCode;
+import com.google.common.hash.Hasher;
+import com.google.common.hash.Hashing;
 import java.util.List;
 
 /** Tells whether two requests are the same. Only those of the same size are ever hashed. */
-public final class Fingerprint {
-    private final int size;
+final class Fingerprint {
+    private int size;
     private List<byte[]> parts;
-    private byte[] digest;
+    private HashCode digest;
 
     Fingerprint(List<byte[]> parts) {
         this.parts = parts;
-        this.size = parts.stream().mapToInt(part -> part.length).sum();
+        parts.forEach(part -> size += part.length);
     }
 
     /** From now on it holds none of the request's text. */
-    synchronized byte[] digest() {
+    synchronized HashCode digest() {
         if (digest == null) {
-            try {
-                MessageDigest sha = MessageDigest.getInstance("SHA-256");
-                parts.forEach(sha::update);
-                digest = sha.digest();
-            } catch (NoSuchAlgorithmException e) {
-                throw new IllegalStateException(e);
-            }
+            Hasher sha = Hashing.sha256().newHasher();
+            parts.forEach(sha::putBytes);
+            digest = sha.hash();
             parts = null;
         }
         return digest;
@@ -38,7 +34,6 @@ public final class Fingerprint {
 
     @Override
     public boolean equals(Object other) {
-        return other instanceof Fingerprint
-                && Arrays.equals(digest(), ((Fingerprint) other).digest());
+        return other instanceof Fingerprint && digest().equals(((Fingerprint) other).digest());
     }
 }

@@ -5,6 +5,7 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.concurrent.Executor;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.Predictions;
@@ -15,283 +16,302 @@ import tsvllm.auth.Caller;
 import tsvllm.auth.Keys;
 import tsvllm.http.BodyBudget;
 import tsvllm.http.Refusal;
-import tsvllm.protocol.Control;
 import tsvllm.protocol.Header;
-import tsvllm.protocol.State;
-import tsvllm.protocol.Status;
+import tsvllm.protocol.Listing;
 import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 import tsvllm.torchserve.StockMetrics;
 
 /**
- * One client's request, until it has its reply. While the client has had nothing, the request
- * leaves a replica that cannot serve it for one that can, and waits here if no worker answers.
+ * One client's request, from the choice of its model until `end`, which every request reaches. It
+ * waits here until a worker is ready. If that worker dies before the client has had anything, it
+ * goes to another. The death of an engine is for the worker to mend.
  *
- * <p>All but `poll` runs on the client's executor.
+ * <p>All but `retry` and `review` runs on the client's executor.
  */
-public final class Forwarding {
+public final class Forwarding implements Receiver {
     private static final double COMMENT_EVERY_S = 10;
     private static final String RANK = "x-data-parallel-rank";
     /** These say how things stand now, so they never wait. */
     private static final Pattern PROBE = Pattern.compile("(.*/)?(health|live|ready|metrics)");
 
+    public long conversation = Balancer.NO_CONVERSATION;
+    /** The worker that holds a stored Response that the request needs, or null. */
+    public WorkerChannel home;
+    /** A request that names a version of its model does not follow an upgrade. */
+    public boolean namesVersion;
+
+    final Fingerprint fingerprint;
+    final boolean isBatch;
+    /** This is worked out only once the request finds no ready worker. */
+    volatile boolean needsEngine;
+
     private final Sender sender;
     private final Caller caller;
     private final RequestInput input;
-    private final Destination destination;
     private final String path;
-    private final Fingerprint fingerprint;
     private final Admission admission;
     private final long began = System.nanoTime();
 
+    private Deployment deployment;
     /** Null while the request is with no worker. */
-    private Attempt attempt;
-    /** Null unless the request waits in the plugin. */
-    private Deployment heldBy;
-    private boolean ended;
-    private boolean sentBefore;
-    private int engineDeaths;
-    private double waitedS;
-    private double countedUntil;
-    private double nextCommentAt;
+    private Slot slot;
+    private boolean isHeld;
+    private boolean hasEnded;
+    private boolean wasSent;
+    private boolean seeksResponseId;
+    private boolean toldOfRevocation;
+    /** How long it has been held in all, and how much of that counts against `hold_s`. */
+    private double heldS;
+    private double countedS;
+    private double checkedAt;
+    private double commentedAt;
 
-    public Forwarding(Sender sender, Caller caller, RequestInput input, Destination destination) {
+    public Forwarding(Sender sender, Caller caller, RequestInput input, Deployment deployment) {
         this.sender = sender;
         this.caller = caller;
         this.input = input;
-        this.destination = destination;
+        this.deployment = deployment;
         Map<String, String> headers = input.getHeaders();
         // TorchServe's own routes give the rest of a path as `url_path`, and so may their clients.
         String rest = headers.getOrDefault(Header.REST, headers.getOrDefault("url_path", ""));
         this.path = headers.getOrDefault(Header.PATH, "/" + rest);
+        this.isBatch = headers.containsKey(Header.BATCH);
+        this.seeksResponseId = path.endsWith("responses");
         caller.writeHeaders(headers);
         this.admission = new Admission(caller, input, sender, this::place);
         List<byte[]> parts = new ArrayList<>(List.of(path.getBytes(UTF_8)));
         input.getParameters().forEach(parameter -> parts.add(parameter.getValue()));
         this.fingerprint = new Fingerprint(parts);
+        deployment.open.add(isBatch, 1);
     }
 
     /** Sends the request to a worker, or holds it, or refuses it. */
     public void place() {
-        if (ended || sender.hasLeft()) {
+        if (hasEnded || sender.hasLeft()) {
             end();
             return;
         }
         try {
-            if (Registry.cutting) {
-                throw Refusals.cutByShutdown();
+            if (!namesVersion && !deployment.isDefault) {
+                moveTo(Objects.requireNonNullElse(Registry.named(deployment.name()), deployment));
             }
-            destination.followUpgrade();
-            Access.authorize(caller, path, destination.deployment());
-            if (destination.deployment().isAdminRoute(path)) {
-                input.getHeaders().put(Header.ADMIN, "true");
-            }
-            if (!admission.ask()) {
-                return;
-            }
-            boolean suspect = isSuspect();
-            Slot slot = destination.pick();
-            if (slot != null && (!suspect || slot.connection.takesSuspect(this))) {
-                send(slot);
-            } else {
-                hold(slot == null);
+            check();
+            if (admission.ask()) {
+                sendOrHold();
             }
         } catch (Refusal refusal) {
-            fail(refusal);
+            refuse(refusal);
         }
     }
 
     /** Takes the request from wherever it is, and tells the client nothing. */
     public void end() {
-        ended = true;
-        admission.release();
-        stopHolding();
-        leaveWorker(Control.CANCEL);
+        if (!hasEnded) {
+            hasEnded = true;
+            admission.release();
+            stopHolding();
+            leaveWorker();
+            deployment.usedAt = isBatch ? deployment.usedAt : Clock.now();
+            deployment.open.add(isBatch, -1);
+        }
     }
 
-    /** For a request that waits in the plugin. Any thread may call this. */
-    void poll() {
-        sender.executor().execute(() -> {
-            if (heldBy != null) {
-                place();
-            }
-        });
-    }
-
-    private void fail(Refusal refusal) {
+    private void refuse(Refusal refusal) {
         end();
         sender.fail(refusal);
     }
 
-    private boolean isSuspect() throws Refusal {
-        try {
-            return destination.deployment().fatalRequests.check(fingerprint);
-        } catch (Refusal fatal) {
-            if (sentBefore) {
-                String id = input.getHeaders().getOrDefault(Header.ID, input.getRequestId());
-                Jvm.LOG.warn("request {} is refused from now on: {}", id, fatal.getMessage());
-                Counters.add("given_up", destination.deployment().name());
-            }
-            throw fatal;
+    private void moveTo(Deployment next) {
+        if (next != deployment) {
+            stopHolding();
+            next.open.add(isBatch, 1);
+            deployment.open.add(isBatch, -1);
+            deployment = next;
+        }
+    }
+
+    private void check() throws Refusal {
+        if (Registry.table.cutting) {
+            throw Refusals.cutByShutdown();
+        }
+        if (!deployment.isRegistered) {
+            throw Refusals.removed(deployment);
+        }
+        Access.authorize(caller, path, deployment);
+        if (deployment.isAdminRoute(path)) {
+            input.getHeaders().put(Header.ADMIN, "true");
+        }
+        Refusal verdict = deployment.fatalRequests.verdicts.getIfPresent(fingerprint);
+        if (verdict != null && wasSent) {
+            String id = input.getHeaders().getOrDefault(Header.ID, input.getRequestId());
+            Jvm.LOG.warn("request {} is refused from now on: {}", id, verdict.getMessage());
+            Counters.add("given_up", deployment.name());
+        }
+        if (verdict != null) {
+            throw verdict;
+        }
+    }
+
+    private void sendOrHold() throws Refusal {
+        if (home != null && (!home.isUp() || home.deployment != deployment)) {
+            home = null;
+        }
+        List<Slot> slots =
+                deployment.slots(each -> each.isReady() && (home == null || each == home));
+        if (slots.isEmpty()) {
+            needsEngine = !"GET".equals(input.getHeaders().get(Header.METHOD))
+                    && deployment.listing.engineRoutes.matcher(path).matches();
+            slots = deployment.slots(each -> !needsEngine && (home == null || each == home));
+        }
+        if (slots.size() > 1 && slots.stream().anyMatch(each -> each.worker.isResponsive())) {
+            slots.removeIf(each -> !each.worker.isResponsive());
+        }
+        if (slots.isEmpty()) {
+            hold(true);
+            return;
+        }
+        int limit = deployment.listing.maxInFlight / slots.get(0).worker.slots.size();
+        Slot chosen = slots.size() == 1
+                ? slots.get(0)
+                : deployment.balancer.pick(slots, conversation, isBatch, limit);
+        if (!deployment.fatalRequests.isSuspect(fingerprint)
+                || chosen.worker.isResponsive()
+                        && chosen.worker.suspect.compareAndSet(null, this)) {
+            send(chosen);
+        } else {
+            hold(false);
         }
     }
 
     /** `hold_s` limits the wait for a worker, but not a suspect's wait for its turn. */
-    private void hold(boolean forWorker) throws Refusal {
-        Deployment deployment = destination.deployment();
+    private void hold(boolean isTimed) throws Refusal {
+        Listing model = deployment.listing;
         double now = Clock.now();
-        if (heldBy != deployment) {
-            if (PROBE.matcher(path).matches()) {
-                throw Refusals.notReady(deployment);
+        if (isTimed && model.refuses || PROBE.matcher(path).matches()) {
+            throw Refusals.notReady(model);
+        }
+        if (!isHeld) {
+            int others = (isBatch ? deployment.open.batch : deployment.open.people) - 1;
+            // A request that a worker had admitted is never turned away for those that came later.
+            if (!wasSent && others >= (long) model.maxInFlight * Math.max(1, model.workers)) {
+                throw Refusals.full(model.maxInFlight);
             }
-            stopHolding();
-            deployment.hold(this, sentBefore);
-            heldBy = deployment;
-            countedUntil = now;
-            nextCommentAt = now + COMMENT_EVERY_S;
+            deployment.hold(this);
+            Counters.add("held", deployment.name());
+            isHeld = true;
+            checkedAt = commentedAt = now;
+            retry(); // a worker may have become ready just before the request was held
         }
-        if (forWorker) {
-            deployment.startWorkers();
-            waitedS += now - countedUntil;
-        }
-        countedUntil = now;
-        if (forWorker && !deployment.isStartingWorkers() && waitedS >= deployment.status.holdS) {
+        heldS += now - checkedAt;
+        countedS += isTimed && !model.holdIsPaused ? now - checkedAt : 0;
+        checkedAt = now;
+        if (isTimed && !model.holdIsPaused && countedS >= model.holdS) {
             Counters.add("given_up", deployment.name());
-            throw Refusals.notReady(deployment);
+            deployment.timedOutAt = isBatch || !needsEngine ? deployment.timedOutAt : now;
+            throw Refusals.notReady(model);
         }
-        if (now >= nextCommentAt) {
-            nextCommentAt = now + COMMENT_EVERY_S;
+        if (now - commentedAt >= COMMENT_EVERY_S) {
+            commentedAt = now;
             sender.keepWaiting();
         }
     }
 
     private void stopHolding() {
-        if (heldBy != null) {
-            heldBy.release(this);
-            heldBy = null;
+        if (isHeld) {
+            isHeld = false;
+            heldS += Clock.now() - checkedAt;
+            deployment.release(this);
         }
     }
 
-    private void send(Slot slot) throws Refusal {
-        attempt = new Attempt(slot.connection);
-        BodyBudget.checkBacklog(slot.connection.channel);
-        boolean hasRanks = slot.connection.slots.size() > 1;
+    private void send(Slot chosen) throws Refusal {
+        slot = chosen;
+        slot.open.add(isBatch, 1);
+        BodyBudget.checkBacklog(slot.worker.channel);
+        stopHolding();
         RequestInput sent = input;
-        if (sentBefore || heldBy != null || hasRanks) {
-            sent = new RequestInput(attempt.jobId);
+        if (heldS > 0 || slot.worker.slots.size() > 1) {
+            sent = new RequestInput(input.getRequestId());
             sent.setParameters(input.getParameters());
             sent.getHeaders().putAll(input.getHeaders());
-            sent.getHeaders().put(Header.DEATHS, String.valueOf(engineDeaths));
-            sent.getHeaders().put(Header.WAITED_S, String.valueOf(waitedS));
+            sent.getHeaders().put(Header.HELD_S, String.valueOf(heldS));
         }
-        if (hasRanks) {
+        if (slot.worker.slots.size() > 1) {
             sent.getHeaders().putIfAbsent(RANK, String.valueOf(slot.rank));
         }
-        if (sentBefore) {
-            Counters.add("moved", destination.deployment().name());
+        if (wasSent) {
+            Counters.add("moved", deployment.name());
         }
-        sentBefore = true;
-        slot.connection.send(sent, attempt, slot);
-        stopHolding(); // only now, so that it is never missing from the count of open requests
+        wasSent = true;
+        slot.worker.send(sent, this);
     }
 
-    private void leaveWorker(String control) {
-        if (attempt != null) {
-            WorkerChannel worker = attempt.worker;
-            worker.takeBack(attempt.jobId, control);
-            worker.releaseSuspect(this);
-            engineDeaths += worker.status.engineDeaths - attempt.statusAtSend.engineDeaths;
-            waitedS += attempt.statusAtSend.state == State.READY ? 0 : Clock.now() - attempt.sentAt;
-            attempt = null;
+    private void leaveWorker() {
+        if (slot != null) {
+            slot.worker.cancel(input.getRequestId(), fingerprint);
+            slot.open.add(isBatch, -1);
+            if (slot.worker.suspect.compareAndSet(this, null)) {
+                deployment.retryHeld();
+            }
+            slot = null;
         }
     }
 
-    /** The request's stay with one worker. What that worker says after the stay is ignored. */
-    private final class Attempt implements Receiver {
-        final WorkerChannel worker;
-        final Status statusAtSend;
-        final double sentAt = Clock.now();
-        /** A worker that gets the request a second time must not mix the two up. */
-        final String jobId = sentBefore ? WorkerChannel.newJobId() : input.getRequestId();
-        boolean toldOfRevocation;
-        boolean seeksResponseId = path.endsWith("responses");
-
-        Attempt(WorkerChannel worker) {
-            this.worker = worker;
-            this.statusAtSend = worker.status;
-        }
-
-        @Override
-        public Executor executor() {
-            return sender.executor();
-        }
-
-        @Override
-        public Fingerprint fingerprint() {
-            return fingerprint;
-        }
-
-        @Override
-        public void receive(Predictions part, boolean last) {
-            if (attempt != this) {
-                return;
-            }
-            Deployment deployment = destination.deployment();
-            Map<String, String> headers = part.getHeaders();
-            if (seeksResponseId && part.getResp().length > 0
-                    && !headers.containsKey(Header.KEEP_ALIVE)) {
-                seeksResponseId = false;
-                StoredResponses.note(part.getResp(), worker);
-            }
-            if (last) {
-                deployment.fatalRequests.answered(fingerprint);
-                StockMetrics.inferred(deployment.model, System.nanoTime() - began);
-                end();
-            }
-            sender.receive(part, last);
-        }
-
-        @Override
-        public void fail(Refusal workerGone) {
-            if (attempt != this) {
-                return;
-            }
-            if (sender.hasBegun() || worker.status.holdS == 0) {
-                Forwarding.this.fail(workerGone);
-            } else {
-                leaveWorker(Control.CANCEL);
+    /** For a held request. */
+    void retry() {
+        executor().execute(() -> {
+            if (isHeld) {
                 place();
             }
-        }
+        });
+    }
 
-        @Override
-        public void poll(boolean stranded) {
-            if (!toldOfRevocation && Keys.isRevoked(caller)) {
-                toldOfRevocation = true;
-                worker.tell(jobId, Map.of(Header.CONTROL, Control.REVOKED));
-            }
-            if (sender.hasLeft() || stranded && !sender.hasBegun()) {
-                executor().execute(this::reconsider);
-            }
+    /** For a request that is with a worker. Nothing tells us that a gRPC client has left. */
+    void review() {
+        Refusal verdict = deployment.fatalRequests.verdicts.getIfPresent(fingerprint);
+        if (sender.hasLeft()) {
+            executor().execute(this::end);
+        } else if (verdict != null) {
+            executor().execute(() -> fail(verdict));
+        } else if (!toldOfRevocation && Keys.isRevoked(caller)) {
+            toldOfRevocation = true;
+            deployment.workers().forEach(
+                    worker -> worker.tell(input.getRequestId(), "{\"type\":\"revoked\"}"));
         }
+    }
 
-        private void reconsider() {
-            Deployment deployment = destination.deployment();
-            if (attempt != this) {
-                return;
-            }
-            if (sender.hasLeft()) {
-                end();
-            } else if (!sender.hasBegun() && worker.isStranding()) {
-                Refusal cannotLoad = deployment.refusal();
-                if (!deployment.readySlots().isEmpty() && !destination.isTiedToHome()
-                        && !worker.mayBeHungBy(Forwarding.this)) {
-                    leaveWorker(Control.WITHDRAW);
-                    place();
-                } else if (cannotLoad != null) {
-                    Forwarding.this.fail(cannotLoad);
-                }
-            }
+    @Override
+    public Executor executor() {
+        return sender.executor();
+    }
+
+    @Override
+    public void receive(Predictions part, boolean last) {
+        if (hasEnded) {
+            return;
+        }
+        if (seeksResponseId && part.getResp().length > 0
+                && !part.getHeaders().containsKey(Header.KEEP_ALIVE)) {
+            seeksResponseId = false;
+            StoredResponses.note(part.getResp(), slot.worker);
+        }
+        if (last) {
+            deployment.fatalRequests.answered(fingerprint);
+            StockMetrics.inferred(deployment.model, System.nanoTime() - began);
+            end();
+        }
+        sender.receive(part, last);
+    }
+
+    /** The worker has died. */
+    @Override
+    public void fail(Refusal cause) {
+        if (!hasEnded && (sender.hasBegun() || deployment.listing.holdS == 0)) {
+            refuse(cause);
+        } else {
+            leaveWorker();
+            place();
         }
     }
 }

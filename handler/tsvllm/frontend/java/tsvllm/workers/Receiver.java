@@ -12,12 +12,4 @@ public interface Receiver {
     void receive(Predictions part, boolean last);
 
     void fail(Refusal refusal);
-
-    /** Called many times a second, on any thread. `stranded` if its worker cannot serve it now. */
-    default void poll(boolean stranded) {}
-
-    /** Null unless this is a client's request, which might be what ends a worker. */
-    default Fingerprint fingerprint() {
-        return null;
-    }
 }

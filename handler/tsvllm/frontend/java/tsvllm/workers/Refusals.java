@@ -7,20 +7,14 @@ import tsvllm.protocol.Listing;
 public final class Refusals {
     private Refusals() {}
 
-    public static Refusal workerDied() {
+    static Refusal workerDied() {
         return new Refusal(503, "worker_died", "The model's worker stopped during this request.");
     }
 
-    public static Refusal notReady(Deployment deployment) {
-        String why =
-                deployment.replicas.stream()
-                        .findFirst()
-                        .map(replica
-                                -> replica.state()
-                                        + (replica.cause().isEmpty() ? "" : "; " + replica.cause()))
-                        .orElse("no workers");
-        return new Refusal(
-                503, "not_ready", "The model " + deployment.name() + " is not ready: " + why);
+    static Refusal notReady(Listing model) {
+        return model.refusalLasts
+                ? new Refusal(503, "no_room", model.whyNotReady).with("x-should-retry", false)
+                : new Refusal(503, "not_ready", model.whyNotReady);
     }
 
     static Refusal removed(Deployment deployment) {
@@ -29,13 +23,6 @@ public final class Refusals {
 
     public static Refusal noModels() {
         return new Refusal(503, "not_ready", "No tsvllm model is loaded yet.");
-    }
-
-    static Refusal cannotLoad(Deployment deployment, Listing listing) {
-        String message = "The model " + deployment.name() + " cannot be loaded: " + listing.refusal;
-        return listing.refusalLasts
-                ? new Refusal(503, "no_room", message).with("x-should-retry", false)
-                : new Refusal(503, "not_ready", message);
     }
 
     static Refusal full(int limit) {
@@ -48,11 +35,16 @@ public final class Refusals {
         return new Refusal(500, "kills_workers", message).with("x-should-retry", false);
     }
 
+    static Refusal killsEngines() {
+        String message = "This request makes the model's engine crash, so it is not run again.";
+        return new Refusal(500, "kills_engines", message).with("x-should-retry", false);
+    }
+
     public static Refusal draining() {
         return new Refusal(503, "draining", "The server is shutting down.");
     }
 
-    public static Refusal cutByShutdown() {
+    static Refusal cutByShutdown() {
         return new Refusal(503, "draining", "The server shut down before this request finished.");
     }
 }

@@ -1,167 +1,160 @@
 package tsvllm.workers;
 
+import static java.util.concurrent.TimeUnit.MILLISECONDS;
+import static java.util.stream.Collectors.toList;
+
 import java.util.ArrayList;
 import java.util.Comparator;
-import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.concurrent.locks.LockSupport;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.Executors;
+import java.util.concurrent.ScheduledExecutorService;
 import org.pytorch.serve.wlm.Model;
 import org.pytorch.serve.wlm.ModelManager;
 import org.pytorch.serve.wlm.ModelVersionedRefs;
-import tsvllm.protocol.Listing;
+import tsvllm.auth.KeyUsage;
+import tsvllm.controller.Link;
+import tsvllm.http.Exchange;
+import tsvllm.http.Refusal;
+import tsvllm.protocol.Table;
+import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 
-/** Follows what TorchServe has registered. */
+/**
+ * Joins what TorchServe has registered with the controller's table, and reports to the controller.
+ * TorchServe announces neither a new model nor a dead worker, so this also runs on a timer.
+ */
 public final class Registry {
-    private static final long REFRESH_EVERY_NS = 50_000_000;
-    /** `tsvllm serve` has yet to register its models, so a request waits. */
-    public static volatile boolean opening = !Jvm.CONTROLLER.isEmpty();
-    /** Every model has been loaded or checked once. */
-    public static volatile boolean started;
-    /** The server is stopping, and takes no new request. */
-    public static volatile boolean draining;
-    /** The time for its open requests is over too. */
-    static volatile boolean cutting;
+    /** Every change happens on this thread, in the order of the controller's calls. */
+    public static final ScheduledExecutorService THREAD =
+            Executors.newSingleThreadScheduledExecutor(Jvm.threads("tsvllm-registry"));
+    /** It completes when `tsvllm serve` has registered its models. */
+    public static final CompletableFuture<Void> OPENED = new CompletableFuture<>();
+    private static final double HEARTBEAT_S = 0.45;
+    /** While a person waits, the controller must see promptly that another model has gone idle. */
+    private static final double QUICK_HEARTBEAT_S = 0.08;
 
-    private static volatile List<Deployment> all = List.of();
-    /** By name and version. The controller lists a model before it registers it. */
-    private static final Map<List<String>, Listing> LISTINGS = new HashMap<>();
-    private static final Map<String, Integer> ARRIVAL = new HashMap<>();
+    public static volatile Table table = new Table();
+    /** Every version of our models. */
+    public static volatile List<Deployment> ours = List.of();
+    /** The versions that take new requests, in the order of the table. */
+    public static volatile List<Deployment> serving = List.of();
+
+    /** Also other handlers' models, as only a worker's first words show whose a handler is. */
+    private static final List<Deployment> ALL = new ArrayList<>();
+    private static double reportedAt;
 
     private Registry() {}
 
     public static void watch() {
-        Jvm.daemon("tsvllm-registry", () -> {
-            while (true) {
-                try {
-                    refresh();
-                } catch (RuntimeException e) {
-                    Jvm.LOG.warn("could not look at the workers", e);
-                }
-                LockSupport.parkNanos(REFRESH_EVERY_NS);
-            }
-        });
+        THREAD.scheduleWithFixedDelay(() -> refreshOrWarn(false), 0, 50, MILLISECONDS);
     }
 
-    public static synchronized void refresh() {
-        ModelManager manager = ModelManager.getInstance();
-        if (manager == null) {
+    /** Any thread may call this. */
+    static void reportSoon() {
+        THREAD.execute(() -> refreshOrWarn(Link.isReading()));
+    }
+
+    private static void refreshOrWarn(boolean reports) {
+        try {
+            refresh(reports);
+        } catch (RuntimeException e) {
+            Jvm.LOG.warn("could not look at the workers", e);
+        }
+    }
+
+    public static void refresh(boolean reports) {
+        if (ModelManager.getInstance() == null) {
             return;
         }
-        List<Deployment> found = new ArrayList<>();
-        for (Map.Entry<String, ModelVersionedRefs> name : manager.getAllModels()) {
+        for (Map.Entry<String, ModelVersionedRefs> name :
+                ModelManager.getInstance().getAllModels()) {
             for (Map.Entry<String, Model> version : name.getValue().getAllVersions()) {
                 Model model = version.getValue();
-                if (model.isAsyncCommunication()) {
-                    Deployment known = of(model);
-                    found.add(known != null ? known : arrived(model, name.getValue()));
-                    ARRIVAL.putIfAbsent(name.getKey(), ARRIVAL.size());
+                if (model.isAsyncCommunication() && find(ALL, model) == null) {
+                    ALL.add(new Deployment(model, name.getValue()));
+                    reportSoon();
                 }
             }
         }
-        found.sort(Comparator.comparing(each -> ARRIVAL.get(each.name())));
-        all.stream().filter(each -> !found.contains(each)).forEach(Deployment::unregistered);
-        all = found;
-        boolean healthy = healthy();
-        found.forEach(each -> each.refresh(healthy));
-    }
-
-    private static Deployment arrived(Model model, ModelVersionedRefs versions) {
-        Deployment deployment = new Deployment(model, versions);
-        Listing listing = LISTINGS.get(List.of(model.getModelName(), model.getVersion()));
-        if (listing != null) {
-            deployment.onListing(listing);
+        draining = table.draining;
+        ALL.removeIf(each -> !each.refresh(table));
+        ours = ALL.stream().filter(each -> each.isOurs).collect(toList());
+        serving = ours.stream()
+                          .filter(each -> each.isDefault && !each.listing.hidden)
+                          .sorted(Comparator.comparing(each -> table.models.indexOf(each.listing)))
+                          .collect(toList());
+        if (!table.opening) {
+            OPENED.complete(null);
         }
-        return deployment;
-    }
-
-    /** A listing of null is for a model that is gone. */
-    public static synchronized void list(String name, String version, Listing listing) {
-        LISTINGS.compute(List.of(name, version), (key, old) -> listing);
-        for (Deployment each : all) {
-            if (listing != null && each.name().equals(name)
-                    && each.model.getVersion().equals(version)) {
-                each.onListing(listing);
-            }
+        ours.forEach(Deployment::retryHeldIfDue);
+        boolean isUrgent = ours.stream().anyMatch(each -> each.waiting().people > 0);
+        double quietS = Clock.now() - reportedAt;
+        if (reports || Link.isReading() && quietS > (isUrgent ? QUICK_HEARTBEAT_S : HEARTBEAT_S)) {
+            report();
         }
     }
 
-    /** For a request that goes through TorchServe's queue, which takes none without a worker. */
-    public static void startWorkersOf(String modelName) {
-        ours(true)
-                .stream()
-                .filter(each -> each.name().equals(modelName))
-                .forEach(Deployment::startWorkers);
+    private static void report() {
+        reportedAt = Clock.now();
+        Object[] models = ours.stream().map(Deployment::report).toArray();
+        Link.send(Map.of("report",
+                Map.of("healthy", healthy(), "unsent", Exchange.unsent(), "models", models, "usage",
+                        KeyUsage.takeNew(), "counters", Counters.ALL)));
     }
 
-    /** Null for a model that is not followed. */
-    public static Deployment of(Model model) {
-        for (Deployment deployment : all) {
-            if (deployment.model == model) {
-                return deployment;
-            }
-        }
-        return null;
+    /** Null unless the model is among these. */
+    public static Deployment find(List<Deployment> among, Model model) {
+        return among.stream().filter(each -> each.model == model).findAny().orElse(null);
     }
 
-    /** Our models in the order of their arrival: every version, or those that take requests. */
-    public static List<Deployment> ours(boolean servingOnly) {
-        List<Deployment> ours = new ArrayList<>(all);
-        ours.removeIf(each -> !each.ours || servingOnly && (!each.isDefault() || each.isHidden()));
-        return ours;
+    /** The version that takes the new requests for a registered name, or null. */
+    public static Deployment named(String name) {
+        return serving.stream().filter(each -> each.name().equals(name)).findAny().orElse(null);
     }
 
-    /** `tsvllm serve` says when. Under the stock command, it is when each model has answered. */
+    /** Requests to a worker that is stuck would pile up on its socket. */
+    public static WorkerChannel responsiveWorker(String id) throws Refusal {
+        return ours.stream()
+                .flatMap(each -> each.workers().stream())
+                .filter(each -> each.id.equals(id) && each.isResponsive())
+                .findAny()
+                .orElseThrow(Refusals::workerDied);
+    }
+
+    public static volatile boolean draining;
+
     public static boolean hasStarted() {
-        if (!started && !Jvm.SUPERVISED) {
-            List<Deployment> serving = ours(true);
-            started = !serving.isEmpty()
-                    && serving.stream().allMatch(
-                            each -> each.replicas.stream().anyMatch(replica -> replica.started));
+        return table.started;
+    }
+
+    public static List<Deployment> ours(boolean servingOnly) {
+        return servingOnly ? serving : ours;
+    }
+
+    public static long maxBodyBytes() {
+        return table.maxBodyBytes;
+    }
+
+    public static boolean logsAccess() {
+        return table.accessLog;
+    }
+
+    public static void startWorkersOf(String name) {
+        if (named(name) != null) {
+            named(name).startWorkersForQueue();
         }
-        return started;
+    }
+
+    /** The names by which a key can be given a registered model, which may be another handler's. */
+    public static List<String> namesOf(String name) {
+        Deployment found = named(name);
+        return found == null ? List.of(name) : found.listing.ownNames;
     }
 
     /** Once the server has started, one model's crash spares the others. */
     public static boolean healthy() {
-        return hasStarted() && !draining && ours(true).stream().anyMatch(Deployment::canServe);
-    }
-
-    /** Refuses new requests. With `cut`, it ends the open ones with an error too. */
-    public static void drain(boolean cut) {
-        draining = true;
-        cutting = cut;
-        for (Deployment deployment : cut ? ours(false) : List.<Deployment>of()) {
-            deployment.pollHeld();
-            for (Replica replica : deployment.replicas) {
-                if (replica.connection != null) {
-                    replica.connection.failAll();
-                }
-            }
-        }
-    }
-
-    /** `Deployment.ownNames` of a registered name, which may be another handler's model. */
-    public static List<String> namesOf(String modelName) {
-        for (Deployment each : ours(true)) {
-            if (each.name().equals(modelName)) {
-                return each.ownNames();
-            }
-        }
-        return List.of(modelName);
-    }
-
-    /** The largest body that any model takes, or 0 if none has said. */
-    public static long maxBodyBytes() {
-        long largest = 0;
-        for (Deployment each : all) {
-            largest = Math.max(largest, each.status.maxBodyBytes);
-        }
-        return largest;
-    }
-
-    public static boolean logsAccess() {
-        return all.stream().anyMatch(deployment -> deployment.status.accessLog);
+        return table.started && !table.draining && serving.stream().anyMatch(Deployment::canServe);
     }
 }

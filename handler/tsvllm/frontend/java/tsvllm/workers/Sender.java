@@ -7,7 +7,9 @@ public interface Sender extends Receiver {
     /** False until it has had a part of the reply. Until then, any replica can answer it. */
     boolean hasBegun();
 
-    boolean hasLeft();
+    default boolean hasLeft() {
+        return false;
+    }
 
     /** Also true while it is unclear whether a client has left or has only finished sending. */
     default boolean mayHaveLeft() {

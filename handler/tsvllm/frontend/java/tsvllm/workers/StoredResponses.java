@@ -2,21 +2,18 @@ package tsvllm.workers;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import java.util.Collections;
-import java.util.Map;
+import com.google.common.cache.Cache;
+import com.google.common.cache.CacheBuilder;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
 /** Remembers which worker made each reply of the Responses API, since only that one has it. */
 public final class StoredResponses {
-    private static final int REMEMBERED = 100_000;
-    /**
-     * The id is the first field of a whole reply, and of the response in a stream's first event.
-     */
+    /** The id is the first field of a whole reply, and of the response in a stream's event. */
     private static final int SEARCHED_BYTES = 1024;
     private static final Pattern ID = Pattern.compile("\"id\": ?\"([^\"]+)\"");
-    private static final Map<String, WorkerChannel> MAKERS =
-            Collections.synchronizedMap(new RecentMap<>(REMEMBERED));
+    private static final Cache<String, WorkerChannel> MAKERS =
+            CacheBuilder.newBuilder().maximumSize(100_000).concurrencyLevel(1).build();
 
     private StoredResponses() {}
 
@@ -30,7 +27,7 @@ public final class StoredResponses {
 
     /** Null if no living worker made it. */
     public static WorkerChannel makerOf(String id) {
-        WorkerChannel maker = id == null ? null : MAKERS.get(id);
-        return maker != null && maker.answers() ? maker : null;
+        WorkerChannel maker = id == null ? null : MAKERS.getIfPresent(id);
+        return maker != null && maker.isUp() ? maker : null;
     }
 }

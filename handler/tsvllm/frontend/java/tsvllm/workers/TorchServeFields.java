@@ -25,9 +25,10 @@ final class TorchServeFields {
 
     private TorchServeFields() {}
 
-    static Channel channel(WorkerThread worker) {
-        Object[] channels = TorchServeFields.<List<?>>get(CHANNELS, worker).toArray();
-        return channels.length > 0 ? (Channel) channels[0] : null;
+    /** Gives the worker another list for its sockets, with those that it has already. */
+    static void replaceSockets(WorkerThread worker, List<Channel> sockets) {
+        TorchServeFields.<List<Channel>>get(CHANNELS, worker).forEach(sockets::add);
+        set(CHANNELS, worker, sockets);
     }
 
     static Thread thread(WorkerThread worker) {
@@ -36,11 +37,7 @@ final class TorchServeFields {
 
     /** TorchServe never clears this, so a restarted worker would not count as loaded. */
     static void forgetLoad(WorkerThread worker) {
-        try {
-            LOADED.set(worker, false);
-        } catch (IllegalAccessException e) {
-            throw new IllegalStateException(e);
-        }
+        set(LOADED, worker, false);
     }
 
     static Job takeJob(WorkerThread worker, String id) {
@@ -62,6 +59,14 @@ final class TorchServeFields {
             field.setAccessible(true);
             return field;
         } catch (NoSuchFieldException e) {
+            throw new IllegalStateException(e);
+        }
+    }
+
+    private static void set(Field field, Object owner, Object value) {
+        try {
+            field.set(owner, value);
+        } catch (IllegalAccessException e) {
             throw new IllegalStateException(e);
         }
     }

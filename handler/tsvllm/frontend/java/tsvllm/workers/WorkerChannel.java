@@ -1,63 +1,72 @@
 package tsvllm.workers;
 
+import com.google.gson.JsonObject;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelDuplexHandler;
 import io.netty.channel.ChannelHandlerContext;
 import io.netty.channel.ChannelPromise;
 import java.io.IOException;
 import java.util.ArrayList;
+import java.util.HashSet;
+import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Objects;
 import java.util.Set;
 import java.util.UUID;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.Executor;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.atomic.AtomicReference;
+import java.util.stream.Collectors;
+import java.util.stream.IntStream;
 import org.pytorch.serve.job.Job;
+import org.pytorch.serve.util.codec.ModelResponseDecoder;
 import org.pytorch.serve.util.messages.ModelInferenceRequest;
 import org.pytorch.serve.util.messages.ModelWorkerResponse;
+import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import org.pytorch.serve.util.messages.WorkerCommands;
-import org.pytorch.serve.wlm.WorkerState;
 import tsvllm.auth.KeyUsage;
 import tsvllm.auth.QueuedCallers;
 import tsvllm.controller.Link;
-import tsvllm.protocol.Control;
+import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Message;
-import tsvllm.protocol.State;
-import tsvllm.protocol.Status;
+import tsvllm.protocol.Message.Status;
 import tsvllm.protocol.Usage;
 import tsvllm.torchserve.Jvm;
 
 /**
- * Sits on the socket to one worker process. It stays out of the way until
- * the load reply shows that the handler is ours.
+ * Sits on the socket to one worker process, and hands each part of a reply to its receiver. It
+ * stays out of the way until the load reply shows that the handler is ours.
  */
 public final class WorkerChannel extends ChannelDuplexHandler {
     /** A worker sends its status every second, so one that is silent for this long is stuck. */
     private static final double RESPONSIVE_S = 3;
 
+    public final Deployment deployment;
     /** Unlike TorchServe's id, this is new for each process. */
-    public final String id = newJobId();
-    public final Replica replica;
-    public final Channel channel;
-    public volatile Status status = new Status();
-    public volatile List<Slot> slots = List.of();
-
+    final String id = newJobId();
+    final Channel channel;
+    final AtomicReference<Forwarding> suspect = new AtomicReference<>();
+    volatile Status status = new Status();
+    volatile List<Slot> slots = List.of();
     volatile double heardAt = Clock.now();
 
-    public final OpenJobs jobs = new OpenJobs();
-    private final AtomicReference<Forwarding> suspect = new AtomicReference<>();
+    private final Replica replica;
+    private final Map<String, Receiver> jobs = new ConcurrentHashMap<>();
+    private final Map<Executor, List<Runnable>> deliveries = new IdentityHashMap<>();
     /** Requests whose clients left a stuck worker. One of them may be why it is stuck. */
     private final Set<Fingerprint> leftWhileSilent = ConcurrentHashMap.newKeySet();
-    /** Whether the worker has loaded and has been given the model's adapters. */
-    private volatile boolean joined;
+    private JsonObject order;
+    private volatile boolean isToServe;
 
     WorkerChannel(Replica replica, Channel channel) {
         this.replica = replica;
+        this.deployment = replica.deployment;
         this.channel = channel;
+        String decoder = channel.pipeline().context(ModelResponseDecoder.class).name();
+        channel.pipeline().addAfter(decoder, "tsvllm", this);
     }
 
     public static String newJobId() {
@@ -65,95 +74,89 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         return new UUID(random.nextLong(), random.nextLong()).toString();
     }
 
-    /** Whether the worker answers, even if only to say that its engine is down. */
-    public boolean answers() {
-        return joined && channel.isActive();
-    }
-
     boolean isConnected() {
         return !slots.isEmpty() && channel.isActive();
     }
 
-    boolean ready() {
-        return answers() && status.state == State.READY;
+    /** It has obeyed its first order, and so has the model's adapters. */
+    boolean isUp() {
+        return isConnected() && status.order > 0;
     }
 
-    public boolean isResponsive() {
+    /** An order to unload passes through here, so no request can follow it on the socket. */
+    boolean isReady() {
+        return isToServe && status.state.equals("ready");
+    }
+
+    boolean isResponsive() {
         return Clock.now() - heardAt < RESPONSIVE_S;
     }
 
-    /** Whether its requests would do better elsewhere. While it drains, those that run go on. */
-    boolean isStranding() {
-        return !isServing() && status.holdS > 0;
+    /** Passes on a new order from the table, and has each open request check that it may go on. */
+    void refresh() {
+        JsonObject latest = deployment.listing.orders.get(id);
+        if (latest != null && !latest.equals(order)) {
+            order = latest;
+            isToServe = order.get("load").getAsBoolean();
+            tell(id, order.toString());
+            deployment.retryHeld();
+        }
+        if (Registry.table.cutting) {
+            failAll();
+        }
+        requests().forEach(Forwarding::review);
     }
 
-    private boolean isServing() {
-        State state = status.state;
-        return state == State.READY || state == State.DRAINING;
+    private List<Forwarding> requests() {
+        List<Forwarding> requests = new ArrayList<>();
+        for (Receiver each : jobs.values()) {
+            if (each instanceof Forwarding) {
+                requests.add((Forwarding) each);
+            }
+        }
+        return requests;
     }
 
-    boolean takesSuspect(Forwarding request) {
-        return isResponsive() && suspect.compareAndSet(null, request);
-    }
-
-    /** If so, the request must not go on to hang another worker. */
-    boolean mayBeHungBy(Forwarding request) {
-        return suspect.get() == request && !onlyWaits();
-    }
-
-    /** Whether its requests just wait for an engine. Their hooks run first, even during a load. */
-    private boolean onlyWaits() {
-        return !isServing() && jobs.arePastHooks;
-    }
-
-    void releaseSuspect(Forwarding request) {
-        suspect.compareAndSet(request, null);
-    }
-
-    /** `slot` is null for a request that gives the engine no work. */
-    public void send(RequestInput input, Receiver receiver, Slot slot) {
-        jobs.add(input.getRequestId(), receiver, slot);
+    public void send(RequestInput input, Receiver receiver) {
+        jobs.put(input.getRequestId(), receiver);
         write(input);
         if (!channel.isActive()) {
             failAll();
         }
     }
 
-    /** Ends a job from our side, unless it has ended. `control` says why. */
-    void takeBack(String id, String control) {
-        OpenJobs.Open job = jobs.remove(id);
-        if (job != null) {
-            if (job.slot != null && !isResponsive()) {
-                job.receiver.fingerprint().digest();
-                leftWhileSilent.add(job.receiver.fingerprint());
+    /** Does nothing if the job has ended. */
+    void cancel(String jobId, Fingerprint request) {
+        if (jobs.remove(jobId) != null) {
+            if (!isResponsive()) {
+                request.digest();
+                leftWhileSilent.add(request);
             }
-            tell(id, Map.of(Header.CONTROL, control));
+            tell(jobId, "{\"type\":\"cancel\"}");
         }
     }
 
-    /** Sends a message that gets no reply. */
-    public void tell(String id, Map<String, String> headers) {
-        RequestInput input = new RequestInput(id);
-        input.getHeaders().putAll(headers);
+    /** Sends one of Python's `Control` messages, which get no reply. */
+    void tell(String jobId, String json) {
+        RequestInput input = new RequestInput(jobId);
+        input.getHeaders().put(Header.CONTROL, json);
         write(input);
-    }
-
-    void poll() {
-        boolean stranded = isStranding()
-                && (replica.deployment.refusal() != null
-                        || !replica.deployment.readySlots().isEmpty());
-        jobs.forEach(receiver -> receiver.poll(stranded));
-    }
-
-    /** For a stop, which cannot wait until a killed worker's socket closes. */
-    void failAll() {
-        channel.eventLoop().execute(jobs::failAll);
     }
 
     private void write(RequestInput input) {
         ModelInferenceRequest request = new ModelInferenceRequest("");
         request.addRequest(input);
         channel.writeAndFlush(request);
+    }
+
+    /** This runs on the socket's thread, so that the error follows every part that has come. */
+    private void failAll() {
+        Refusal cause = Registry.table.cutting ? Refusals.cutByShutdown() : Refusals.workerDied();
+        channel.eventLoop().execute(() -> jobs.forEach((jobId, receiver) -> {
+            if (jobs.remove(jobId) != null) {
+                receiver.executor().execute(() -> receiver.fail(cause));
+            }
+        }));
     }
 
     /** Takes over each job that TorchServe's worker thread sends. That thread waits meanwhile. */
@@ -171,77 +174,102 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     }
 
     private void adopt(RequestInput input) {
-        Job job = TorchServeFields.takeJob(replica.worker, input.getRequestId());
+        Job job = TorchServeFields.takeJob(replica.thread, input.getRequestId());
         if (job == null) {
             return;
         }
-
         if (job.getCmd() == WorkerCommands.STREAMPREDICT) {
             input.getHeaders().put(Header.GRPC_STREAM, "true");
         }
         Sender sender = new QueuedJob(job, channel.eventLoop());
         if (job.getCmd() == WorkerCommands.DESCRIBE) {
-            send(input, sender, null);
+            send(input, sender);
         } else {
-            Destination destination = new Destination(replica.deployment, false);
-            new Forwarding(sender, QueuedCallers.of(job), input, destination).place();
+            new Forwarding(sender, QueuedCallers.of(job), input, deployment).place();
         }
     }
 
     @Override
-    public void channelRead(ChannelHandlerContext ctx, Object message) {
-        ModelWorkerResponse response = (ModelWorkerResponse) message;
-        boolean loaded = !slots.isEmpty();
-        Message news = Message.parse(response.getMessage());
-        if (news instanceof Status) {
-            update((Status) news, !loaded && response.getCode() == 200);
-        } else if (news instanceof Usage) {
-            KeyUsage.add(replica.deployment.servedName(), (Usage) news);
-        } else if (news != null) {
-            Link.relay(replica.deployment.name(), news);
-        }
+    public void channelRead(ChannelHandlerContext ctx, Object frame) {
+        ModelWorkerResponse response = (ModelWorkerResponse) frame;
+        boolean isLoadReply = slots.isEmpty();
         heardAt = Clock.now();
+        Message message = Message.parse(response.getMessage());
+        if (message instanceof Status) {
+            onStatus((Status) message, response.getCode() == 200);
+        } else if (message instanceof Usage) {
+            KeyUsage.add(deployment.listing.names.get(0), (Usage) message);
+        } else if (message instanceof Message.Fatal) {
+            Receiver job = jobs.get(((Message.Fatal) message).job);
+            if (job instanceof Forwarding) {
+                Fingerprint request = ((Forwarding) job).fingerprint;
+                deployment.fatalRequests.refuse(request, Refusals.killsEngines());
+            }
+        } else if (message != null) {
+            Link.passOn(message);
+        }
         if (!leftWhileSilent.isEmpty()) {
             leftWhileSilent.clear();
         }
-        if (!loaded) {
-            ctx.fireChannelRead(message);
-            return;
+        if (isLoadReply) {
+            ctx.fireChannelRead(frame);
+        } else {
+            deliver(response.getPredictions());
         }
-        jobs.receive(response.getPredictions());
     }
 
-    private void update(Status news, boolean justLoaded) {
-        replica.deployment.ours = true;
-        if ((justLoaded || !slots.isEmpty()) && slots.size() != news.ranks) {
-            List<Slot> ranks = new ArrayList<>();
-            for (int rank = 0; rank < news.ranks; rank++) {
-                ranks.add(new Slot(this, rank));
-            }
-            slots = ranks;
-        }
-        boolean isNews = justLoaded || news.state != status.state || news.order != status.order
-                || news.wantsRoom != status.wantsRoom;
-        jobs.notePastHooks(news.waiting + news.running);
+    private void onStatus(Status news, boolean hasStarted) {
+        Status before = status;
         status = news;
-        if (justLoaded) {
-            heardAt = Clock.now();
-            tell(newJobId(),
-                    Map.of(Header.CONTROL, Control.HELLO, Header.METRICS_MODE,
-                            Jvm.setting("metrics_mode", "log")));
+        deployment.isOurs = true;
+        replica.failure = hasStarted ? null : news;
+        if (hasStarted && slots.isEmpty()) {
+            String mode = Jvm.setting("metrics_mode", "log");
+            tell(id, Message.JSON.toJson(Map.of("type", "hello", "metrics_mode", mode)));
+            replica.hasStarted = true;
+            // TorchServe would give a worker up for good. The controller decides when to do that.
+            deployment.model.setMaxRetryTimeoutInMill(Long.MAX_VALUE);
         }
-        joined |= !slots.isEmpty() && (news.order > 0 || !replica.deployment.needsOrder());
-        if (joined) {
-            replica.onStatus(news);
+        if (hasStarted && slots.size() != news.ranks) {
+            slots = IntStream.range(0, news.ranks)
+                            .mapToObj(rank -> new Slot(this, rank))
+                            .collect(Collectors.toList());
         }
-        if (isNews) {
-            Link.mentionNews();
+        replica.failures = isReady() ? 0 : replica.failures;
+        if (!news.state.equals(before.state) || news.order != before.order
+                || news.waiting != before.waiting) {
+            deployment.retryHeld();
+            Registry.reportSoon();
+        }
+    }
+
+    private void deliver(List<Predictions> parts) {
+        for (Predictions part : parts) {
+            boolean last = "false".equals(part.getHeaders().get(RequestInput.TS_STREAM_NEXT));
+            Receiver job = last ? jobs.remove(part.getRequestId()) : jobs.get(part.getRequestId());
+            if (job != null) {
+                deliveries.computeIfAbsent(job.executor(), any -> new ArrayList<>())
+                        .add(() -> job.receive(part, last));
+            }
+        }
+        // One hand-over for all the streams of a frame, where TorchServe makes one a token.
+        deliveries.forEach((executor, batch) -> executor.execute(() -> runEach(batch)));
+        deliveries.clear();
+    }
+
+    private static void runEach(List<Runnable> batch) {
+        for (Runnable delivery : batch) {
+            try {
+                delivery.run();
+            } catch (RuntimeException e) {
+                Jvm.LOG.warn("a reply could not be delivered", e);
+            }
         }
     }
 
     @Override
     public void exceptionCaught(ChannelHandlerContext ctx, Throwable cause) {
-        if (cause instanceof IOException && replica.deployment.ours) {
+        if (cause instanceof IOException && deployment.isOurs) {
             ctx.close(); // the worker's death is logged once, with its exit code
         } else {
             ctx.fireExceptionCaught(cause);
@@ -250,18 +278,17 @@ public final class WorkerChannel extends ChannelDuplexHandler {
 
     @Override
     public void channelInactive(ChannelHandlerContext ctx) {
-        if (replica.deployment.ours) {
-            TorchServeFields.forgetLoad(replica.worker);
+        if (deployment.isOurs) {
+            TorchServeFields.forgetLoad(replica.thread);
         }
-        if (status.holdS > 0 && !onlyWaits()
-                && replica.worker.getState() != WorkerState.WORKER_SCALED_DOWN) {
-            List<Fingerprint> present = new ArrayList<>(leftWhileSilent);
-            jobs.forEach(receiver -> present.add(receiver.fingerprint()));
-            present.removeIf(Objects::isNull);
-            replica.deployment.fatalRequests.workerDied(present);
+        Set<Fingerprint> open = new HashSet<>(leftWhileSilent);
+        requests().forEach(request -> open.add(request.fingerprint));
+        if (!open.isEmpty() && deployment.listing.holdS > 0 && !replica.wasStopped()) {
+            deployment.fatalRequests.workerDied(open);
             replica.failures = 0; // a request may be the cause, and must not fail the replica
         }
-        jobs.failAll();
+        failAll();
+        Registry.reportSoon();
         ctx.fireChannelInactive();
     }
 }
