@@ -60,6 +60,7 @@ def turn(rng, specials):
 
     answer = {"role": "assistant", "content": content()}
     answer |= rng.choice([{}, {}, {"reasoning_content": "so"}, {"refusal": None, "name": "bot"}])
+    answer |= some_of(rng, {"annotations": [], "provider_specific_fields": {"a": None}}, 0.2)
     if rng.random() < 0.5:
         return [answer, {"role": "user", "content": content()}]
     arguments = rng.choice([json.dumps({"city": text(rng, specials)}), "{}", ""])
@@ -72,6 +73,7 @@ def conversation(rng, specials, turns):
     """The messages of each request of one conversation."""
     role = rng.choice([None, "system", "system", "developer"])
     messages = [{"role": role, "content": text(rng, specials, 40)}] if role else []
+    messages += [{"role": "developer", "content": text(rng, specials)}] * (rng.random() < 0.1)
     messages += [{"role": "user", "content": text(rng, specials)}]
     for _ in range(turns):
         yield list(messages)
@@ -92,6 +94,7 @@ def options(rng, is_chat):
     optional |= {"skip_special_tokens": False, "min_tokens": 2, "logit_bias": {"7": 3}, "n": 1}
     optional |= {"cache_salt": rng.choice("ab"), "add_special_tokens": rng.random() < 0.5}
     optional |= {"response_format": {"type": "json_object"}, "ignore_eos": True}
+    optional |= {"metadata": {"a": "b"}, "store": True, "use_beam_search": False, "suffix": None}
     body |= some_of(rng, optional, 0.2)
     if not is_chat:
         return body

@@ -6,6 +6,7 @@ import random
 import re
 from collections import Counter
 from itertools import zip_longest
+from unittest import mock
 
 import msgspec
 import pytest
@@ -37,6 +38,7 @@ ANSWERS = [
     ),
     *(f"<|tool_call|>[{CALL}]", f"[{CALL.replace('arguments', 'parameters')}]", "a <tool b"),
 ]
+THOUGHTS = "<think>First one, and then \n\n another a < b of them. \n</think>Some words come. "
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 # The counts and sizes among vLLM's metrics. The others are times.
 _IS_COUNT = re.compile(r"vllm:(.*_total|.*_count|.*_tokens_(sum|bucket))")
@@ -97,7 +99,9 @@ def same(front, call):
 
 def random_script(rng, front, specials):
     answer = rng.choice([*ANSWERS, *(random_chats.text(rng, specials, 30) for _ in range(5))])
-    answer = rng.choice(["", "", "<think>\n생각 🙂\n</think>\n\n", "So.</think>"]) + answer
+    answer = (
+        rng.choice(["", "", "<think>\n생각 🙂\n</think>\n\n", "So.</think>", THOUGHTS]) + answer
+    )
     ids = front.tokenizer.encode(answer, add_special_tokens=False)
     ids += [front.tokenizer.eos_token_id]
     steps = []
@@ -174,6 +178,29 @@ def test_a_wrong_request_gets_vllms_error_even_after_a_right_one(front, stream):
     for call in wrong:
         _, _, body, for_engine = same(front, call)
         assert '{"error":' in body[0].replace(" ", "") and not for_engine, call
+
+
+def test_what_vllm_ignores_costs_nothing(front):
+    front.core.steps, front.core.end = [[50]], "STOP"
+    body = {"stream": True, "stream_options": {"include_obfuscation": False}, "top_logprobs": 0}
+    body["messages"] = [{"role": "developer", "content": "Be brief."}, *HELLO["messages"]]
+    same(front, Call(CHAT, body))
+    before = count("fast_path_reused_requests")
+    for extra in ({"metadata": {"run": 1}}, {"metadata": {"run": 2}, "service_tier": "auto"}):
+        assert same(front, Call(CHAT, body | extra))[0] == 200
+    assert count("fast_path_reused_requests") == before + 2
+
+
+def test_a_traced_request_takes_the_fast_path_with_its_context(front):
+    front.core.steps, front.core.end = [[50]], "STOP"
+    context, before = {"traceparent": "00-1", "tracestate": "a=b"}, count("fast_path_requests")
+    tracing = front.engine.vllm_config.observability_config
+    with (
+        mock.patch.object(tracing, "otlp_traces_endpoint", "http://127.0.0.1:9"),
+        mock.patch.object(front, "fast", front.fast.for_app(front.app)),
+    ):
+        [for_engine] = same(front, Call(CHAT, HELLO, context))[3]
+    assert for_engine["trace_headers"] == context and count("fast_path_requests") == before + 1
 
 
 def test_other_routes_use_the_token_cache_but_never_across_salts(front):

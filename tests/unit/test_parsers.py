@@ -1,18 +1,23 @@
 """Finding the reasoning parser and the tool parser, on the templates that real families ship."""
 
 import json
+import random
+import re
 import shutil
+from collections import Counter
 from itertools import product
 from pathlib import Path
 
 import pytest
 
 from chat_templates import make_model_with_template
-from scripted_engine import Call, FrontEnd, make_weightless_model
+from models import SMOLLM
+from scripted_engine import Call, FrontEnd, make_weightless_model, tokenizer_folder
 from tsvllm.config import Config
 from tsvllm.engine import parsers, vllm_args
 from tsvllm.engine.exchange import CHAT
-from tsvllm.engine.parsers import reasoning, samples, tools
+from tsvllm.engine.fast_path import deltas
+from tsvllm.engine.parsers import reasoning, samples, search, tools
 from tsvllm.engine.parsers.app import Paths, WithTools, may_call_tools
 
 pytestmark = pytest.mark.imports_vllm
@@ -133,6 +138,45 @@ def test_thoughts_come_apart_on_each_api(tmp_path, template, family, thoughts):
         expected = ("So" * thinks, "Yes" * (not calls), samples.NAMES[0] * calls)
         assert gathered(reply) == expected, (path, body, reply.body)
     front.close()
+
+
+def test_skipping_a_parser_between_its_marks_changes_no_delta():
+    """On every parser of vLLM's for which the fast path would do that."""
+    from transformers import AutoTokenizer
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.parser import ParserManager
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(SMOLLM))
+    marks = ["<think>", "</think>", "<|channel>", "<channel|>", "<tool_call>", "</tool_call>"]
+    marks += ["[THINK]", "[/THINK]", "[TOOL_CALLS]"]
+    tokenizer.add_tokens(marks)
+    vocabulary = tokenizer.get_vocab()
+    tokenizer.get_vocab = lambda: vocabulary
+    words = [*marks, *[" one two three", "thought", "\n", " ", ".\n\n", "<", " {", "[", " to"] * 3]
+    pairs = [(None, name) for name, _ in search.registered("reasoning")]
+    pairs += [(name, None) for name, _ in search.registered("tool")]
+    pairs += [("hermes", "qwen3"), ("qwen3_xml", "nemotron_v3"), ("gemma4", "gemma4")]
+    rng, rules, skipped = random.Random(0), deltas.CallRules(are_sent=True), Counter()
+    for pair in pairs:
+        body = {"messages": [], "tools": samples.TOOLS if pair[0] else None}
+        request = ChatCompletionRequest.model_validate(body)
+        try:
+            kind = ParserManager.get_parser(*pair, True)
+            found = deltas.marks_of(kind(tokenizer))
+        except Exception:
+            continue  # this tokenizer lacks its tokens
+        for _ in range(12 if found and kind.__base__.__name__ == "DelegatingParser" else 0):
+            ids = tokenizer.encode("".join(rng.choices(words, k=25)))
+            plain = deltas.ParsedDeltas(kind(tokenizer), request, [1], rules)
+            ours = deltas.SkippingDeltas(found, int, kind(tokenizer), request, [1], rules)
+            for count, token in enumerate(ids, 1):
+                piece = (tokenizer.decode(token), [token], count == len(ids))
+                sent = [re.sub(rb'"id":"[^"]*"', b"", x.next(*piece) or b"") for x in (ours, plain)]
+                assert sent[0] == sent[1], (pair, tokenizer.decode(ids[:count]))
+                skipped[pair] += bool(ours._texts)
+            assert ours.reasoning_tokens(ids) == plain.reasoning_tokens(ids), pair
+    assert all(skipped[None, name] > 50 for name in ("qwen3", "gemma4", "nemotron_v3"))
+    assert skipped["hermes", None] > 50
 
 
 def test_with_a_real_tokenizer_the_others_that_would_do_are_named(tmp_path):

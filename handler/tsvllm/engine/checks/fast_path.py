@@ -58,10 +58,10 @@ class _Call:
 def _calls(has_tool_parser: bool) -> Iterator[_Call]:
     """The second of each kind reuses what the fast path has kept of the first."""
     for options in ({}, {"stream": True, "stream_options": {"include_usage": True}}):
-        for text, most in (("Hello", 32), ("Hello again", 3)):
+        for text, most, roles in (("Hello", 32, ["user"]), ("Hi", 3, ["developer", "user"])):
             body: dict[str, Any] = {"max_tokens": most, "temperature": 0.5, "seed": most, **options}
             yield _Call(COMPLETIONS, body | {"prompt": text})
-            body["messages"] = [{"role": "user", "content": text}]
+            body["messages"] = [{"role": role, "content": text} for role in roles]
             yield _Call(CHAT, dict(body))
             if has_tool_parser:
                 yield _Call(CHAT, body | {"tools": [_TOOL]})

@@ -55,8 +55,7 @@ class Messages:
         salt, form, packed = key
         message = msgspec.msgpack.decode(packed)  # a copy, because vLLM edits it
         body = {"messages": [message]}
-        # For some templates, vLLM merges a developer's message with others.
-        if not shapes.is_well_formed(body, is_chat=True) or message["role"] == "developer":
+        if not shapes.is_well_formed(body, is_chat=True):
             raise ValueError("a message that only vLLM's renderer knows")
         [converted], _, _ = self._parse(self._validate(body).messages, self._model_config, form)
         size = _ENTRY_BYTES + len(salt or "") + _GROWTH * len(packed)
@@ -88,9 +87,15 @@ class ChatTemplate:
         }
         self._template = compile_template(tokenizer.get_chat_template(source, tools))
         self._messages = messages
+        self._knows_developers = hf._detect_developer_role_support(source)
 
     def render(self, messages: list[Message], salt: str | None) -> str:
         if type(messages) is not list or not 0 < len(messages) <= _MAX_MESSAGES:
             raise ValueError("no messages, or too many")
         conversation = self._messages.convert(messages, self._form, salt)
+        if not self._knows_developers and any(each["role"] == "developer" for each in conversation):
+            from vllm.renderers import hf
+
+            conversation = hf._convert_developer_to_system(conversation)
+            conversation = hf._consolidate_system_messages(conversation)
         return self._template.render(self._variables, messages=conversation)

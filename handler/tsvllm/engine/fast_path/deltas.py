@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from msgspec.json import encode
 
+_CONTENT, _REASONING = b'{"content":%b}', b'{"reasoning":%b}'
+
 
 class ParserError(Exception):
     """Its cause is an error that vLLM's own stream would have met, and has words for."""
@@ -23,7 +25,7 @@ class Deltas:
 
     def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
         """The delta as JSON, or None if there is nothing to send."""
-        return b'{"content":%b}' % encode(text)
+        return _CONTENT % encode(text)
 
     def finish_reason(self, reason: str) -> str:
         return reason
@@ -44,7 +46,7 @@ class ToollessDeltas(Deltas):
     """With no tool to call, vLLM does not run a tool parser, and only leaves out empty text."""
 
     def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
-        return b'{"content":%b}' % encode(text) if text else None
+        return _CONTENT % encode(text) if text else None
 
 
 class ParsedDeltas(Deltas):
@@ -91,29 +93,73 @@ class ParsedDeltas(Deltas):
         return self._parser.count_reasoning_tokens(tuple(ids)) if has_reasoning else 0
 
 
-class HermesDeltas(ParsedDeltas):
-    """The Hermes parser leaves text alone until a tag may begin, so it runs only from there."""
+class Marks(NamedTuple):
+    """What may change a parser's state."""
 
-    def __init__(self, count_runs: Callable[[int], None], *parsing: Any) -> None:
+    first_characters: set[str]
+    token_ids: set[int]
+
+
+def marks_of(parser: Any) -> Marks | None:
+    """None unless both of its parts, for thoughts and for tools, are known to go by marks alone."""
+    marks = Marks(set(), set())
+    for part in filter(None, (parser.reasoning_parser, parser.tool_parser)):
+        if is_vllms(type(part), "Hermes2ProToolParser"):
+            marks.first_characters.add("<")
+            continue
+        try:
+            machine = part._parser_engine._engine
+            marks.first_characters.update(machine._lexer._literal_first_chars)
+            marks.token_ids.update(machine._resolved_token_ids)
+        except AttributeError:
+            return None
+        if not type(part._parser_engine).__module__.startswith("vllm."):
+            return None
+    return marks
+
+
+class SkippingDeltas(ParsedDeltas):
+    """Runs the parser only near its marks, since a run costs more than all else for a token.
+
+    Once the parser has passed a piece of text on unchanged, as thoughts or as content, it will do
+    so until a mark may begin. The pieces between go out without it, and it later reads them as one.
+    """
+
+    def __init__(self, marks: Marks, count_runs: Callable[[int], None], *parsing: Any) -> None:
         super().__init__(*parsing)
-        self._count_runs = count_runs
-        self._is_parsing = False
+        self._marks, self._count_runs = marks, count_runs
+        self._form = b""  # of the deltas, while the parser is skipped
         self._texts: list[str] = []
         self._ids: list[int] = []
 
     def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
-        if not self._is_parsing:
-            if "<" not in text:
-                self._texts.append(text)
-                self._ids += ids
-                return b'{"content":%b}' % encode(text) if text else None
-            self._is_parsing = True
-            if self._texts:
-                super().next("".join(self._texts), self._ids, False)  # all of it has been sent
-                self._texts.pop()  # vLLM has counted that run
-        return super().next(text, ids, finished)
+        characters, tokens = self._marks
+        is_plain = text and not finished and characters.isdisjoint(text) and tokens.isdisjoint(ids)
+        # Some parsers hold white space back, in case the thoughts end with it.
+        if is_plain and self._form and (self._form is _CONTENT or not text[-1].isspace()):
+            self._texts.append(text)
+            self._ids += ids
+            return self._form % encode(text)
+        if self._texts:
+            super().next("".join(self._texts), self._ids, False)  # all of it has been sent
+            self._texts.pop()  # vLLM has counted that run
+            self._ids = []
+            self.close()
+        delta, self._form = super().next(text, ids, finished), b""
+        if is_plain and not text[-1].isspace():
+            forms = (each for each in (_CONTENT, _REASONING) if delta == each % encode(text))
+            self._form = next(forms, b"")
+        return delta
 
     def close(self) -> None:
-        """vLLM's metrics count a run of the parser for each delta."""
-        self._count_runs(len(self._texts))
+        """vLLM's metrics count each delta that the tool parser would have read."""
+        parser = self._parser
+        reads_content = parser._engine_based or self._request.tool_choice != "none"
+        if self._form is _CONTENT and parser.tool_parser and reads_content:
+            self._count_runs(len(self._texts))
         self._texts.clear()
+
+
+def is_vllms(kind: Any, name: str) -> bool:
+    """False for a plugin's subclass, which may do more than we know."""
+    return kind.__name__ == name and kind.__module__.startswith("vllm.")

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tsvllm.engine.fast_path import deltas
+from tsvllm.engine.fast_path.shapes import Fields
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ class Completions:
         from vllm.entrypoints.openai.completion import serving
 
         self.service, self.request_type = service, serving.CompletionRequest
+        self.fields = Fields(is_chat=False)
         self._metadata = serving.RequestResponseMetadata
 
     async def render(self, request: Any) -> tuple[Generation, Any] | Any:
@@ -94,17 +96,17 @@ class Chat:
         from vllm.parser.abstract_parser import DelegatingParser
 
         self.service, self.request_type = service, serving.ChatCompletionRequest
+        self.fields = Fields(is_chat=True)
         self._metadata = serving.RequestResponseMetadata
         self._count_media = serving._get_mm_token_counts
         self.parser_type = service.parser_cls
         self._has_reasoning = getattr(self.parser_type, "reasoning_parser_cls", None) is not None
         tool_parser: Any = getattr(self.parser_type, "tool_parser_cls", None)
-        self._only_finds_tools = (
-            tool_parser is not None
-            and not (self._has_reasoning or tool_parser.engine_based_streaming)
-            and self.parser_type.__bases__ == (DelegatingParser,)
+        # Some models have a parser class of their own, which may do anything with any text.
+        self._is_delegating = getattr(self.parser_type, "__bases__", ()) == (DelegatingParser,)
+        self._only_finds_tools = self._is_delegating and not (
+            self._has_reasoning or tool_parser.engine_based_streaming
         )
-        self._is_hermes = is_vllms(tool_parser, "Hermes2ProToolParser")
 
     async def render(self, request: Any) -> tuple[Generation, Any] | Any:
         """The generation and its prompt, or vLLM's ErrorResponse."""
@@ -141,17 +143,13 @@ class Chat:
         if self.parser_type is None:
             return deltas.Deltas()
         request = generation.request
-        is_plain = self._only_finds_tools and request.include_reasoning
-        if is_plain and request.tool_choice == "none":
+        if self._only_finds_tools and request.include_reasoning and request.tool_choice == "none":
             return deltas.ToollessDeltas()
-        parsing = (
-            self._new_parser(generation),
-            request,
-            generation.engine_request.prompt_token_ids,
-            rules,
-        )
-        if is_plain and self._is_hermes and request.tool_choice == "auto":
-            return deltas.HermesDeltas(self._count_parser_runs, *parsing)
+        parser = generation.parser or self._new_parser(generation)
+        parsing = (parser, request, generation.engine_request.prompt_token_ids, rules)
+        # A stop string holds text back, so that a mark's token can come before its text.
+        if self._is_delegating and not request.stop and (marks := deltas.marks_of(parser)):
+            return deltas.SkippingDeltas(marks, self._count_parser_runs, *parsing)
         return deltas.ParsedDeltas(*parsing)
 
     @cached_property
@@ -204,11 +202,6 @@ class Chat:
 
 
 Endpoint = Chat | Completions
-
-
-def is_vllms(kind: Any, name: str) -> bool:
-    """False for a plugin's subclass, which may do more than we know."""
-    return kind is not None and kind.__name__ == name and kind.__module__.startswith("vllm.")
 
 
 async def replay(*results: Any) -> AsyncIterator[Any]:

@@ -29,7 +29,7 @@ _NUMBERS = {
     "seed": range(2**63),
     "priority": range(-(2**31), 2**31),
 }
-_LABELS = ("user", "prompt_cache_key", "request_id")
+_LABELS = ("user", "request_id")
 _REUSED = Counter(
     "tsvllm_fast_path_reused_requests",
     "Requests that reused the validated options of an earlier one.",
@@ -93,7 +93,7 @@ class Planner:
         return generation
 
     def _key(self, payload: dict[str, Any]) -> bytes | None:
-        options = dict(payload)
+        options = self._endpoint.fields.read_by_vllm(payload)
         del options[self._endpoint.prompt_field]
         for name, alike in _NUMBERS.items():
             if type(value := options.get(name)) is int and value in alike:
@@ -147,6 +147,7 @@ class Planner:
 
     def _make_plan(self, generation: Generation, size: int) -> Plan:
         request = generation.request.model_copy(update={self._endpoint.prompt_field: None})
+        request.model_extra.clear()  # what vLLM ignores is not in the key, and may be large
         bare = msgspec.structs.replace(
             generation.engine_request, prompt_token_ids=None, prompt_embeds=None, mm_features=None
         )

@@ -12,12 +12,12 @@ from tsvllm.config import Config
 from tsvllm.engine.app import App
 from tsvllm.engine.exchange import CHAT, COMPLETIONS, EVENT_STREAM, JSON, Incoming, Outgoing
 from tsvllm.engine.fast_path import shapes
+from tsvllm.engine.fast_path.deltas import is_vllms
 from tsvllm.engine.fast_path.endpoints import (
     Chat,
     Completions,
     Endpoint,
     Generation,
-    is_vllms,
     replay,
 )
 from tsvllm.engine.fast_path.events import FormCache
@@ -80,7 +80,6 @@ class FastPath:
         return (
             route is not None
             and "endpoint-load-metrics-format" not in call.headers
-            and shapes.is_ordinary(call.payload, call.path == CHAT)
             and await route.serve(call, reply)
         )
 
@@ -101,6 +100,8 @@ class _Route:
         self._requests, self._streams = _REQUESTS.labels(model_name), _STREAMS.labels(model_name)
 
     async def serve(self, call: Incoming, reply: Outgoing) -> bool:
+        if not self._endpoint.fields.are_ordinary(call.payload):
+            return False
         scope = call.scope()
         if not self._submitter.knows_headers(scope):
             return False

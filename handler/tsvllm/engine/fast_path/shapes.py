@@ -11,20 +11,11 @@ _KNOWN_FIELDS = {
     *("max_tokens", "max_completion_tokens", "min_tokens", "temperature", "top_p", "top_k"),
     *("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
     *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "priority"),
-    *("skip_special_tokens", "add_special_tokens", "cache_salt", "prompt_cache_key"),
+    *("skip_special_tokens", "add_special_tokens", "cache_salt"),
     *("response_format", "structured_outputs", "chat_template_kwargs"),
     *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "include_reasoning"),
+    "thinking_token_budget",
 }
-# Clients often spell these out. With any other value they take vLLM's route.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (None, 1),
-    "echo": (None, False),
-    "store": (None, False),
-    "logprobs": (None,),
-}
-_NEUTRAL_IN_CHAT = _NEUTRAL | {"logprobs": (None, False), "top_logprobs": (None,)}
-_NEUTRAL_IN_CHAT |= {"add_generation_prompt": (True,)}
-_STREAM_OPTIONS: list[object] = [None, {}, {"include_usage": True}, {"include_usage": False}]
 # vLLM validates this many well-formed messages, parts, calls and tools in a fraction of a second.
 _MAX_ITEMS = 5000
 # The other fields cannot hold many wrong values in this much room.
@@ -42,15 +33,19 @@ class _Arguments(Struct, forbid_unknown_fields=True):
     arguments: str
 
 
-class _ToolCall(Struct, forbid_unknown_fields=True):
+class _ToolCall(Struct):
     id: str
     type: Literal["function"]
     function: _Arguments
-    index: int | None = None
 
 
-class _Message(Struct, tag_field="role", forbid_unknown_fields=True, kw_only=True):
+class _Message(Struct, tag_field="role", kw_only=True):
+    """Clients add fields of their own, which vLLM ignores. These it reads in any role."""
+
     name: str = ""
+    tools: None = None
+    tool_calls: None = None
+    tool_call_id: str = ""
 
 
 class _User(_Message, tag="user"):
@@ -74,12 +69,11 @@ class _ToolResult(_User, tag="tool"):
 
 class _Assistant(_Message, tag="assistant"):
     content: str | list[_Text] | None = None
-    tool_calls: list[_ToolCall] | UnsetType | None = UNSET
+    tool_calls: list[_ToolCall] | UnsetType | None = UNSET  # type: ignore[assignment]
     reasoning: str | None = None
     reasoning_content: str | None = None
     # OpenAI's client adds these to a reply, and agents send the reply back as it is.
     refusal: None = None
-    annotations: None = None
     audio: None = None
     function_call: None = None
 
@@ -118,17 +112,38 @@ class _Completion(Struct):
     prompt: str | list[Annotated[int, Meta(ge=0)]]
 
 
-def is_ordinary(payload: object, is_chat: bool) -> bool:
-    """True if it asks for one reply to one prompt, with no field that changes the reply's form."""
-    if not isinstance(payload, dict) or payload.get("stream_options") not in _STREAM_OPTIONS:
-        return False
-    prompt = payload.get("messages" if is_chat else "prompt")
-    if not prompt or not isinstance(prompt, str | list):
-        return False
-    if not is_chat and isinstance(prompt, list) and len(prompt) > 1 and type(prompt[0]) is not int:
-        return False
-    neutral = _NEUTRAL_IN_CHAT if is_chat else _NEUTRAL
-    return all(payload[field] in neutral.get(field, ()) for field in payload.keys() - _KNOWN_FIELDS)
+class Fields:
+    """Sorts a body's fields by what the installed vLLM declares."""
+
+    def __init__(self, is_chat: bool) -> None:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+        self._is_chat = is_chat
+        # The two routes share code, so each may read a field that only the other declares.
+        kinds = (CompletionRequest, ChatCompletionRequest)[:: 1 if is_chat else -1]
+        self._defaults = {k: v.default for kind in kinds for k, v in kind.model_fields.items()}
+        self._unknown = self._defaults.keys() - _KNOWN_FIELDS
+
+    def read_by_vllm(self, payload: dict[str, Any]) -> dict[str, Any]:
+        """The body without the fields that vLLM ignores, such as `metadata`."""
+        return {name: value for name, value in payload.items() if name in self._defaults}
+
+    def are_ordinary(self, payload: object) -> bool:
+        """True if it asks for one reply to one prompt, and for nothing that changes its form."""
+        if not isinstance(payload, dict):
+            return False
+        streaming = payload.get("stream_options") or {}
+        if not isinstance(streaming, dict) or streaming.get("continuous_usage_stats"):
+            return False
+        prompt = payload.get("messages" if self._is_chat else "prompt")
+        if not prompt or not isinstance(prompt, str | list):
+            return False
+        is_list_of_prompts = not self._is_chat and type(prompt) is list and len(prompt) > 1
+        if is_list_of_prompts and type(prompt[0]) is not int:
+            return False
+        unknown = self._unknown & payload.keys()
+        return all(payload[name] in (None, self._defaults[name]) for name in unknown)
 
 
 def is_well_formed(payload: object, is_chat: bool) -> bool:

@@ -8,7 +8,7 @@ from tsvllm.engine.fast_path.endpoints import Endpoint, Generation
 from tsvllm.engine.fast_path.stream import Stream
 
 _PRIORITY, _RANK = b"x-vllm-priority", b"x-data-parallel-rank"
-_TRACING = {b"traceparent", b"tracestate"}
+_TRACING = (b"traceparent", b"tracestate")
 # The detokenizer needs the end of the prompt, to know how the first new token joins it.
 _CONTEXT_TOKENS = 16
 _LONG_PROMPT_TOKENS = 128  # below this, shortening costs more than it saves
@@ -33,13 +33,11 @@ class Submitter:
         self._is_traced = engine.vllm_config.observability_config.otlp_traces_endpoint is not None
 
     def knows_headers(self, scope: dict[str, Any]) -> bool:
-        """False if one that vLLM reads is wrong, or belongs to a trace."""
+        """False if one that vLLM reads is wrong."""
+        ranges = self._ranges
         try:
             return all(
-                int(value) in self._ranges[name]
-                if name in self._ranges
-                else not (self._is_traced and name in _TRACING)
-                for name, value in scope["headers"]
+                int(text) in ranges[name] for name, text in scope["headers"] if name in ranges
             )
         except ValueError:
             return False
@@ -60,6 +58,9 @@ class Submitter:
         request.priority = int(headers.get(_PRIORITY, generation.request.priority))
         request.data_parallel_rank = int(headers[_RANK]) if _RANK in headers else None
         request.session_id = headers.get(b"x-session-id", b"").decode("latin-1") or None
+        if self._is_traced:
+            context = {k.decode(): headers[k].decode("latin-1") for k in _TRACING if k in headers}
+            request.trace_headers = context or None
         self._endpoint.note_reasoning(generation)
         self._engine.input_processor.assign_request_id(request)
 
