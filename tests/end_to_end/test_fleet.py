@@ -244,10 +244,13 @@ def test_a_request_that_kills_and_hangs_workers_is_found_and_no_other_fails(repl
 
 
 def test_requests_that_kill_each_worker_before_it_has_loaded_do_not_fail_the_model(replicas):
-    """Together they end more workers in a row than `limits.engine_retries` allows a replica."""
+    """Together they end more workers in a row than `limits.engine_retries` allows a replica.
+
+    Their route needs no engine, so they are sent to workers that are not ready.
+    """
     expected = text_of(replicas.complete())
     for seed in range(5):
-        reply = replicas.complete(user="always fatal", seed=seed)
+        reply = replicas.post("/v1/completions/render", {"user": "always fatal", "seed": seed})
         assert reply.status_code == 500 and "kills the model's worker" in reply.text
     assert text_of(replicas.complete()) == expected
 

@@ -43,8 +43,9 @@ def server(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("file")
     options = {"enable_lora": True, "dtype": "bfloat16"}
     write_config(folder / "tiny.yaml", long_model, handler=IMPATIENT, **options)
-    damaged = shutil.copytree(long_model, folder / "damaged") / "model.safetensors"
-    damaged.write_bytes(damaged.read_bytes()[:1000])
+    # Only an engine finds out that these weights do not have their config's shape.
+    damaged = shutil.copytree(long_model, folder / "damaged") / "config.json"
+    damaged.write_text(json.dumps(json.loads(damaged.read_text()) | {"intermediate_size": 4096}))
     (folder / "server.yaml").write_text(FILE)
     make_adapter(folder / "adapter", width=64, layers=1)
     with Server(folder, folder / "server.yaml", env={"TSVLLM_TEST_FAULTS": str(folder)}) as server:
@@ -209,6 +210,31 @@ def test_a_load_that_nobody_waits_for_gives_way(server):
     assert models(server)["first"]["state"] == "unloaded"
 
 
+def test_the_held_requests_of_a_batch_take_none_of_max_in_flight_from_a_person(server):
+    handler = {"on_demand": True, "limits": {"max_in_flight": 2}}
+    run(
+        server,
+        "add",
+        write_config(server.folder / "few.yaml", server.model, "few", handler=handler),
+    )
+    body = {"model": "few", "prompt": "Hi", "max_tokens": 1}
+    lines = "\n".join(json.dumps({"custom_id": name, "body": body}) for name in "ab")
+    file = server.openai.files.create(file=lines.encode(), purpose="batch")
+    (server.folder / "hold").touch()
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            server.openai.batches.create(
+                input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+            )
+            wait_for(lambda: models(server)["few"]["open"] == 2)
+            people = [pool.submit(server.complete, model="few") for _ in "ab"]
+            wait_for(lambda: models(server)["few"]["open"] == 4 or any(p.done() for p in people))
+            assert server.complete(model="few").status_code == 429
+        finally:
+            (server.folder / "hold").unlink()
+        assert [each.result().status_code for each in people] == [200, 200]
+
+
 def test_a_replica_of_a_model_on_demand_is_replaced_when_its_worker_dies(server):
     def ready():
         return {w["pid"] for w in models(server)["pair"]["workers"] if w["state"] == "ready"}
@@ -264,7 +290,7 @@ def test_an_upgrade_with_room_for_one_version_is_undone_or_made_and_fails_no_req
                 wait_for(lambda: models(server)["large"]["open"] == 2)
                 assert len(server.engines) == 2 and server.health() == 200
             output = upgrade.communicate()[0]
-            assert said in output and ("SafetensorError" in output) == (config == bad), output
+            assert said in output and ("large did not load" in output) == (config == bad), output
             assert held.result().status_code == 200
             assert states(server, "large") == ["ready"]
 
@@ -327,7 +353,7 @@ def test_changes_and_kills_at_once_end_as_was_asked(server, seed):
         good, bad = (large(server, each, on_demand=True) for each in weights)
         assert run(server, "add", good).returncode == 0
         refused = run(server, "upgrade", bad, "--save")  # of a model that is not loaded
-        assert refused.returncode == 1 and "SafetensorError" in refused.stderr
+        assert refused.returncode == 1 and "large did not load" in refused.stderr
         assert "saved" not in refused.stderr and models(server)["large"]["version"] == "1.0"
         with long_reply(server, "large"):
             upgrade = begin(server, "upgrade", good)

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -46,17 +45,20 @@ class Plugin:
     async def news(self) -> AsyncIterator[News]:
         """All but the ends of calls, until TorchServe stops. Calls end only while this is read."""
         await self.connected.wait()
-        with suppress(ConnectionError):
+        try:
             while (line := await self._reader.readline()).endswith(b"\n"):
                 news = msgspec.json.decode(line, type=News)
                 if (waiting := self._waiting.get(news.id)) and not waiting.done():
                     waiting.set_result(news)
                 elif news.report or news.finished:
                     yield news
-        self._writer = None
-        for waiting in self._waiting.values():
-            if not waiting.done():
-                waiting.set_exception(PluginGone())
+        except ConnectionError:
+            pass
+        finally:  # also when the server stops, or a change that is being undone would wait for ever
+            self._writer = None
+            for waiting in self._waiting.values():
+                if not waiting.done():
+                    waiting.set_exception(PluginGone())
 
     async def ask_model(self, name: str, key: str, headers: dict[str, str], body: bytes) -> Answer:
         """Sends a batch request as a client with this key would."""
