@@ -1,6 +1,8 @@
 """Ends processes that we started, and waits until they have let go of their memory."""
 
 import importlib
+import os
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +16,17 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+def end_with_parent() -> None:
+    """Kills this process and its descendants within a second of its parent's end."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        kill_all([*psutil.Process().children(recursive=True), psutil.Process()])
+
+    threading.Thread(target=watch, args=[os.getppid()], daemon=True, name="parent-watch").start()
 
 
 def wait_until_gone(processes: Iterable[psutil.Process], timeout_s: float) -> list[psutil.Process]:

@@ -20,6 +20,7 @@ from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import Generation, client_errors, is_engine_death, load_adapters
 from tsvllm.engine.lifecycle import forking
 from tsvllm.errors import RequestError
+from tsvllm.system.processes import end_with_parent
 from tsvllm.triton.backend import cancellation, host
 from tsvllm.triton.protocol import tensors
 from tsvllm.triton.protocol.request import read_request
@@ -39,6 +40,7 @@ class TextEngine:
             os.environ["CUDA_VISIBLE_DEVICES"] = _visible_device(args["model_instance_device_id"])
         config = host.settings(args)
         forking.enable()
+        end_with_parent()  # Triton may exit or be killed without unloading the model
         arguments = engine_arguments(config)
         self._limits = config.limits
         self._engine = start_engine(arguments)
