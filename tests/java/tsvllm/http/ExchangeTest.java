@@ -16,15 +16,16 @@ import java.util.Map;
 import org.junit.Test;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.messages.Predictions;
-import tsvllm.auth.Caller;
 
 public class ExchangeTest {
     private final EmbeddedChannel channel = new EmbeddedChannel(new HttpResponseEncoder());
 
     private Exchange post(String path) {
         HttpRequest request = new DefaultHttpRequest(HttpVersion.HTTP_1_0, HttpMethod.POST, path);
-        return new Exchange(new Client(channel, ConnectorType.INFERENCE_CONNECTOR, false), request,
-                Caller.ANYONE, () -> {});
+        Exchange exchange = new Exchange(
+                new Client(channel, ConnectorType.INFERENCE_CONNECTOR, false), request, () -> {});
+        exchange.hasWholeRequest = true;
+        return exchange;
     }
 
     private static Predictions part(int status, String type, String body) {

@@ -3,7 +3,6 @@ package tsvllm.auth;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpUtil;
-import io.netty.handler.codec.http.QueryStringDecoder;
 import java.time.Instant;
 import java.util.List;
 import java.util.Set;
@@ -31,36 +30,39 @@ public final class Access {
 
     private Access() {}
 
-    public static Caller identify(HttpRequest head, ConnectorType port) {
+    /** Under `torchserve`, one port may serve both inference and management. */
+    public static boolean isManagement(String path, ConnectorType port) {
+        return port == ConnectorType.MANAGEMENT_CONNECTOR
+                || port == ConnectorType.ALL && path.startsWith("/tsvllm/");
+    }
+
+    public static Caller identify(HttpRequest head, String path, ConnectorType port) {
         String bearer = head.headers().get("authorization");
         String apiKey = head.headers().get("x-api-key");
-        if (port == ConnectorType.MANAGEMENT_CONNECTOR
-                || port == ConnectorType.ALL && isOurManagement(head)) {
-            return Keys.identify(bearer, apiKey, TokenType.MANAGEMENT);
-        }
-        Caller caller = Keys.identify(bearer, apiKey, TokenType.INFERENCE);
+        TokenType type = isManagement(path, port) ? TokenType.MANAGEMENT : TokenType.INFERENCE;
+        Caller caller = Keys.identify(bearer, apiKey, type);
         // On a port that serves both, TorchServe tells its two tokens apart on its own routes.
         boolean mayBeOther = caller == Caller.VISITOR && port == ConnectorType.ALL;
         return mayBeOther ? Keys.identify(bearer, null, TokenType.MANAGEMENT) : caller;
     }
 
-    /** All that the head of a request can decide, so that a refusal comes before the body. */
-    public static void checkHead(Caller caller, HttpRequest head, ConnectorType port)
+    /**
+     * Checks all that the head of a request can decide, so that a refusal comes before the body.
+     */
+    public static void checkHead(Caller caller, HttpRequest head, String path, ConnectorType port)
             throws Refusal {
-        String path = new QueryStringDecoder(head.uri()).path();
-        if (port == ConnectorType.MANAGEMENT_CONNECTOR
-                || port == ConnectorType.ALL && isOurManagement(head)) {
+        if (isManagement(path, port)) {
             // TorchServe renews its tokens there, and checks a third token of its own for that.
             if (!(TokenAuthorization.isEnabled() && path.equals("/token"))) {
                 require(caller, Role.ADMIN);
             }
-        } else if (port != ConnectorType.METRICS_CONNECTOR && !isProbe(head)
-                && !(isBodyless(head) && Cors.isPreflight(head)) && !isPage(head, path)) {
+        } else if (port != ConnectorType.METRICS_CONNECTOR && !isProbe(head, path)
+                && !(Cors.isPreflight(head) && isBodyless(head)) && !isPage(head, path)) {
             require(caller, roleFor(path, caller));
         }
     }
 
-    /** Each request for one of our models passes here, however it came, and again after a wait. */
+    /** Each request for one of our models passes here, over HTTP or not, and again after a wait. */
     public static void authorize(Caller caller, String route, Deployment model) throws Refusal {
         if (caller == Caller.VISITOR && PROBES.contains(route)) {
             return;
@@ -71,7 +73,7 @@ public final class Access {
         checkModel(caller, model.ownNames());
     }
 
-    /** Also for a model that another handler serves. */
+    /** This also guards the models that other handlers serve. */
     public static void checkModel(Caller caller, List<String> modelNames) throws Refusal {
         if (!caller.mayUse(modelNames)) {
             String allowed = String.join(", ", new TreeSet<>(caller.models));
@@ -107,8 +109,8 @@ public final class Access {
         }
     }
 
-    public static boolean isProbe(HttpRequest head) {
-        return isRead(head) && PROBES.contains(new QueryStringDecoder(head.uri()).rawPath());
+    public static boolean isProbe(HttpRequest head, String path) {
+        return isRead(head) && PROBES.contains(path);
     }
 
     public static boolean isPage(HttpRequest head, String path) {
@@ -121,16 +123,12 @@ public final class Access {
         return Jvm.SUPERVISED && head.headers().get("accept", "").contains("text/html");
     }
 
-    private static boolean isOurManagement(HttpRequest head) {
-        return new QueryStringDecoder(head.uri()).path().startsWith("/tsvllm/");
-    }
-
     private static boolean isRead(HttpRequest head) {
-        return isBodyless(head)
-                && (head.method() == HttpMethod.GET || head.method() == HttpMethod.HEAD);
+        return (head.method() == HttpMethod.GET || head.method() == HttpMethod.HEAD)
+                && isBodyless(head);
     }
 
-    public static boolean isBodyless(HttpRequest head) {
+    private static boolean isBodyless(HttpRequest head) {
         return HttpUtil.getContentLength(head, 0L) == 0
                 && !HttpUtil.isTransferEncodingChunked(head);
     }

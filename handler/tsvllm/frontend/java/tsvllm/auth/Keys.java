@@ -3,9 +3,7 @@ package tsvllm.auth;
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import io.netty.buffer.ByteBufUtil;
-import java.security.MessageDigest;
-import java.security.NoSuchAlgorithmException;
+import com.google.common.hash.Hashing;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
@@ -15,6 +13,7 @@ import java.util.stream.Collectors;
 import java.util.stream.Stream;
 import org.pytorch.serve.util.TokenAuthorization;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
+import tsvllm.http.Cors;
 import tsvllm.torchserve.Jvm;
 
 /** Finds the caller for a key: a fixed one, one from the keys file, or a token of TorchServe's. */
@@ -96,20 +95,10 @@ public final class Keys {
     }
 
     private static List<String> listed(String variable) {
-        List<String> items = new ArrayList<>();
-        for (String item : System.getenv().getOrDefault(variable, "").split(",")) {
-            if (!item.isBlank()) {
-                items.add(item.trim());
-            }
-        }
-        return items;
+        return Cors.split(System.getenv().getOrDefault(variable, ""));
     }
 
-    static String digest(byte[] key) {
-        try {
-            return ByteBufUtil.hexDump(MessageDigest.getInstance("SHA-256").digest(key));
-        } catch (NoSuchAlgorithmException e) {
-            throw new IllegalStateException(e);
-        }
+    private static String digest(byte[] key) {
+        return Hashing.sha256().hashBytes(key).toString();
     }
 }

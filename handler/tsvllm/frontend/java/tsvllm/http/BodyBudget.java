@@ -6,7 +6,7 @@ import tsvllm.torchserve.Jvm;
 import tsvllm.workers.Registry;
 
 /**
- * One connection's share of the memory for request bodies. A body counts from its first byte until
+ * One request's share of the memory for request bodies. A body counts from its first byte until
  * its reply ends, since the worker holds it for that long too.
  */
 public final class BodyBudget {
@@ -19,7 +19,12 @@ public final class BodyBudget {
 
     private static final AtomicLong TOTAL = new AtomicLong();
 
+    private final long maxBytes = largestBody();
     private long held;
+
+    BodyBudget(long declaredBytes) throws Refusal {
+        checkSize(declaredBytes);
+    }
 
     /** Under `tsvllm serve` the models decide. Elsewhere TorchServe's own setting does. */
     private static long largestBody() {
@@ -31,9 +36,9 @@ public final class BodyBudget {
         return Math.max(2 * largestBody(), SHARE_OF_HEAP);
     }
 
-    static void checkSize(long size) throws Refusal {
-        if (size > largestBody()) {
-            String limit = largestBody() + " bytes (limits.max_body_bytes, max_request_size).";
+    private void checkSize(long size) throws Refusal {
+        if (size > maxBytes) {
+            String limit = maxBytes + " bytes (limits.max_body_bytes, max_request_size).";
             throw new Refusal(413, "too_large", "The body is over " + limit);
         }
     }
@@ -48,24 +53,18 @@ public final class BodyBudget {
         }
     }
 
-    /** Counts more of a body that now has `size` bytes. */
-    void take(long bytes, long size) throws Refusal {
+    /** Counts more of the body. */
+    void take(long bytes) throws Refusal {
         held += bytes;
         long total = TOTAL.addAndGet(bytes);
-        checkSize(size);
-        if (size > SMALL_BYTES && total > budget()) {
+        checkSize(held);
+        if (held > SMALL_BYTES && total > budget()) {
             String problem = "Large requests fill the " + budget() + " bytes for bodies.";
             throw new Refusal(429, "body_memory", problem);
         }
     }
 
-    void release(long bytes) {
-        long mine = Math.min(bytes, held);
-        held -= mine;
-        TOTAL.addAndGet(-mine);
-    }
-
-    void releaseAll() {
-        release(held);
+    void release() {
+        TOTAL.addAndGet(-held);
     }
 }

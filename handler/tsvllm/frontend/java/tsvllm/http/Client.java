@@ -1,5 +1,6 @@
 package tsvllm.http;
 
+import com.google.common.net.InetAddresses;
 import io.netty.channel.Channel;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.ipfilter.IpFilterRuleType;
@@ -10,101 +11,90 @@ import java.net.SocketAddress;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
-import java.util.regex.Matcher;
-import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.protocol.Header;
 import tsvllm.torchserve.Jvm;
 
-/** The two ends of a connection, and the client for whom a trusted proxy speaks. */
+/** The two ends of a connection, and the client on whose behalf a trusted proxy connects. */
 final class Client {
-    private static final Pattern ADDRESS_AND_PORT =
-            Pattern.compile("\\[(.*)](?::\\d+)?|([^:]*):\\d+");
     /** The variable and its default are uvicorn's. */
-    private static final List<String> PROXIES = List.of(System.getenv()
-                    .getOrDefault("FORWARDED_ALLOW_IPS", "127.0.0.1,::1")
-                    .trim()
-                    .split("\\s*,\\s*"));
+    private static final List<String> PROXIES =
+            Cors.split(System.getenv().getOrDefault("FORWARDED_ALLOW_IPS", "127.0.0.1,::1"));
     private static final boolean TRUSTS_ALL = PROXIES.equals(List.of("*"));
-    private static final List<IpSubnetFilterRule> NETWORKS = networks(PROXIES);
+    private static final List<IpSubnetFilterRule> NETWORKS = networks();
 
     final Channel channel;
     final ConnectorType port;
     final boolean tls;
-    /** "ADDRESS PORT", or null on a Unix socket. */
-    private final String remote;
-    private final String local;
-    private final boolean isProxy;
 
     Client(Channel channel, ConnectorType port, boolean tls) {
         this.channel = channel;
         this.port = port;
         this.tls = tls;
-        this.remote = text(channel.remoteAddress());
-        this.local = text(channel.localAddress());
-        this.isProxy = TRUSTS_ALL || remote != null && isTrusted(remote.split(" ")[0]);
     }
 
-    boolean listensOnLoopback() {
-        SocketAddress bound = channel.parent().localAddress();
-        return bound instanceof InetSocketAddress
-                && ((InetSocketAddress) bound).getAddress().isLoopbackAddress();
+    boolean cameToLoopbackListener() {
+        InetSocketAddress bound = inet(channel.parent().localAddress());
+        return bound != null && bound.getAddress().isLoopbackAddress();
     }
 
     void writeHeaders(HttpRequest request, Map<String, String> headers) {
-        String client = address(request);
-        if (client != null) {
-            headers.put(Header.CLIENT, client);
-        }
-        if (local != null) {
-            headers.put(Header.SERVER, local);
-        }
-        String forwarded = isProxy ? request.headers().get("x-forwarded-proto", "") : "";
-        boolean secure = forwarded.equals("https") || tls && !forwarded.equals("http");
-        headers.put(Header.SCHEME, secure ? "https" : "http");
+        // A null, as on a Unix socket, leaves the header out.
+        headers.compute(Header.CLIENT, (name, old) -> address(request));
+        headers.compute(Header.SERVER, (name, old) -> text(inet(channel.localAddress())));
+        headers.put(Header.SCHEME, scheme(request));
+    }
+
+    String scheme(HttpRequest request) {
+        String forwarded = forwarded(request, "x-forwarded-proto");
+        return forwarded.equals("https") || tls && !forwarded.equals("http") ? "https" : "http";
     }
 
     /** "ADDRESS PORT", or null if it is not known. Each proxy adds to the end of the header. */
     String address(HttpRequest request) {
-        if (!isProxy || !request.headers().contains("x-forwarded-for")) {
-            return remote;
+        InetSocketAddress client = null;
+        String[] hops = forwarded(request, "x-forwarded-for").split(",", -1);
+        for (int hop = hops.length - 1; hop >= 0 && !hops[hop].isEmpty(); hop--) {
+            client = parse(hops[hop]);
+            if (!isTrusted(client)) {
+                break;
+            }
         }
-        String[] hops =
-                String.join(",", request.headers().getAll("x-forwarded-for")).split(",", -1);
-        int last = hops.length - 1;
-        while (last > 0 && (TRUSTS_ALL || isTrusted(withoutPort(hops[last])))) {
-            last--;
-        }
-        String address = withoutPort(hops[last]);
-        return isAddress(address) ? address + " 0" : remote;
+        return text(client != null ? client : inet(channel.remoteAddress()));
     }
 
-    private static String withoutPort(String hop) {
-        Matcher parts = ADDRESS_AND_PORT.matcher(hop.trim());
-        return parts.matches() ? parts.group(parts.group(1) != null ? 1 : 2) : hop.trim();
+    String nameInLog(HttpRequest request) {
+        String address = address(request);
+        return address == null ? "-" : address.split(" ")[0];
     }
 
-    private static boolean isAddress(String text) {
-        return NetUtil.isValidIpV4Address(text)
-                || text.matches("[\\p{XDigit}:.]+") && NetUtil.isValidIpV6Address(text);
+    /** The header's value, or empty unless a trusted proxy has sent it. */
+    private String forwarded(HttpRequest request, String name) {
+        boolean counts =
+                request.headers().contains(name) && isTrusted(inet(channel.remoteAddress()));
+        return counts ? String.join(",", request.headers().getAll(name)) : "";
     }
 
-    private static boolean isTrusted(String address) {
-        return isAddress(address)
-                && NETWORKS.stream().anyMatch(
-                        each -> each.matches(new InetSocketAddress(address, 0)));
+    private static boolean isTrusted(InetSocketAddress peer) {
+        return TRUSTS_ALL || peer != null && NETWORKS.stream().anyMatch(each -> each.matches(peer));
     }
 
-    private static List<IpSubnetFilterRule> networks(List<String> listed) {
+    /** Null unless the text is an IP address. A port after it is dropped, as uvicorn drops it. */
+    private static InetSocketAddress parse(String text) {
+        String bare = text.trim().replaceAll("^\\[(.*)](?::\\d+)?$|^([^:]*):\\d+$", "$1$2");
+        boolean isAddress = !bare.contains("%") && InetAddresses.isInetAddress(bare);
+        return isAddress ? new InetSocketAddress(InetAddresses.forString(bare), 0) : null;
+    }
+
+    private static List<IpSubnetFilterRule> networks() {
         List<IpSubnetFilterRule> networks = new ArrayList<>();
-        for (String network : listed) {
-            String[] parts = network.split("/");
+        for (String network : TRUSTS_ALL ? List.<String>of() : PROXIES) {
+            String[] parts = network.split("/", 2);
             try {
-                if (isAddress(parts[0])) {
-                    int whole = parts[0].contains(":") ? 128 : 32;
-                    int bits = parts.length > 1 ? Integer.parseInt(parts[1]) : whole;
-                    networks.add(new IpSubnetFilterRule(parts[0], bits, IpFilterRuleType.ACCEPT));
-                }
+                int whole = parts[0].contains(":") ? 128 : 32;
+                int bits = parts.length > 1 ? Integer.parseInt(parts[1]) : whole;
+                networks.add(new IpSubnetFilterRule(
+                        InetAddresses.forString(parts[0]), bits, IpFilterRuleType.ACCEPT));
             } catch (IllegalArgumentException e) {
                 Jvm.LOG.warn("FORWARDED_ALLOW_IPS: {} is not a network", network);
             }
@@ -112,11 +102,11 @@ final class Client {
         return networks;
     }
 
-    private static String text(SocketAddress end) {
-        if (!(end instanceof InetSocketAddress)) {
-            return null;
-        }
-        InetSocketAddress inet = (InetSocketAddress) end;
-        return NetUtil.toAddressString(inet.getAddress()) + " " + inet.getPort();
+    private static InetSocketAddress inet(SocketAddress end) {
+        return end instanceof InetSocketAddress ? (InetSocketAddress) end : null;
+    }
+
+    private static String text(InetSocketAddress end) {
+        return end == null ? null : NetUtil.toAddressString(end.getAddress()) + " " + end.getPort();
     }
 }

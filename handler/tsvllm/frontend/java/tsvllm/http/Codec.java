@@ -1,21 +1,31 @@
 package tsvllm.http;
 
+import com.google.common.base.Supplier;
+import com.google.common.base.Suppliers;
 import io.netty.handler.codec.DateFormatter;
 import io.netty.handler.codec.http.HttpMessage;
+import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequestDecoder;
 import io.netty.handler.codec.http.HttpResponse;
 import io.netty.handler.codec.http.HttpResponseEncoder;
 import java.util.Date;
+import java.util.concurrent.TimeUnit;
 import tsvllm.torchserve.Jvm;
 
-/** Netty's reader and writer of HTTP, with what this release of it leaves to its users. */
+/** Netty's reader and writer of HTTP, with the checks and headers that it lacks. */
 final class Codec {
     /** For the request line, and again for the headers. A login proxy's cookies can be long. */
     static final int MAX_HEAD_BYTES =
             Integer.parseInt(Jvm.setting("tsvllm_max_head_bytes", "65536"));
     private static final int PIECE_BYTES = 64 << 10;
+    private static final Supplier<String> DATE = Suppliers.memoizeWithExpiration(
+            () -> DateFormatter.format(new Date()), 500, TimeUnit.MILLISECONDS);
 
     private Codec() {}
+
+    static boolean isEventStream(HttpResponse head) {
+        return head.headers().get("content-type", "").startsWith(Exchange.EVENT_STREAM);
+    }
 
     static final class Decoder extends HttpRequestDecoder {
         Decoder() {
@@ -31,8 +41,6 @@ final class Codec {
 
     static final class Encoder extends HttpResponseEncoder {
         private final Connection connection;
-        private long second;
-        private String date;
 
         Encoder(Connection connection) {
             this.connection = connection;
@@ -40,22 +48,16 @@ final class Codec {
 
         @Override
         protected boolean isContentAlwaysEmpty(HttpResponse head) {
-            return connection.answersHeadRequest() || super.isContentAlwaysEmpty(head);
+            return connection.current != null
+                    && connection.current.request.method() == HttpMethod.HEAD
+                    || super.isContentAlwaysEmpty(head);
         }
 
         @Override
         protected void sanitizeHeadersBeforeEncode(HttpResponse head, boolean alwaysEmpty) {
             super.sanitizeHeadersBeforeEncode(head, alwaysEmpty);
-            if (head.status().code() < 200) {
-                return; // Netty shares one "100 Continue" among all connections
-            }
-            long now = System.currentTimeMillis();
-            if (now / 1000 != second) {
-                second = now / 1000;
-                date = DateFormatter.format(new Date(now));
-            }
-            head.headers().set("date", date);
-            if (head.headers().get("content-type", "").startsWith(Exchange.EVENT_STREAM)) {
+            head.headers().set("date", DATE.get());
+            if (isEventStream(head)) {
                 head.headers().set("x-accel-buffering", "no"); // or nginx holds the events back
             }
         }

@@ -7,9 +7,9 @@ import io.netty.handler.codec.http.HttpRequest;
 import java.util.List;
 import tsvllm.torchserve.Jvm;
 
-/** TorchServe's cors_* settings, with a list of origins allowed where it takes one. */
+/** TorchServe's cors_* settings, except that they may list several origins. */
 public final class Cors {
-    private static final List<String> ORIGINS = listSetting("cors_allowed_origin");
+    private static final List<String> ORIGINS = split(Jvm.setting("cors_allowed_origin", ""));
     private static final String METHODS = Jvm.setting("cors_allowed_methods", "*");
     private static final String HEADERS = Jvm.setting("cors_allowed_headers", "*");
     private static final boolean CREDENTIALS =
@@ -22,8 +22,9 @@ public final class Cors {
 
     private Cors() {}
 
-    static List<String> listSetting(String key) {
-        return Splitter.on(',').trimResults().omitEmptyStrings().splitToList(Jvm.setting(key, ""));
+    /** The items of a setting that has commas between them. */
+    public static List<String> split(String setting) {
+        return Splitter.on(',').trimResults().omitEmptyStrings().splitToList(setting);
     }
 
     public static boolean isPreflight(HttpRequest request) {

@@ -2,26 +2,35 @@ package tsvllm.http;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import io.netty.buffer.Unpooled;
 import io.netty.channel.Channel;
+import io.netty.channel.ChannelFuture;
+import io.netty.channel.ChannelFutureListener;
 import io.netty.channel.socket.DuplexChannel;
+import io.netty.handler.codec.http.DefaultHttpContent;
+import io.netty.handler.codec.http.DefaultHttpResponse;
+import io.netty.handler.codec.http.DefaultLastHttpContent;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpResponse;
+import io.netty.handler.codec.http.HttpResponseStatus;
 import io.netty.handler.codec.http.HttpUtil;
+import io.netty.handler.codec.http.HttpVersion;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.io.ByteArrayOutputStream;
 import java.util.Locale;
 import java.util.Map;
-import java.util.Objects;
 import java.util.concurrent.Executor;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.messages.Predictions;
+import org.pytorch.serve.util.messages.RequestInput;
 import tsvllm.auth.Caller;
 import tsvllm.protocol.Header;
 import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
+import tsvllm.torchserve.StockMetrics;
 import tsvllm.workers.Registry;
 import tsvllm.workers.WorkerChannel;
 
@@ -41,37 +50,48 @@ public final class Exchange {
     public final String jobId = WorkerChannel.newJobId();
     /** The id in the reply and the logs: the client's own, if it sent a plain one. */
     public final String id;
-    public final Caller caller;
+    public Caller caller = Caller.VISITOR;
     final HttpRequest request;
+    boolean hasWholeRequest;
+    boolean keepAlive;
+    boolean headSent;
+    boolean isLeftToTorchServe;
 
     private final Client client;
     private final Channel channel;
-    private final ReplyWriter writer;
+    private final Runnable onFinished;
     private Runnable onClientLeft = () -> {};
+    private Map<String, String> addedHeaders = Map.of();
+    private boolean isEventStream;
+    private boolean betweenEvents;
     private boolean begun;
     private boolean done;
-    private boolean settled;
+    private boolean isUnsent = true;
     /** A reply that is no event stream, though the head that we sent has promised one. */
     private ByteArrayOutputStream lateReply;
 
-    Exchange(Client client, HttpRequest request, Caller caller, Runnable finished) {
+    Exchange(Client client, HttpRequest request, Runnable onFinished) {
         this.client = client;
         this.channel = client.channel;
         this.request = request;
-        this.caller = caller;
+        this.onFinished = onFinished;
+        this.keepAlive = HttpUtil.isKeepAlive(request);
         String given = request.headers().get("x-request-id");
         this.id = given != null && PLAIN_ID.matcher(given).matches() ? given : jobId;
-        this.writer = new ReplyWriter(client, request, id, written -> {
-            end();
-            written.addListener(sent -> settle());
-            finished.run();
-        });
         UNSENT.incrementAndGet();
     }
 
-    /** Requests taken whose replies are not yet all with the kernel. A stop waits for them. */
+    /** The requests whose replies the kernel does not have in full yet. A stop waits for them. */
     public static int unsent() {
         return UNSENT.get();
+    }
+
+    /** Takes this request out of `unsent`. */
+    void markSent() {
+        if (isUnsent) {
+            isUnsent = false;
+            UNSENT.decrementAndGet();
+        }
     }
 
     public Executor executor() {
@@ -80,10 +100,10 @@ public final class Exchange {
 
     /** Sets headers for the reply, whoever gives it. */
     public void addHeaders(Map<String, String> headers) {
-        writer.addedHeaders = headers;
+        addedHeaders = headers;
     }
 
-    /** Writes the client's headers and all of ours but the path, which routing chooses. */
+    /** Writes the client's headers for a worker, and ours but for the key's and the path. */
     public void writeHeaders(Map<String, String> headers) {
         for (Map.Entry<String, String> header : request.headers()) {
             String name = header.getKey().toLowerCase(Locale.ROOT);
@@ -97,11 +117,6 @@ public final class Exchange {
             headers.put(Header.ROOT_PATH, new QueryStringDecoder(RequestHead.ROOT_PATH).path());
         }
         client.writeHeaders(request, headers);
-        caller.writeHeaders(headers);
-    }
-
-    private boolean isManagement() {
-        return client.port == ConnectorType.MANAGEMENT_CONNECTOR;
     }
 
     /** False while the client has had nothing but comments, so that any worker can still answer. */
@@ -124,50 +139,19 @@ public final class Exchange {
         onClientLeft = action;
     }
 
-    /** Sends a comment, so that proxies keep the connection. Only for a request for a stream. */
-    public void keepWaiting() {
-        if (done) {
-            return;
-        }
-        if (!writer.headSent) {
-            writer.begin(200, EVENT_STREAM + "; charset=utf-8", Map.of(), COMMENT, false);
-        } else if (writer.betweenEvents) {
-            writer.chunk(COMMENT, false);
-        }
-    }
-
-    /** Nothing more is owed: the reply is out, the client left, or TorchServe will answer. */
-    void settle() {
-        if (!settled) {
-            settled = true;
-            UNSENT.decrementAndGet();
-        }
-    }
-
     void clientLeft() {
-        end();
-        settle();
+        done = true;
+        markSent();
         onClientLeft.run();
     }
 
-    void end() {
-        done = true;
-    }
-
-    boolean keepsAlive() {
-        return writer.keepAlive;
-    }
-
-    /** For a request that routing left to TorchServe, which ignores "Connection: close". */
-    void torchServeAnswers(HttpResponse head) {
-        writer.keepAlive &= HttpUtil.isKeepAlive(head);
-        if (!writer.keepAlive) {
-            HttpUtil.setKeepAlive(head, false);
+    /** Sends a comment, so that proxies keep the connection. Only for a request for a stream. */
+    public void keepWaiting() {
+        if (!headSent) {
+            sendHead(head(200, EVENT_STREAM + "; charset=utf-8", Map.of()));
         }
-        if (isManagement() && request.method() != HttpMethod.GET
-                && request.method() != HttpMethod.OPTIONS) {
-            caller.logChange(
-                    request.method() + " " + request.uri() + " status=" + head.status().code());
+        if (betweenEvents) {
+            chunk(COMMENT, false);
         }
     }
 
@@ -189,24 +173,87 @@ public final class Exchange {
 
     private void send(int status, String contentType, Map<String, String> headers, byte[] body,
             boolean last) {
-        if (done) {
-            return;
-        }
-        if (writer.headSent && !begun && !contentType.startsWith(EVENT_STREAM)) {
+        if (!headSent) {
+            HttpResponse head = head(status, contentType, headers);
+            if (last) {
+                HttpUtil.setContentLength(head, body.length);
+            }
+            sendHead(head);
+        } else if (!begun && !contentType.startsWith(EVENT_STREAM)) {
             lateReply = new ByteArrayOutputStream();
         }
         begun = true;
-        if (!writer.headSent) {
-            writer.begin(status, contentType, headers, body, last);
-        } else if (lateReply == null) {
-            writer.chunk(body, last);
-        } else {
-            lateReply.writeBytes(body);
-            if (last) {
-                writer.chunk(
-                        Refusal.event(path(), lateReply.toString(UTF_8)).getBytes(UTF_8), true);
-            }
+        if (lateReply == null) {
+            chunk(body, last);
+            return;
         }
+        lateReply.writeBytes(body);
+        if (last) {
+            chunk(Refusal.event(path(), lateReply.toString(UTF_8)).getBytes(UTF_8), true);
+        }
+    }
+
+    private static HttpResponse head(int status, String contentType, Map<String, String> headers) {
+        HttpResponse head =
+                new DefaultHttpResponse(HttpVersion.HTTP_1_1, HttpResponseStatus.valueOf(status));
+        headers.forEach((name, value) -> {
+            if (!name.startsWith(":") && !name.equals(RequestInput.TS_STREAM_NEXT)) {
+                head.headers().set(name, value);
+            }
+        });
+        if (!contentType.isEmpty()) {
+            head.headers().set("content-type", contentType);
+        }
+        return head;
+    }
+
+    /** Frames the reply by its length if the head has one. `chunk` sends the body. */
+    void sendHead(HttpResponse head) {
+        if (done) {
+            return;
+        }
+        headSent = true;
+        isEventStream = betweenEvents = Codec.isEventStream(head);
+        addedHeaders.forEach(head.headers()::set);
+        head.headers().set("x-request-id", id);
+        Cors.allow(request, head.headers());
+        if (!HttpUtil.isContentLengthSet(head)) {
+            boolean knowsChunks = !request.protocolVersion().equals(HttpVersion.HTTP_1_0);
+            head.headers().remove("transfer-encoding");
+            HttpUtil.setTransferEncodingChunked(head, knowsChunks);
+            keepAlive &= knowsChunks;
+        }
+        keepAlive &= hasWholeRequest;
+        HttpUtil.setKeepAlive(head.headers(), request.protocolVersion(), keepAlive);
+        StockMetrics.answered(head.status().code());
+        channel.write(head, channel.voidPromise());
+    }
+
+    void chunk(byte[] body, boolean last) {
+        if (done) {
+            return;
+        }
+        if (last) {
+            finish(channel.writeAndFlush(new DefaultLastHttpContent(Unpooled.wrappedBuffer(body))));
+            return;
+        }
+        betweenEvents = isEventStream && (body.length == 0 || body[body.length - 1] == '\n');
+        channel.writeAndFlush(
+                new DefaultHttpContent(Unpooled.wrappedBuffer(body)), channel.voidPromise());
+    }
+
+    /** `written` is the write of the reply's last piece. */
+    void finish(ChannelFuture written) {
+        done = true;
+        written.addListener(sent -> markSent());
+        if (!keepAlive && hasWholeRequest) {
+            written.addListener(ChannelFutureListener.CLOSE);
+        } else if (!keepAlive && !client.tls) {
+            // To close under a client that still sends would reset it before it has read the reply.
+            // So the client closes, or else the connection's timeout does.
+            written.addListener(sent -> ((DuplexChannel) channel).shutdownOutput());
+        }
+        onFinished.run();
     }
 
     /** Ends the request with an error, in whatever way the client can still be told. */
@@ -216,22 +263,17 @@ public final class Exchange {
         }
         Counters.add("refusals", refusal.reason);
         if (Registry.logsAccess()) {
-            String address = Objects.requireNonNullElse(client.address(request), "-").split(" ")[0];
             Jvm.LOG.info("access id={} status={} refused={} key={} client={}", id, refusal.status,
-                    refusal.reason, caller, address);
+                    refusal.reason, caller, client.nameInLog(request));
         }
-        if (!writer.headSent) {
+        if (!headSent) {
             byte[] body = refusal.json(path()).getBytes(UTF_8);
             send(refusal.status, "application/json", refusal.headers, body, true);
-        } else if (writer.betweenEvents) {
-            writer.chunk(refusal.event(path()).getBytes(UTF_8), true);
+        } else if (betweenEvents) {
+            chunk(refusal.event(path()).getBytes(UTF_8), true);
         } else {
             channel.close(); // with no last chunk, the client sees that the body was cut
         }
-    }
-
-    private String path() {
-        return new QueryStringDecoder(request.uri()).rawPath();
     }
 
     public void crash(Throwable cause) {
@@ -239,10 +281,24 @@ public final class Exchange {
         fail(new Refusal(500, "internal", "The front end failed; see its log."));
     }
 
-    /** Refuses before the body has been read. */
-    void refuseEarly(Refusal refusal) {
-        writer.keepAlive = false;
-        writer.lingering = true;
-        fail(refusal);
+    private String path() {
+        return new QueryStringDecoder(request.uri()).rawPath();
+    }
+
+    void leaveToTorchServe() {
+        isLeftToTorchServe = true;
+        markSent();
+    }
+
+    /** TorchServe would keep a connection open though its client has asked to close it. */
+    void noteTorchServesHead(HttpResponse head) {
+        headSent = true;
+        keepAlive &= HttpUtil.isKeepAlive(head);
+        HttpUtil.setKeepAlive(head.headers(), request.protocolVersion(), keepAlive);
+        if (client.port == ConnectorType.MANAGEMENT_CONNECTOR && request.method() != HttpMethod.GET
+                && request.method() != HttpMethod.OPTIONS) {
+            caller.logChange(
+                    request.method() + " " + request.uri() + " status=" + head.status().code());
+        }
     }
 }

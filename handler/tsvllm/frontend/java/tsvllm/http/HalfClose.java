@@ -31,18 +31,18 @@ final class HalfClose extends ChannelDuplexHandler {
     public void userEventTriggered(ChannelHandlerContext ctx, Object event) {
         ctx.fireUserEventTriggered(event);
         if (event instanceof ChannelInputShutdownEvent) {
-            connection.closeWhenIdle();
             probe(ctx, FIRST_PAUSE_MS);
         }
     }
 
     private void probe(ChannelHandlerContext ctx, long pauseMs) {
+        Exchange exchange = connection.current;
         if (!ctx.channel().isActive()) {
             return;
         }
-        if (!connection.owesHead()) {
-            connection.sendComment();
-        } else if (sentEarly < START_OF_REPLY.length) {
+        if (exchange != null && exchange.headSent) {
+            exchange.keepWaiting(); // a stream gets a comment in place of those bytes
+        } else if (exchange != null && sentEarly < START_OF_REPLY.length) {
             ctx.writeAndFlush(
                     Unpooled.wrappedBuffer(START_OF_REPLY, sentEarly++, 1), ctx.voidPromise());
         }

@@ -1,5 +1,8 @@
 package tsvllm.http;
 
+import static java.util.concurrent.TimeUnit.SECONDS;
+
+import com.sun.management.UnixOperatingSystemMXBean;
 import io.netty.channel.AdaptiveRecvByteBufAllocator;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelHandler;
@@ -7,92 +10,113 @@ import io.netty.channel.ChannelHandlerContext;
 import io.netty.channel.ChannelInboundHandler;
 import io.netty.channel.ChannelInboundHandlerAdapter;
 import io.netty.channel.ChannelOption;
-import io.netty.channel.ChannelOutboundHandlerAdapter;
 import io.netty.channel.ChannelPipeline;
-import io.netty.handler.codec.http.HttpObjectAggregator;
+import io.netty.channel.RecvByteBufAllocator;
+import io.netty.channel.embedded.EmbeddedChannel;
+import io.netty.channel.group.ChannelGroup;
+import io.netty.channel.group.DefaultChannelGroup;
+import io.netty.handler.ssl.SslContext;
 import io.netty.util.concurrent.DefaultEventExecutorGroup;
 import io.netty.util.concurrent.DefaultThreadFactory;
 import io.netty.util.concurrent.EventExecutorGroup;
+import java.lang.management.ManagementFactory;
+import org.pytorch.serve.http.ExtendedSSLHandler;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.torchserve.Counters;
+import tsvllm.torchserve.Jvm;
 
-/** Adds our handlers to a client's connection. */
+/** Sets up each connection of one port, and limits their number. */
 public final class Pipeline {
     /** For work that would stall every stream if it ran on the network thread. */
     public static final EventExecutorGroup SLOW_WORK =
             new DefaultEventExecutorGroup(2, new DefaultThreadFactory("tsvllm-work", true));
-
+    /** TorchServe blocks while it registers a model, so its management calls get threads too. */
     private static final EventExecutorGroup MANAGEMENT =
             new DefaultEventExecutorGroup(16, new DefaultThreadFactory("tsvllm-admin", true));
+    private static final RecvByteBufAllocator READ_SIZES = new AdaptiveRecvByteBufAllocator();
+
     private static final int MANAGEMENT_CONNECTIONS = 256;
+    /** This many connections over the limit may each send one request, so that probes get in. */
+    private static final int EXCESS_CONNECTIONS = 256;
+    private static final int EXCESS_OPEN_S = 2;
 
     private final ConnectorType port;
-    private final ConnectionLimit limit;
+    private final long maxConnections;
+    /** A group forgets a connection when it closes. */
+    private final ChannelGroup open = new DefaultChannelGroup(SLOW_WORK.next());
+    private final ChannelGroup excess = new DefaultChannelGroup(SLOW_WORK.next());
     /** Null unless `tsvllm serve` was given a certificate. */
     private final Tls tls;
+    /** Null unless TorchServe's own settings turn TLS on. */
+    private final SslContext stockTls;
+    private final ChannelHandler stockRoutes;
 
-    public Pipeline(ConnectorType port) {
+    /** `stock` is TorchServe's initializer. Only the last of its handlers is used. */
+    public Pipeline(ConnectorType port, SslContext stockTls, ChannelHandler stock) {
         boolean inference = port == ConnectorType.INFERENCE_CONNECTOR || port == ConnectorType.ALL;
         this.port = port;
-        this.limit = new ConnectionLimit(inference ? ConnectionLimit.MAX : MANAGEMENT_CONNECTIONS);
+        this.maxConnections = inference ? inferenceConnections() : MANAGEMENT_CONNECTIONS;
         this.tls = inference ? Tls.fromSettings() : null;
+        this.stockTls = stockTls;
+        this.stockRoutes = new Shared(new EmbeddedChannel(stock).pipeline().last());
+        // One timer for all, since a timer for each connection would cost each short one CPU.
+        SLOW_WORK.scheduleWithFixedDelay(this::tick, 1, 1, SECONDS);
     }
 
-    /** TorchServe has put its own handlers in already. */
-    public void extend(Channel channel) {
-        ConnectionLimit.Place place = limit.add(channel);
-        if (place == ConnectionLimit.Place.FAR_OVER) {
+    /** Leaves a quarter of the file descriptors for the other ports, the workers and the logs. */
+    private static long inferenceConnections() {
+        long files = ((UnixOperatingSystemMXBean) ManagementFactory.getOperatingSystemMXBean())
+                             .getMaxFileDescriptorCount();
+        long wanted = Long.parseLong(Jvm.setting("tsvllm_max_connections", "8192"));
+        return Math.min(wanted, files / 4 * 3 - EXCESS_CONNECTIONS);
+    }
+
+    private void tick() {
+        open.forEach(channel -> channel.pipeline().fireUserEventTriggered(Connection.TICK));
+    }
+
+    public synchronized void setUp(Channel channel) {
+        Refusal overLimit = null;
+        if (open.size() < maxConnections) {
+            open.add(channel);
+        } else if (excess.size() < EXCESS_CONNECTIONS) {
+            excess.add(channel);
+            channel.eventLoop().schedule(() -> channel.close(), EXCESS_OPEN_S, SECONDS);
+            overLimit = new Refusal(503, "connections",
+                    "The server has its " + maxConnections
+                            + " connections open (--max-connections).");
+        } else {
             Counters.add("refusals", "connections");
             channel.close();
             return;
         }
         // TorchServe resets a connection to close it, which loses the end of a reply.
         channel.config().setOption(ChannelOption.SO_LINGER, -1);
-        channel.config().setRecvByteBufAllocator(new AdaptiveRecvByteBufAllocator());
+        channel.config().setRecvByteBufAllocator(READ_SIZES);
+        Client client = new Client(channel, port, tls != null || stockTls != null);
+        Connection connection = new Connection(client, overLimit);
         ChannelPipeline pipeline = channel.pipeline();
         if (tls != null) {
-            pipeline.addFirst("ssl", tls.newHandler());
-        }
-        Client client = new Client(channel, port, pipeline.get("ssl") != null);
-        BodyBudget budget = new BodyBudget();
-        Connection connection = new Connection(client, budget);
-        if (!client.tls) {
+            pipeline.addLast("ssl", tls.newHandler(channel.alloc()));
+        } else if (stockTls != null) {
+            pipeline.addLast("ssl", new ExtendedSSLHandler(stockTls, port));
+        } else {
             channel.config().setOption(ChannelOption.ALLOW_HALF_CLOSURE, true);
-            pipeline.addFirst("half-close", new HalfClose(connection));
+            pipeline.addLast("half-close", new HalfClose(connection));
         }
-        pipeline.addFirst("pause", new Pause());
-        pipeline.replace("http", "decoder", new Codec.Decoder());
-        pipeline.addAfter("decoder", "encoder", new Codec.Encoder(connection));
-        boolean overLimit = place == ConnectionLimit.Place.OVER;
-        pipeline.addAfter(
-                "encoder", "guard", new RequestGuard(client, connection, budget, overLimit));
-        // The guard limits a body's size. By default, this copies it for every 1,024 pieces.
-        HttpObjectAggregator aggregator = new HttpObjectAggregator(Integer.MAX_VALUE);
-        aggregator.setMaxCumulationBufferComponents(1 << 16);
-        pipeline.replace("aggregator", "aggregator", aggregator);
-        pipeline.addBefore("handler", "slow-reader", new SlowReaderGuard());
-        pipeline.addBefore("handler", "connection", connection);
-        if (port != ConnectorType.INFERENCE_CONNECTOR) {
-            // Registering a model blocks until it has loaded.
-            pipeline.addLast(MANAGEMENT, "handler", new Moved(pipeline.remove("handler")));
-        }
+        pipeline.addLast("decoder", new Codec.Decoder())
+                .addLast("encoder", new Codec.Encoder(connection))
+                .addLast("connection", connection)
+                .addLast(port == ConnectorType.INFERENCE_CONNECTOR ? null : MANAGEMENT, "handler",
+                        stockRoutes);
     }
 
-    /** While reading is paused, Netty's decoders would still ask for the rest of a message. */
-    private static final class Pause extends ChannelOutboundHandlerAdapter {
-        @Override
-        public void read(ChannelHandlerContext ctx) {
-            if (ctx.channel().config().isAutoRead()) {
-                ctx.read();
-            }
-        }
-    }
-
-    /** Netty adds a handler to a pipeline only once, so the second time it needs a wrapper. */
-    private static final class Moved extends ChannelInboundHandlerAdapter {
+    /** TorchServe's handler keeps no state, but lacks the mark that lets connections share it. */
+    @ChannelHandler.Sharable
+    private static final class Shared extends ChannelInboundHandlerAdapter {
         private final ChannelInboundHandler inner;
 
-        Moved(ChannelHandler inner) {
+        Shared(ChannelHandler inner) {
             this.inner = (ChannelInboundHandler) inner;
         }
 

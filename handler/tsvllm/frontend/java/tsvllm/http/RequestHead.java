@@ -1,13 +1,14 @@
 package tsvllm.http;
 
+import com.google.common.base.CharMatcher;
 import io.netty.handler.codec.TooLongFrameException;
 import io.netty.handler.codec.http.HttpHeaders;
 import io.netty.handler.codec.http.HttpRequest;
-import io.netty.handler.codec.http.HttpUtil;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.List;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
+import org.pytorch.serve.util.ConnectorType;
 import tsvllm.torchserve.Jvm;
 
 /** Checks the head of a request, and brings its target into the one form that later code reads. */
@@ -16,11 +17,12 @@ public final class RequestHead {
     public static final String ROOT_PATH = Jvm.setting("tsvllm_root_path", "");
     private static final int MAX_HEADERS =
             Integer.parseInt(Jvm.setting("tsvllm_max_headers", "65536"));
+    private static final CharMatcher PRINTABLE = CharMatcher.inRange('!', '~');
     private static final Pattern SCHEME_AND_HOST = Pattern.compile("(?i)https?://[^/?#]*/?");
 
     private RequestHead() {}
 
-    static void prepare(HttpRequest head, String rootPath) throws Refusal {
+    static QueryStringDecoder prepare(HttpRequest head, ConnectorType port) throws Refusal {
         Throwable failure = head.decoderResult().cause();
         if (failure instanceof TooLongFrameException) {
             String limit = Codec.MAX_HEAD_BYTES + " bytes (--h11-max-incomplete-event-size).";
@@ -33,15 +35,10 @@ public final class RequestHead {
             String limit = MAX_HEADERS + " headers (--h11-max-header-count).";
             throw new Refusal(431, "bad_http", "The request has over " + limit);
         }
+        String rootPath = port == ConnectorType.MANAGEMENT_CONNECTOR ? "" : ROOT_PATH;
         head.setUri(singleSlashes(target(head.uri(), rootPath)));
-        checkPath(new QueryStringDecoder(head.uri()));
-        if (!HttpUtil.is100ContinueExpected(head)) {
-            head.headers().remove("expect"); // Netty would answer any other one out of turn
-        }
-    }
-
-    private static void checkPath(QueryStringDecoder uri) throws Refusal {
-        if (uri.rawPath().chars().anyMatch(each -> each < '!' || each > '~')) {
+        QueryStringDecoder uri = new QueryStringDecoder(head.uri());
+        if (!PRINTABLE.matchesAllOf(uri.rawPath())) {
             throw new Refusal(400, "bad_http", "The path has a character that needs a %-escape.");
         }
         try {
@@ -49,6 +46,7 @@ public final class RequestHead {
         } catch (IllegalArgumentException e) {
             throw new Refusal(400, "bad_http", "The path has a broken %-escape.");
         }
+        return uri;
     }
 
     /** Netty is more lenient than a proxy in front of us may be about where a body ends. */
@@ -56,7 +54,7 @@ public final class RequestHead {
         String length = headers.get("content-length");
         List<String> codings = headers.getAll("transfer-encoding");
         if (length != null) {
-            return codings.isEmpty() && length.chars().allMatch(Character::isDigit);
+            return codings.isEmpty() && CharMatcher.inRange('0', '9').matchesAllOf(length);
         }
         return codings.isEmpty() || String.join(",", codings).equalsIgnoreCase("chunked");
     }

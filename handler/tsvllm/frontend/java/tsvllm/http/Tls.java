@@ -1,141 +1,112 @@
 package tsvllm.http;
 
-import static java.nio.charset.StandardCharsets.ISO_8859_1;
+import static java.nio.charset.StandardCharsets.UTF_8;
 
 import io.grpc.netty.shaded.io.netty.handler.ssl.CipherSuiteConverter;
+import io.netty.buffer.ByteBufAllocator;
+import io.netty.handler.ssl.ClientAuth;
+import io.netty.handler.ssl.SslContext;
+import io.netty.handler.ssl.SslContextBuilder;
 import io.netty.handler.ssl.SslHandler;
+import io.netty.handler.ssl.SupportedCipherSuiteFilter;
+import java.io.ByteArrayInputStream;
+import java.io.File;
 import java.io.IOException;
-import java.nio.file.Files;
-import java.nio.file.Path;
 import java.security.GeneralSecurityException;
 import java.security.KeyStore;
-import java.security.cert.Certificate;
-import java.util.Arrays;
-import java.util.Set;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Objects;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.locks.LockSupport;
 import javax.net.ssl.KeyManagerFactory;
-import javax.net.ssl.SSLContext;
-import javax.net.ssl.SSLEngine;
-import javax.net.ssl.TrustManagerFactory;
 import tsvllm.torchserve.Jvm;
 
 /** TLS by the --ssl-* options of `vllm serve`. TorchServe's own has only RSA keys and TLS 1.2. */
 final class Tls {
-    private static final String[] PROTOCOLS = {"TLSv1.3", "TLSv1.2"};
-    private static final char[] NO_PASSWORD = {};
-    private static final int OPTIONAL = 1;
-    private static final int REQUIRED = 2;
+    private static final String CERTIFICATE = Jvm.setting("tsvllm_ssl_certfile", "");
+    private static final String KEY = Jvm.setting("tsvllm_ssl_keyfile", "");
+    private static final String AUTHORITIES = Jvm.setting("tsvllm_ssl_ca_certs", "");
+    /** Java opens no key store that lacks a password. This one only passes through a pipe. */
+    private static final String PASSWORD = "tsvllm";
 
-    private final Path certificateFile = Path.of(Jvm.setting("tsvllm_ssl_certfile", ""));
-    private final Path keyFile = Path.of(Jvm.setting("tsvllm_ssl_keyfile", ""));
-    private final String authorities = Jvm.setting("tsvllm_ssl_ca_certs", "");
-    private final int clientCertificates =
-            Integer.parseInt(Jvm.setting("tsvllm_ssl_cert_reqs", "0"));
-    private final String[] ciphers;
-    private volatile SSLContext context;
-
-    private Tls() throws IOException, GeneralSecurityException {
-        context = load();
-        Set<String> known = Set.of(context.getDefaultSSLParameters().getCipherSuites());
-        ciphers =
-                Arrays.stream(Jvm.setting("tsvllm_ssl_ciphers", "").split(":"))
-                        .map(name
-                                -> known.contains(name) ? name
-                                                        : CipherSuiteConverter.toJava(name, "TLS"))
-                        .filter(name -> name != null && known.contains(name))
-                        .toArray(String[] ::new);
-    }
+    private List<Long> loadedVersions = versions();
+    private volatile SslContext context = load();
 
     /** Null if no certificate is set. */
     static Tls fromSettings() {
-        if (Jvm.setting("tsvllm_ssl_certfile", "").isEmpty()) {
-            return null;
+        Tls tls = CERTIFICATE.isEmpty() ? null : new Tls();
+        if (Boolean.parseBoolean(Jvm.setting("tsvllm_enable_ssl_refresh", "false"))) {
+            Jvm.daemon("tsvllm-certificates", tls::followFiles);
         }
+        return tls;
+    }
+
+    SslHandler newHandler(ByteBufAllocator allocator) {
+        return context.newHandler(allocator);
+    }
+
+    private static SslContext load() {
+        List<String> ciphers = new ArrayList<>();
+        for (String name : Jvm.setting("tsvllm_ssl_ciphers", "").split(":")) {
+            ciphers.add(Objects.requireNonNullElse(CipherSuiteConverter.toJava(name, "TLS"), name));
+        }
+        int clientAuth = Integer.parseInt(Jvm.setting("tsvllm_ssl_cert_reqs", "0"));
         try {
-            Tls tls = new Tls();
-            if (Boolean.parseBoolean(Jvm.setting("tsvllm_enable_ssl_refresh", "false"))) {
-                Jvm.daemon("tsvllm-certificates", tls::followFiles);
-            }
-            return tls;
-        } catch (IOException | GeneralSecurityException e) {
-            throw new IllegalStateException("Java cannot use the TLS files: " + e, e);
+            SslContextBuilder builder =
+                    SslContextBuilder.forServer(readKey())
+                            .protocols("TLSv1.3", "TLSv1.2")
+                            .ciphers(ciphers, SupportedCipherSuiteFilter.INSTANCE)
+                            .clientAuth(ClientAuth.values()[clientAuth]);
+            // Only the listed authorities vouch for clients, never the public ones that Java knows.
+            return (AUTHORITIES.isEmpty() ? builder.trustManager(List.of())
+                                          : builder.trustManager(new File(AUTHORITIES)))
+                    .build();
+        } catch (IOException | GeneralSecurityException | InterruptedException e) {
+            throw new IllegalArgumentException(
+                    "the TLS files cannot be used: " + e.getMessage(), e);
         }
     }
 
-    SslHandler newHandler() {
-        SSLEngine engine = context.createSSLEngine();
-        engine.setUseClientMode(false);
-        engine.setEnabledProtocols(PROTOCOLS);
-        engine.setEnabledCipherSuites(ciphers);
-        if (clientCertificates == REQUIRED) {
-            engine.setNeedClientAuth(true);
-        } else if (clientCertificates == OPTIONAL) {
-            engine.setWantClientAuth(true);
+    /**
+     * Java reads few of the PEM forms that OpenSSL writes, so `controller/tls.py` converts them.
+     */
+    private static KeyManagerFactory readKey()
+            throws IOException, GeneralSecurityException, InterruptedException {
+        Process converter = new ProcessBuilder(Jvm.setting("tsvllm_python", ""), "-m",
+                "tsvllm.controller.tls", CERTIFICATE, KEY, PASSWORD)
+                                    .start();
+        byte[] pkcs12 = converter.getInputStream().readAllBytes();
+        if (converter.waitFor() != 0) {
+            throw new IOException(
+                    new String(converter.getErrorStream().readAllBytes(), UTF_8).trim());
         }
-        return new SslHandler(engine);
-    }
-
-    private SSLContext load() throws IOException, GeneralSecurityException {
-        Certificate[] chain = Pem.certificates(certificateFile).toArray(new Certificate[0]);
-        KeyStore own = emptyStore();
-        own.setKeyEntry(
-                "server", Pem.privateKey(keyFile, chain[0].getPublicKey()), NO_PASSWORD, chain);
+        KeyStore store = KeyStore.getInstance("PKCS12");
+        store.load(new ByteArrayInputStream(pkcs12), PASSWORD.toCharArray());
         KeyManagerFactory keys = KeyManagerFactory.getInstance("SunX509");
-        keys.init(own, NO_PASSWORD);
-
-        // Only the listed authorities vouch for clients, never the public ones that Java knows.
-        KeyStore trusted = emptyStore();
-        if (!authorities.isEmpty()) {
-            for (Certificate each : Pem.certificates(Path.of(authorities))) {
-                trusted.setCertificateEntry("authority-" + trusted.size(), each);
-            }
-        }
-        TrustManagerFactory trust = TrustManagerFactory.getInstance("PKIX");
-        trust.init(trusted);
-
-        SSLContext loaded = SSLContext.getInstance("TLS");
-        loaded.init(keys.getKeyManagers(), trust.getTrustManagers(), null);
-        return loaded;
-    }
-
-    private static KeyStore emptyStore() throws IOException, GeneralSecurityException {
-        KeyStore store = KeyStore.getInstance("JKS");
-        store.load(null, null);
-        return store;
+        keys.init(store, PASSWORD.toCharArray());
+        return keys;
     }
 
     private void followFiles() {
-        String seen = null;
         while (true) {
-            String now = contents();
-            if (!now.equals(seen)) {
-                reload(seen == null);
-            }
-            seen = now;
             LockSupport.parkNanos(TimeUnit.SECONDS.toNanos(1));
-        }
-    }
-
-    private void reload(boolean first) {
-        try {
-            context = load();
-            if (!first) {
-                Jvm.LOG.info("the TLS files were read again");
+            List<Long> versions = versions();
+            try {
+                if (!versions.equals(loadedVersions)) {
+                    loadedVersions = versions;
+                    context = load();
+                    Jvm.LOG.info("the TLS files were read again");
+                }
+            } catch (IllegalArgumentException e) {
+                Jvm.LOG.warn("the last good TLS certificate stays in use: {}", e.getMessage());
             }
-        } catch (IOException | GeneralSecurityException | IllegalArgumentException e) {
-            Jvm.LOG.warn("the last good TLS certificate stays in use: {}", e.toString());
         }
     }
 
-    private String contents() {
-        try {
-            String trusted =
-                    authorities.isEmpty() ? "" : Files.readString(Path.of(authorities), ISO_8859_1);
-            return Files.readString(certificateFile, ISO_8859_1)
-                    + Files.readString(keyFile, ISO_8859_1) + trusted;
-        } catch (IOException e) {
-            return "";
-        }
+    /** Each file's time follows its links, so it also changes when a link moves to a new file. */
+    private static List<Long> versions() {
+        return List.of(new File(CERTIFICATE).lastModified(), new File(KEY).lastModified(),
+                new File(AUTHORITIES).lastModified());
     }
 }

@@ -5,6 +5,10 @@ import io.netty.handler.codec.http.HttpRequest;
 import io.netty.util.NetUtil;
 import java.util.List;
 import java.util.Locale;
+import java.util.regex.Pattern;
+import org.pytorch.serve.util.ConnectorType;
+import tsvllm.auth.Access;
+import tsvllm.auth.Keys;
 import tsvllm.torchserve.Jvm;
 
 /**
@@ -12,11 +16,21 @@ import tsvllm.torchserve.Jvm;
  * can read the reply too if it points a name of its own at that address (DNS rebinding).
  */
 final class WebPageGuard {
-    private static final List<String> HOSTS = Cors.listSetting("tsvllm_allowed_hosts");
+    private static final Pattern AROUND_NAME = Pattern.compile("^\\w+://|\\.?(:\\d*)?/?$");
+    private static final List<String> HOSTS = Cors.split(Jvm.setting("tsvllm_allowed_hosts", ""));
     /** The server may have been told to listen on a name that stands for loopback. */
     private static final String OWN_HOST = nameIn(Jvm.setting("inference_address", ""));
 
     private WebPageGuard() {}
+
+    static void check(HttpRequest head, String path, Client client) throws Refusal {
+        if (!Keys.areRequired() || client.port == ConnectorType.METRICS_CONNECTOR) {
+            checkHost(head, client.cameToLoopbackListener());
+            if (!Access.isPage(head, path)) {
+                checkOrigin(head);
+            }
+        }
+    }
 
     static void checkHost(HttpRequest head, boolean listensOnLoopback) throws Refusal {
         String host = nameIn(head.headers().get("host", ""));
@@ -40,7 +54,7 @@ final class WebPageGuard {
 
     /** Takes the name out of a Host header, or out of a URL that was given as an allowed host. */
     private static String nameIn(String address) {
-        return address.toLowerCase(Locale.ROOT).replaceAll("^\\w+://|\\.?(:\\d*)?/?$", "");
+        return AROUND_NAME.matcher(address.toLowerCase(Locale.ROOT)).replaceAll("");
     }
 
     /** Nobody can register the others. Containers and nginx's upstreams go by such names. */

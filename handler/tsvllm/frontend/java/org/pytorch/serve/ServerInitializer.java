@@ -9,15 +9,13 @@ import tsvllm.http.Ipv6Listener;
 import tsvllm.http.Pipeline;
 import tsvllm.torchserve.ClassReplacer;
 
-/** Takes the name of TorchServe's class, lets that class build its pipeline, then adds to it. */
+/** Takes the name of TorchServe's class, so that each connection gets our handlers. */
 public final class ServerInitializer extends ChannelInitializer<Channel> {
-    private final ChannelHandler original;
     private final Pipeline ours;
 
     public ServerInitializer(SslContext tls, ConnectorType port) {
-        this.original =
-                (ChannelHandler) ClassReplacer.newOriginal(ServerInitializer.class, tls, port);
-        this.ours = new Pipeline(port);
+        Object original = ClassReplacer.newOriginal(ServerInitializer.class, null, port);
+        this.ours = new Pipeline(port, tls, (ChannelHandler) original);
         if (port == ConnectorType.INFERENCE_CONNECTOR) {
             Ipv6Listener.openIfAsked(this);
         }
@@ -25,7 +23,6 @@ public final class ServerInitializer extends ChannelInitializer<Channel> {
 
     @Override
     public void initChannel(Channel channel) {
-        channel.pipeline().addLast(original);
-        ours.extend(channel);
+        ours.setUp(channel);
     }
 }
