@@ -13,8 +13,8 @@ import org.pytorch.serve.util.TokenAuthorization;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
 import tsvllm.http.Cors;
 import tsvllm.http.Refusal;
+import tsvllm.protocol.Listing;
 import tsvllm.torchserve.Jvm;
-import tsvllm.workers.Deployment;
 
 /** Decides who may do what: by the route, and by the model that will run the request. */
 public final class Access {
@@ -63,14 +63,14 @@ public final class Access {
     }
 
     /** Each request for one of our models passes here, over HTTP or not, and again after a wait. */
-    public static void authorize(Caller caller, String route, Deployment model) throws Refusal {
+    public static void authorize(Caller caller, String route, Listing model) throws Refusal {
         if (caller == Caller.VISITOR && PROBES.contains(route)) {
             return;
         }
 
         require(Keys.isRevoked(caller) ? Caller.VISITOR : caller,
-                model.isAdminRoute(route) ? Role.ADMIN : roleFor(route, caller));
-        checkModel(caller, model.ownNames());
+                model.adminRoutes.matcher(route).matches() ? Role.ADMIN : roleFor(route, caller));
+        checkModel(caller, model.ownNames);
     }
 
     /** This also guards the models that other handlers serve. */

@@ -84,7 +84,7 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
         if (ClosedRoutes.CLOSED && method.equals("RegisterModel")) {
             throw new Refusal(403, "closed", "Register models over HTTP.");
         }
-        if (Registry.draining && !management) {
+        if (Registry.table.draining && !management) {
             throw Refusals.draining();
         }
     }

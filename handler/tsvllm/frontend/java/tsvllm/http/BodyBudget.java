@@ -28,7 +28,7 @@ public final class BodyBudget {
 
     /** Under `tsvllm serve` the models decide. Elsewhere TorchServe's own setting does. */
     private static long largestBody() {
-        long ofModels = Jvm.SUPERVISED ? Registry.maxBodyBytes() : 0;
+        long ofModels = Jvm.SUPERVISED ? Registry.table.maxBodyBytes : 0;
         return ofModels > 0 ? Math.min(ofModels, Integer.MAX_VALUE) : MAX_REQUEST_SIZE;
     }
 

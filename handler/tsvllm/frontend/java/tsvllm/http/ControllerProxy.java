@@ -64,8 +64,8 @@ final class ControllerProxy extends SimpleChannelInboundHandler<HttpObject> {
             return path.startsWith("/tsvllm/");
         }
         // With just one model, its worker gives the list.
-        boolean listsModels = path.equals("/v1/models") && Registry.hasStarted()
-                && Registry.ours(true).size() != 1;
+        boolean listsModels =
+                path.equals("/v1/models") && Registry.table.started && Registry.serving.size() != 1;
         boolean changesAdapters = ADAPTERS_OPEN && Access.changesAdapters(path);
         return port != ConnectorType.METRICS_CONNECTOR && !Cors.isPreflight(head)
                 && (changesAdapters || listsModels || CLIENTS_ROUTES.matcher(path).matches());

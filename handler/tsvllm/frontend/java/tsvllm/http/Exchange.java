@@ -262,7 +262,7 @@ public final class Exchange {
             return;
         }
         Counters.add("refusals", refusal.reason);
-        if (Registry.logsAccess()) {
+        if (Registry.table.accessLog) {
             Jvm.LOG.info("access id={} status={} refused={} key={} client={}", id, refusal.status,
                     refusal.reason, caller, client.nameInLog(request));
         }

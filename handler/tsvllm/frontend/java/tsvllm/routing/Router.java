@@ -203,7 +203,7 @@ public final class Router {
             String page = chosen.listing.pages.getOrDefault(
                     route, chosen.listing.pages.get("/v1" + route));
             if (page != null && request.method() == HttpMethod.GET) {
-                Access.authorize(exchange.caller, route, chosen);
+                Access.authorize(exchange.caller, route, chosen.listing);
                 exchange.reply(200, "application/json", page);
                 return;
             }

@@ -107,14 +107,6 @@ public final class Deployment {
         }
     }
 
-    public boolean isAdminRoute(String route) {
-        return listing.adminRoutes.matcher(route).matches();
-    }
-
-    public List<String> ownNames() {
-        return listing.ownNames;
-    }
-
     public String name() {
         return model.getModelName();
     }

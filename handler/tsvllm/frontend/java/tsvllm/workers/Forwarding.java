@@ -138,8 +138,8 @@ public final class Forwarding implements Receiver {
         if (!deployment.isRegistered) {
             throw Refusals.removed(deployment);
         }
-        Access.authorize(caller, path, deployment);
-        if (deployment.isAdminRoute(path)) {
+        Access.authorize(caller, path, deployment.listing);
+        if (deployment.listing.adminRoutes.matcher(path).matches()) {
             input.getHeaders().put(Header.ADMIN, "true");
         }
         Refusal verdict = deployment.fatalRequests.verdicts.getIfPresent(fingerprint);

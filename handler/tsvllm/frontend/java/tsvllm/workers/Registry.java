@@ -78,7 +78,6 @@ public final class Registry {
                 }
             }
         }
-        draining = table.draining;
         ALL.removeIf(each -> !each.refresh(table));
         ours = ALL.stream().filter(each -> each.isOurs).collect(toList());
         serving = ours.stream()
@@ -121,24 +120,6 @@ public final class Registry {
                 .filter(each -> each.id.equals(id) && each.isResponsive())
                 .findAny()
                 .orElseThrow(Refusals::workerDied);
-    }
-
-    public static volatile boolean draining;
-
-    public static boolean hasStarted() {
-        return table.started;
-    }
-
-    public static List<Deployment> ours(boolean servingOnly) {
-        return servingOnly ? serving : ours;
-    }
-
-    public static long maxBodyBytes() {
-        return table.maxBodyBytes;
-    }
-
-    public static boolean logsAccess() {
-        return table.accessLog;
     }
 
     public static void startWorkersOf(String name) {
