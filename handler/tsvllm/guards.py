@@ -14,7 +14,7 @@ _STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 # Fields that hold one prompt or a list of them.
 _PROMPT_FIELDS = ["prompt", "prompt_embeds", "input", "texts", "inputs", "documents", "queries"]
 _PROMPT_FIELDS += ["items", "text_1", "text_2", "data_1", "data_2"]
-# Elsewhere the model's context bounds the text that is tokenized.
+# These routes need a limit on their text. On the others, the model's context length is one.
 _TOKENIZERS = ("/tokenize", "/v1/messages/count_tokens")
 
 
@@ -54,7 +54,7 @@ def _parse(body: bytes) -> Any:
 
 
 def _check_shape(body: bytes, limits: Limits) -> None:
-    """Counts without parsing: a parse cannot be interrupted, and would stall every stream."""
+    """Limits depth and size without parsing, since a long parse would stall every stream."""
     if b'\\"' in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = body.translate(None, _ALL_BUT_MARKS)
@@ -85,7 +85,7 @@ def check_work(payload: dict[str, Any], path: str, limits: Limits) -> None:
     if path in _TOKENIZERS and _text_size(payload) > limits.max_tokenize_bytes:
         raise _over("There is too much text", "max_tokenize_bytes", limits, 413)
     if path.startswith(("/v1/responses", "/v1/messages", "/v1/decisions")):
-        return  # their lists are one conversation
+        return  # on these routes a list is one conversation, and not several prompts
     fields = ["messages"] if path.endswith("/batch") else _PROMPT_FIELDS
     prompts = max(_count_prompts(payload.get(field)) for field in fields)
     if prompts > 1 and prompts * max(1, n) > limits.max_prompts:
@@ -93,7 +93,7 @@ def check_work(payload: dict[str, Any], path: str, limits: Limits) -> None:
 
 
 def _count_prompts(value: object) -> int:
-    """A list of token ids is one prompt."""
+    """Counts the prompts in a field. A list of token ids is one prompt."""
     return len(value) if isinstance(value, list) and value and type(value[0]) is not int else 1
 
 
@@ -102,7 +102,7 @@ def _count(value: object) -> int:
 
 
 def _text_size(value: object) -> int:
-    """In UTF-8, and without inline media, which no tokenizer sees."""
+    """The bytes of text in UTF-8, leaving out inline media, which no tokenizer sees."""
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode(errors="replace"))
     if isinstance(value, dict):

@@ -98,10 +98,13 @@ def test_no_web_page_reaches_any_port_of_a_server_with_no_keys(tmp_path):
 
 
 def test_client_certificates_and_ciphers(tmp_path):
-    certificate, key = make_certificate(tmp_path, "server")
+    certificate, _ = root = make_certificate(tmp_path, "root")
+    intermediate = make_certificate(tmp_path, "intermediate", issuer=root)
+    own, key = make_certificate(tmp_path, "server", issuer=intermediate)
     member, stranger = (make_certificate(tmp_path, name) for name in ("member", "stranger"))
     both = tmp_path / "both.pem"
-    both.write_text(key.read_text() + certificate.read_text())
+    chain = "A note.\n".join(file.read_text() for file in (key, own, intermediate[0]))
+    both.write_text(chain, encoding="utf-8-sig", newline="\r\n")
     cipher = "ECDHE-ECDSA-CHACHA20-POLY1305"
     flags = ["--ssl-certfile", both, "--ssl-ca-certs", member[0], "--ssl-cert-reqs", 2]
     with front_end(tmp_path, *flags, "--ssl-ciphers", cipher) as where:

@@ -11,13 +11,14 @@ KEY_KINDS = {
 }
 
 
-def make_certificate(folder, name, kind="ec"):
-    """Returns the files of a certificate for loopback, which signs itself, and of its key."""
+def make_certificate(folder, name, kind="ec", issuer=None):
+    """The files of a certificate for loopback, self-signed by default, and of its key."""
     certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
     sign = f"req -x509 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1,IP:::1,DNS:localhost"
+    signed_by = ["-CA", issuer[0], "-CAkey", issuer[1]] if issuer else []
     for words in (
         [*KEY_KINDS[kind].split(), "-out", key],
-        [*sign.split(), "-key", key, "-out", certificate],
+        [*sign.split(), "-key", key, "-out", certificate, *signed_by],
     ):
         subprocess.run(["openssl", *words], check=True, capture_output=True)
     return certificate, key

@@ -89,7 +89,7 @@ def _add(args: argparse.Namespace) -> int:
     add_key(args.keys, args.name, key)
     print(secret)
     done = f"Added '{args.name}' to {file}. Its key cannot be shown again."
-    print(done + _word_on_expiry(key), file=sys.stderr)
+    print(done + _expiry_note(key), file=sys.stderr)
     return 0
 
 
@@ -98,7 +98,7 @@ def _set(args: argparse.Namespace) -> int:
     if not given and not args.unset:
         raise ConfigError("name a setting to change, such as --tokens-per-day 1000000")
     key = change_key(args.keys, args.name, given, args.unset)
-    print(f"Changed '{args.name}'.{_word_on_expiry(key)}", file=sys.stderr)
+    print(f"Changed '{args.name}'.{_expiry_note(key)}", file=sys.stderr)
     return 0
 
 
@@ -107,11 +107,11 @@ def _rotate(args: argparse.Namespace) -> int:
     key = change_key(args.keys, args.name, {"sha256": digest(secret)}, unset=())
     print(secret)
     done = f"Replaced the key of '{args.name}'. The new one cannot be shown again."
-    print(done + _word_on_expiry(key), file=sys.stderr)
+    print(done + _expiry_note(key), file=sys.stderr)
     return 0
 
 
-def _word_on_expiry(key: Key) -> str:
+def _expiry_note(key: Key) -> str:
     verb = "expires" if key.expires_at > time.time() else "has already expired,"
     return f" It {verb} at {write_moment(key.expires_at)}." if key.expires else ""
 

@@ -55,7 +55,11 @@ class Listen:
         return bool(self.api_key or self.keys)
 
     def admin_digests(self) -> list[str]:
-        """A named key may be in VLLM_API_KEY for other commands. Only the file gives it rights."""
+        """The digests of the fixed keys, which are admins.
+
+        A shell may have a named key in VLLM_API_KEY, for other commands. That key is left out here,
+        or it would gain an admin's rights and lose its limits.
+        """
         if not self.keys:
             return list(map(keys.digest, self.api_key))
         named = {key.sha256 for key in read_keys(Path(self.keys)).values()}
@@ -68,10 +72,10 @@ class Listen:
 
     @property
     def url(self) -> str:
-        """For a client on this machine. With --uds, it must be sent to that socket."""
+        """The URL for a client on this machine. With --uds, the client must use that socket."""
         host = LOOPBACK if self.host in ("0.0.0.0", "::") else ports.in_url(self.host)
-        place = "localhost" if self.uds else f"{host}:{self.port}"
-        return f"{'https' if self.tls.is_on else 'http'}://{place}{self._prefix}"
+        address = "localhost" if self.uds else f"{host}:{self.port}"
+        return f"{'https' if self.tls.is_on else 'http'}://{address}{self._prefix}"
 
     @property
     def curl(self) -> str:
@@ -170,7 +174,7 @@ def add_flags(add: Any) -> None:
     add("--ssl-cert-reqs", metavar="N", help="clients' certificates: 0 no, 1 optional, 2 required")
     add("--ssl-ciphers", metavar="LIST", help="for TLS 1.2, in OpenSSL's format")
     add("--enable-ssl-refresh", **switch, help="read the TLS files again when they change")
-    add("--allowed-hosts", nargs="+", metavar="NAME", help="names for a server with no keys")
+    add("--allowed-hosts", nargs="+", metavar="NAME", help="Host names to serve with no key")
     for what in ("origins", "methods", "headers"):
         add(f"--allowed-{what}", nargs="+", metavar="X", help=f"CORS {what}: words, or a JSON list")
     add("--allow-credentials", **switch, help="CORS credentials")
@@ -205,6 +209,6 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
     if name == "keys" and not result:
         raise ConfigError("--keys names no file")  # an unset variable must not open the server
     if name in _FILES and result:
-        # Links stay, since a renewed certificate or Secret is often a link that has moved.
+        # Links are not resolved, since a certificate or a Secret is often renewed by moving one.
         return str(Path(result).expanduser().absolute())
     return (result.strip("[]") or "0.0.0.0") if name == "host" else result

@@ -23,7 +23,8 @@ async def metrics_page(controller: Controller) -> bytes:
     answers = await asyncio.gather(
         *(controller.plugin.ask_worker(worker.id, "/metrics") for worker in workers)
     )
-    # A label that came and went with the models on demand would start each series anew.
+    # The `worker` label depends on the configured workers and not on those that run. Otherwise it
+    # would come and go as models load on demand, and Prometheus would start each series anew.
     is_alone = sum(model.config.workers for model in controller.catalog) == 1 == len(workers)
     families: dict[bytes, list[bytes]] = {}
     for worker, answer in zip(workers, answers, strict=True):

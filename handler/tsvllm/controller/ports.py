@@ -23,7 +23,10 @@ class OtherPorts(NamedTuple):
 
 
 def try_ports(host: str | None, port: int, grpc_port: int | None) -> OtherPorts:
-    """Only a port that the user named must be free. With no host, `port` itself is not needed."""
+    """Chooses the other ports. One that the user named must be free, and any other may move.
+
+    The host is None for a server on a Unix socket, which does not listen on `port` itself.
+    """
     with ExitStack() as held:
 
         def claim(port: int, use: str = "any free port", host: str = LOOPBACK) -> int:
@@ -46,9 +49,9 @@ def try_ports(host: str | None, port: int, grpc_port: int | None) -> OtherPorts:
 
 
 def publish_management_port(port: int, management: int) -> socket.socket:
-    """Tells `find_management_port`, until the result is closed or this process ends.
+    """Lets `find_management_port` find the port, until the result is closed or this process ends.
 
-    The name of an abstract socket says it. Unlike a file, that cannot outlast a killed server.
+    The port is in the name of an abstract socket, which unlike a file cannot outlast a kill.
     """
     marker = socket.socket(socket.AF_UNIX)
     if management != port + 1:
@@ -77,7 +80,7 @@ def try_socket_file(path: Path) -> None:
 
 
 def first_free_port() -> int:
-    """For servers on socket files, several of which can run with no --port."""
+    """Picks a port for a server on a Unix socket, so that several can run with no --port."""
     for port in range(DEFAULT_PORT, DEFAULT_PORT + 1000, 10):
         if try_ports(None, port, None)[:2] == (port + 1, port + 2):
             return port

@@ -43,7 +43,7 @@ class Tls:
             raise ConfigError(f"--ssl-ciphers selects no cipher: {self.ssl_ciphers}") from None
         ciphers = ":".join(cipher["name"] for cipher in context.get_ciphers())
         settings = asdict(self) | {"ssl_keyfile": keyfile, "ssl_ciphers": ciphers}
-        settings["python"] = sys.executable
+        settings |= {"python": sys.executable, "ssl_converter": __name__}
         return {f"tsvllm_{name}": value for name, value in settings.items() if value}
 
     def _check_client_certificates(self, context: ssl.SSLContext) -> None:

@@ -51,7 +51,7 @@ def _editing(path: Path, name: str, new_text: str | None = None) -> Iterator[dic
 
 
 def _edit_one_entry(draft: Draft, name: str, keys: dict[str, Key]) -> bool:
-    """False if the file then holds other keys than `keys`, as when entries share an anchor."""
+    """Edits one entry in place. Returns False if that changes others, through a YAML anchor."""
     with suppress(ConfigError):
         if name in keys:
             draft.set(["keys", name], _settings(keys[name]))

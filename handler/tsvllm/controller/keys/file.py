@@ -63,7 +63,7 @@ class Key:
 
     @property
     def expires_at(self) -> float:
-        """In seconds since 1970; 0 is never."""
+        """The time in seconds since 1970, or 0 if the key never expires."""
         return read_date(self.expires) or 0
 
 
@@ -78,8 +78,8 @@ def parse_keys(document: Document) -> dict[str, Key]:
     try:
         return _keys(document.values)
     except ConfigError as error:
-        places = (tuple(map(plain_key, error.key[:n])) for n in range(len(error.key), 0, -1))
-        line = next((document.lines[at] for at in places if at in document.lines), 1)
+        paths = (tuple(map(plain_key, error.key[:n])) for n in range(len(error.key), 0, -1))
+        line = next((document.lines[at] for at in paths if at in document.lines), 1)
         raise ConfigError(error.problem, where=f"{document.path}:{line}") from None
 
 
@@ -121,7 +121,7 @@ def make_key(name: str, settings: Any) -> Key:
 
 
 def _section(values: dict[str, Any], known: tuple[str, ...], at: KeyPath) -> dict[str, Any]:
-    """A misspelt limit must not pass for no limit."""
+    """Refuses an unknown setting, since a misspelt limit would otherwise mean no limit."""
     section = {plain_key(field): value for field, value in values.items()}
     for field in section:
         if field not in known:

@@ -16,8 +16,8 @@ from tsvllm.errors import ConfigError
 
 log = logging.getLogger("tsvllm")
 
-_LOOK_EVERY_S = 0.25
-_STILL_FOR_S = 0.1
+_POLL_EVERY_S = 0.25
+_UNCHANGED_FOR_S = 0.1
 
 Entry = dict[str, Any]  # one key, as the plugin takes it
 
@@ -40,14 +40,14 @@ class KeyTable:
         self._text = self._problem = ""
         if path:
             self._text = read_text(path)
-            self._adopt(parse_keys(parse_document(path, self._text)))
+            self._put_in_force(parse_keys(parse_document(path, self._text)))
 
     def get(self, name: str) -> Key | None:
-        """None also for a key that is not from the file."""
+        """The key's settings, or None if the file has no such name, as for a fixed key."""
         return self._keys.get(name)
 
     def tokens_left(self, name: str) -> int | None:
-        """Of the key's tighter budget, or None if it has no budget."""
+        """What is left of the key's tighter budget, or None if it has no budget."""
         key = self._keys.get(name)
         return min(self._left_of_budgets(name, key).values(), default=None) if key else None
 
@@ -70,25 +70,27 @@ class KeyTable:
             if published != (current := (self._keys, self._spending.revision)):
                 self._publish(self.entries())
                 published = current
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_EVERY_S)
             await self._follow(self._path)
 
     async def _follow(self, path: Path) -> None:
         try:
             if (text := await asyncio.to_thread(read_text, path)) == self._text:
                 return
-            # A file that is half written may be valid and lack a limit, so it must stand still.
-            await asyncio.sleep(_STILL_FOR_S)
+            # A half-written file may be valid and lack a limit, so we read it until it is stable.
+            await asyncio.sleep(_UNCHANGED_FOR_S)
             if text != await asyncio.to_thread(read_text, path):
                 return
             self._text = text
-            self._adopt(await asyncio.to_thread(lambda: parse_keys(parse_document(path, text))))
+            self._put_in_force(
+                await asyncio.to_thread(lambda: parse_keys(parse_document(path, text)))
+            )
         except ConfigError as error:
             if str(error) != self._problem:
                 log.error("the last good keys stay in force: %s", error)
             self._problem = str(error)
 
-    def _adopt(self, keys: dict[str, Key]) -> None:
+    def _put_in_force(self, keys: dict[str, Key]) -> None:
         self._keys, self._problem = keys, ""
         self._spending.teams |= {name: key.team for name, key in keys.items()}
         log.info("keys in force from %s: %d", self._path, len(keys))

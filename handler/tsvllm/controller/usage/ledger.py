@@ -51,7 +51,8 @@ class Ledger:
         self._is_restored = False
         self._pruned_in_hour = 0
         self._problem = ""
-        # Before the first request, so that a spent budget stays spent. `write` tries it again.
+        # This is read before the first request, so that a restart renews no spent budget. If the
+        # database cannot be read yet, `write` tries again.
         with suppress(DatabaseError):
             self._restore(database.run_blocking(self._read_spending))
 
@@ -61,18 +62,18 @@ class Ledger:
             self.add(model, tokens)
 
     def add(self, model: str, tokens: Mapping[str, Sequence[int]]) -> None:
-        """`tokens` is as in a worker's usage message."""
+        """Counts the tokens of interactive requests, in the form of a worker's usage message."""
         for key, counts in tokens.items():
             self._count(key, model, counts, is_known_to_plugin=True)
 
     def charge_batch(self, key: str, model: str, counts: Sequence[int]) -> None:
-        """For one result of a batch. It counts against budgets, but not tokens_per_minute."""
+        """Counts one result of a batch, against the budgets but not against tokens_per_minute."""
         self._count(key, model, counts, is_known_to_plugin=False)
 
     def _count(self, key: str, model: str, counts: Sequence[int], is_known_to_plugin: bool) -> None:
         now = self._clock()
         prompt, cached, output, _requests = counts
-        self._hold((start_of("hour", now), key, model, self.spending.team_of(key)), counts)
+        self._add_unwritten((start_of("hour", now), key, model, self.spending.team_of(key)), counts)
         self.spending.add(key, prompt + output, now, is_known_to_plugin)
         self.recent.add_tokens(key, prompt, output, now)
         if key:
@@ -84,7 +85,7 @@ class Ledger:
             self.recent.add_request(request, self._clock())
 
     async def report(self, question: Question) -> Report:
-        # One at a time, or many long reports would stand in line ahead of the next write.
+        # Reports run one at a time, so that a queue of long ones cannot delay the next write.
         async with self._reporting:
             await self.write()
             return await self._database.run(answer, question)
@@ -118,7 +119,7 @@ class Ledger:
             except DatabaseError as error:
                 log.error("the latest usage is lost: %s", error)
 
-    def _hold(self, group: store.Group, counts: Sequence[int]) -> None:
+    def _add_unwritten(self, group: store.Group, counts: Sequence[int]) -> None:
         held = self._unwritten.get(group, [0] * len(counts))
         self._unwritten[group] = [sum(pair) for pair in zip(held, counts, strict=True)]
         if len(self._unwritten) > _MAX_UNWRITTEN:
@@ -128,13 +129,13 @@ class Ledger:
         if not self._unwritten:
             return
         hourly, self._unwritten = self._unwritten, {}
-        paid_at = {key: self._paid_at.get(key, 0) for _, key, *_ in hourly}
+        paid_at = {key: self._paid_at[key] for _, key, *_ in hourly if key in self._paid_at}
         try:
             await self._database.run(store.add, hourly, paid_at)
         except DatabaseError:
             newer, self._unwritten = self._unwritten, hourly
             for group, counts in newer.items():
-                self._hold(group, counts)
+                self._add_unwritten(group, counts)
             raise
 
     async def _prune(self) -> None:

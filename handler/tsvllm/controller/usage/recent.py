@@ -21,7 +21,7 @@ class _Step:
 
 
 class Recent:
-    """A `key` of None asks for everyone's."""
+    """Where a method takes a `key`, None stands for all keys."""
 
     def __init__(self) -> None:
         self._requests: deque[FinishedRequest] = deque(maxlen=REQUESTS_KEPT)
@@ -42,7 +42,7 @@ class Recent:
                 step.ttft_max_ms = max(step.ttft_max_ms, ttft_ms)
 
     def requests(self, key: str | None) -> list[FinishedRequest]:
-        """The one that ended last comes first."""
+        """The requests that have ended, the newest first."""
         return [request for request in reversed(self._requests) if key in (None, request.key)]
 
     def speeds(self, key: str | None, now: float) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ class Spending:
         # When each key's tokens_per_minute will have paid for what it used in earlier runs.
         self.paid_at: Mapping[str, float] = {}
         self.teams: dict[str, str] = {}  # also of revoked keys, whose last requests may still run
-        self.revision = 0  # rises when `stop_at` changes for any reason but a new budget
+        self.revision = 0  # it rises whenever the plugin needs a new `stop_at` for the same budget
         self._known_to_plugin: Counter[str] = Counter()
         self._used: dict[Span, Counter[str]] = {span: Counter() for span in BUDGET_SPANS}
 
@@ -51,5 +51,5 @@ class Spending:
         return self._used[span][key]
 
     def stop_at(self, key: str, span: Span, budget: int) -> int:
-        """The plugin counts a key's tokens since the server started. This count ends the budget."""
+        """The plugin's count of the key's tokens, since the start, at which the budget is spent."""
         return self._known_to_plugin[key] + budget - self.used(key, span)

@@ -54,7 +54,7 @@ def tokens_by_key(connection: Connection, span: Span, start: int) -> dict[str, i
 def sums(
     connection: Connection, since: int, longest: Span, columns: Sequence[str], key: str | None
 ) -> Iterator[tuple[Any, ...]]:
-    """The `columns` and then the COUNTS, summed. One group may come once for each span."""
+    """Yields the `columns` and the sums of the COUNTS. A group may have a row for each span."""
     query = f"""
         SELECT {", ".join([*columns, *(f"sum({count})" for count in COUNTS)])} FROM usage
         WHERE span = :span AND start >= :start AND start < :end AND (:key IS NULL OR key = :key)
@@ -66,7 +66,7 @@ def sums(
 
 
 def _fewest_spans(since: int, longest: Span) -> Iterator[tuple[Span, int, int]]:
-    """Hours until a day begins, days until a month begins, and months from there on."""
+    """Covers a period with the fewest rows: hours up to a midnight, then days, then months."""
     spans = get_args(Span)
     for index, span in enumerate(spans[: spans.index(longest)]):
         end = end_of(spans[index + 1], since - 1)

@@ -19,7 +19,7 @@ ALWAYS_STARTED = 8
 GRACE_TOKENS = 1024
 # What an unfinished sequence is expected to write, unless its max_tokens is less.
 _USUAL_OUTPUT_TOKENS = 512
-_LOOK_EVERY_S = 0.02
+_POLL_EVERY_S = 0.02
 
 Send = Callable[[Any], Awaitable[None]]
 
@@ -60,7 +60,7 @@ class Pacer:
                         count += 1
                         await self._send(request)
                 if waiting:
-                    await asyncio.sleep(_LOOK_EVERY_S)
+                    await asyncio.sleep(_POLL_EVERY_S)
         except RequestError as error:
             owner.fail(error)
         except Exception as error:

@@ -69,12 +69,12 @@ final class Tls {
     }
 
     /**
-     * Java reads few of the PEM forms that OpenSSL writes, so `controller/tls.py` converts them.
+     * Java reads few of the PEM forms that OpenSSL writes, so `tls.py` converts them.
      */
     private static KeyManagerFactory readKey()
             throws IOException, GeneralSecurityException, InterruptedException {
         Process converter = new ProcessBuilder(Jvm.setting("tsvllm_python", ""), "-m",
-                "tsvllm.controller.tls", CERTIFICATE, KEY, PASSWORD)
+                Jvm.setting("tsvllm_ssl_converter", ""), CERTIFICATE, KEY, PASSWORD)
                                     .start();
         byte[] pkcs12 = converter.getInputStream().readAllBytes();
         if (converter.waitFor() != 0) {
