@@ -1,115 +1,187 @@
-"""Random kills and freezes under steady load. Each reply must equal the undisturbed one.
+"""Faults at random times under load. No reply may be lost, or differ from an undisturbed one.
 
-usage: scripts/benchmark fault [engine|replica|worker] [FAULTS] [SEED]
-With `replica` there are two replicas, whose engines are killed. With `worker`, their workers are.
-The prompts repeat and overlap, as real ones do.
+--faults lists some of these:
+  engine, frozen-engine, worker     A process is killed or frozen.
+  machine, frozen-machine, cut-off  The replicas run on Ray, on three machines that are network
+                                    namespaces. A new machine joins after each loss.
+  server                            All of it is killed and started again. It needs --batch-lines.
+
+The load is streams whose prompts overlap, as real ones do, or else one batch of --batch-lines.
+A GPU's replies depend on what else is in the step, so with --config they need only be whole.
 """
 
 import json
 import random
 import statistics
-import sys
-import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-from pathlib import Path
+from dataclasses import replace
 
 import httpx
-import psutil
+from common import run, seconds_of, submit_batch
 
-from models import make_tiny_model
-from servers import Server, alive, endless, events, wait_for, write_config
+from cluster import ADDRESS, Cluster
+from servers import START_TIMEOUT_S, assert_all_end, endless, events, wait_for
 
-CLIENTS, TOKENS, STALL_S = 8, 300, 5
+STALL_S = 5
 SHARED = "The same long start, as of a system prompt. " * 30
-CUT = "begun stream cut, with an error event"
+OF_MACHINES = {"machine": "kill", "frozen-machine": "freeze", "cut-off": "cut_off"}
 
 
-def ask(server, index, gaps):
-    """The reply's text, and what went wrong if anything did. One client in four asks whole."""
-    prompt = f"{SHARED}Story number {index % 3}"
-    body = endless(max_tokens=TOKENS, prompt=prompt, stream=index % 4 > 0)
+class Service:
+    """The server, and the faults that it can meet."""
+
+    def __init__(self, lab, config, uses_ray, rng):
+        self._lab, self._config, self._rng = lab, config, rng
+        self._cluster = uses_ray and lab.enter_context(Cluster())
+        for machine in [self._cluster.add() for _ in range(3 * uses_ray)]:
+            machine.wait_until_joined()
+        self._options = {"flags": ["--ray", ADDRESS], "env": self._cluster.env} if uses_ray else {}
+        self.server = lab.serve(config, **self._options)
+        self.wait_until_whole()
+
+    def _ready(self):
+        replicas = self.server.status()["models"][0]["workers"]
+        standby = "ready" if self._config.standby else ""
+        return [x for x in replicas if (x["state"], x["standby"]) == ("ready", standby)]
+
+    def wait_until_whole(self):
+        wait_for(lambda: len(self._ready()) == self._config.workers, START_TIMEOUT_S)
+
+    def strike(self, fault):
+        """Returns when the fault has been noticed."""
+        server = self.server
+        if fault == "server":
+            family = server.family()
+            server.process.kill()
+            assert_all_end(family)
+            self.server = self._lab.serve(self._config, **self._options)
+            return
+        if fault in OF_MACHINES:
+            getattr(machine := self._machine_of(self._ready()), OF_MACHINES[fault])()
+        elif fault == "worker":
+            self._rng.choice(server.workers).kill()
+        else:  # the busiest is one that serves, and not a standby
+            engine = max(server.engines, key=lambda engine: engine.cpu_percent(0.2))
+            {"engine": engine.kill, "frozen-engine": engine.suspend}[fault]()
+        wait_for(lambda: len(self._ready()) < self._config.workers)
+        if fault in OF_MACHINES:
+            self._replace(machine)
+
+    def _machine_of(self, replicas):
+        return self._cluster.machines[self._rng.choice(replicas)["host"]]
+
+    def _replace(self, machine):
+        """The lost machine first comes back, since whatever it still says must be ignored."""
+        engines = machine.engines
+        if engines:
+            machine.thaw()
+            machine.reconnect()
+        assert_all_end(engines)
+        machine.kill()
+        self._cluster.add().wait_until_joined()
+
+
+def ask(server, client, tokens, gaps):
+    """The reply's text, or else what went wrong. One client in four does not stream."""
+    body = endless(max_tokens=tokens, prompt=f"{SHARED}Story {client % 3}", stream=client % 4 < 3)
     try:
         with server.http.stream("POST", "/v1/completions", json=body) as reply:
-            if reply.status_code != 200:
-                return "", f"REFUSED WITH {reply.status_code}"
-            whole = None if body["stream"] else (json.loads(reply.read()), "[DONE]")
-            *chunks, last = whole or timed(events(reply), gaps)
-    except httpx.TransportError:
-        return "", "HUNG OR RESET"
-    text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
-    if last == "[DONE]":
-        return text, None
-    return text, CUT if chunks and "error" in last else "CUT WITH NO TEXT OR NO ERROR"
+            chunks, last = [], None
+            reply.raise_for_status()
+            for event in events(reply) if body["stream"] else (json.loads(reply.read()), "[DONE]"):
+                now = time.monotonic()
+                gaps.append(now - (last or now))
+                chunks.append(event)
+                last = now
+    except httpx.HTTPError as error:
+        return f"FAILED: {error!r}"
+    if chunks[-1:] == ["[DONE]"]:
+        return "".join(chunk["choices"][0]["text"] for chunk in chunks[:-1])
+    return "FAILED: cut, with an error event" if "error" in str(chunks[-1:]) else "FAILED: cut"
 
 
-def timed(stream, gaps):
-    """Notes the longest wait between two events."""
-    times = []
-    for event in stream:
-        times.append(time.monotonic())
-        yield event
-    gaps.append(max((b - a for a, b in pairwise(times)), default=0))
+def under_streams(service, strike_all, clients, tokens, gaps):
+    expected = [ask(service.server, client, tokens, []) for client in range(clients)]
+    outcomes, finished = [], threading.Event()
 
+    def keep_asking(client):
+        while not finished.is_set():
+            text = ask(service.server, client, tokens, gaps)
+            differs = "differs" if text != expected[client] else "same"
+            outcomes.append(text if text.startswith("FAILED") else differs)
 
-def client(server, index, expected, finished, gaps):
-    outcomes = Counter()
-    while not finished.is_set():
-        text, problem = ask(server, index, gaps)
-        outcomes[problem or ("same" if text == expected else "DIFFERS")] += 1
-    return outcomes
-
-
-def strike(server, fault, replicas, rng):
-    """Seconds until every replica serves again."""
-    if fault == "kill worker":
-        workers = server.admin.get("/models/tiny").json()[0]["workers"]
-        victim = psutil.Process(rng.choice(workers)["pid"])
-    else:
-        victim = rng.choice(server.engines)
-    began = time.monotonic()
-    victim.suspend() if fault == "freeze engine" else victim.kill()
-    wait_for(lambda: not alive(victim) and server.metric("tsvllm_ready_replicas") < replicas)
-    wait_for(lambda: server.metric("tsvllm_ready_replicas") == replicas)
-    return time.monotonic() - began
-
-
-def main(folder, target="engine", count=20, seed=0):
-    rng, replicas = random.Random(int(seed)), 1 if target == "engine" else 2
-    kinds = {"worker": ["kill worker"], "replica": ["kill engine"]}.get(
-        target, ["kill engine"] * 3 + ["freeze engine"]
-    )
-    model = make_tiny_model(folder / "model")
-    settings = {"top": {"minWorkers": replicas}, "handler": {"limits": {"engine_stall_s": STALL_S}}}
-    config = write_config(folder / "c.yaml", model, **settings)
-    finished, pauses, sizes, gaps = threading.Event(), defaultdict(list), [], []
-    with Server(folder, config) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        wait_for(lambda: server.wait_ready().metric("tsvllm_ready_replicas") == replicas)
-        expected = [ask(server, index, [])[0] for index in range(CLIENTS)]
-        clients = [
-            pool.submit(client, server, *each, finished, gaps) for each in enumerate(expected)
-        ]
+    with ThreadPoolExecutor(clients) as pool:
+        asking = pool.map(keep_asking, range(clients))
         try:
-            for fault in rng.choices(kinds, k=int(count)):
-                time.sleep(rng.uniform(1, 4))
-                pauses[fault].append(strike(server, fault, replicas, rng))
-                sizes += [server.worker.memory_info().rss >> 20] if replicas == 1 else []
-                print(f"{fault}: back after {pauses[fault][-1]:.1f} s", flush=True)
+            strike_all()
         finally:
             finished.set()
-        outcomes = sum((each.result() for each in clients), Counter())
-        print(f"resumed: {server.metric('tsvllm_resumed_total'):.0f}; the worker's MiB: {sizes}")
+        list(asking)
+    return Counter(outcomes)
+
+
+def under_a_batch(service, strike_all, name, lines):
+    """Each reply echoes its prompt, which shows that it belongs to its line."""
+    prompts = [f"Story {number % 7} of line {number}." for number in range(lines)]
+    body = {"model": name, "max_tokens": 2, "echo": True}
+    id = submit_batch(service.server, [body | {"prompt": x} for x in prompts], "/v1/completions")
+    strike_all()
+    batches = service.server.openai.batches
+    assert not batches.retrieve(id).completed_at, "the batch ended before the faults did"
+    wait_for(lambda: batches.retrieve(id).output_file_id, 10 * START_TIMEOUT_S)
+    output = service.server.openai.files.content(batches.retrieve(id).output_file_id).text
+    texts = defaultdict(list)
+    for line in map(json.loads, output.splitlines()):
+        texts[int(line["custom_id"])].append(line["response"]["body"]["choices"][0]["text"])
+    found = ([text[: len(x)] for text in texts[n]] == [x] for n, x in enumerate(prompts))
+    return Counter("same" if is_right else "FAILED: lost, twice or wrong" for is_right in found)
+
+
+def main(
+    lab,
+    faults="engine,engine,engine,frozen-engine",
+    count=20,
+    replicas=1,
+    standby=False,
+    clients=8,
+    tokens=300,
+    batch_lines=0,
+    seed=0,
+):
+    kinds, rng, gaps, pauses = faults.split(","), random.Random(seed), [], defaultdict(list)
+    limits = (
+        replace(lab.config.limits, engine_stall_s=STALL_S) if lab.is_tiny else lab.config.limits
+    )
+    config = replace(
+        lab.config, torchserve={"minWorkers": replicas}, standby=standby, limits=limits
+    )
+    service = Service(lab, config, any(kind in OF_MACHINES for kind in kinds), rng)
+
+    def strike_all():
+        for fault in rng.sample((kinds * count)[:count], count):
+            time.sleep(rng.uniform(1, 3))
+            gaps[:] = [0]
+            back_s = seconds_of(service.strike, fault) + seconds_of(service.wait_until_whole)
+            time.sleep(1)  # by now, each stream that paused has gone on
+            pauses[fault].append(max(gaps))
+            said = f"streams paused for {max(gaps):.2f} s, all was back after {back_s:.1f} s"
+            print(f"{fault}: {said}; {service.server.memory_mb()} MB", flush=True)
+
+    if batch_lines:
+        outcomes = under_a_batch(service, strike_all, config.served_names[0], batch_lines)
+    else:
+        outcomes = under_streams(service, strike_all, clients, tokens, gaps)
     for fault, values in pauses.items():
-        middle = statistics.median(values)
-        print(f"{fault} ({len(values)}): back after {middle:.1f} s, at worst {max(values):.1f} s")
-    print(f"the longest pause in a begun stream: {max(gaps):.2f} s")
+        print(f"{fault}: a pause of {statistics.median(values):.2f} s, at worst {max(values):.2f}")
     print(dict(outcomes))
-    return 0 if outcomes.keys() <= ({"same", CUT} if target == "worker" else {"same"}) else 1
+    allowed = {"same"} if lab.is_tiny else {"same", "differs"}
+    # A worker holds the state of its streams, so those that had begun end with it.
+    allowed |= {"FAILED: cut, with an error event"} if "worker" in kinds else set()
+    assert outcomes.keys() <= allowed
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(Path(scratch), *sys.argv[1:]))
+    run(main)

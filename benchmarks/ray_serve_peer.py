@@ -12,7 +12,7 @@ from ray import serve
 from ray.serve.llm import LLMConfig, build_openai_app
 
 options = json.loads(sys.argv[2])
-model = {"model_id": options.pop("served_model_name"), "model_source": options.pop("model")}
+model = {"model_id": options.pop("served_model_name")[0], "model_source": options.pop("model")}
 config = LLMConfig(
     model_loading_config=model,
     accelerator_config={"kind": "cpu"},

@@ -1,16 +1,12 @@
-"""The longest pause in a stream while one huge request is served.
-
-usage: scripts/benchmark stall
-"""
+"""The longest pause in a stream while one huge request is served."""
 
 import json
 import subprocess
-import tempfile
 import time
-from pathlib import Path
 
-from models import make_tiny_model
-from servers import Server, endless, write_config
+from common import run
+
+from servers import endless
 
 TURN = {"role": "user", "content": "a"}
 HUGE = {
@@ -31,18 +27,11 @@ HUGE = {
 
 def longest_pause(server, path, file):
     """curl sends it, so that this process only reads the stream."""
-    curl = [
-        "curl",
-        "-so/dev/null",
-        "-w%{http_code}",
-        "--data-binary",
-        f"@{file}",
-        server.url + path,
-    ]
+    curl = ["curl", "-so/dev/null", "-w%{http_code}", server.url + path, "--data-binary"]
     with server.stream("/v1/completions", endless()) as stream:
         pieces = stream.iter_bytes()
         next(pieces)
-        sender = subprocess.Popen(curl, stdout=subprocess.PIPE, text=True)
+        sender = subprocess.Popen([*curl, f"@{file}"], stdout=subprocess.PIPE, text=True)
         longest, last = 0, time.monotonic()
         for _ in pieces:
             longest, last = max(longest, time.monotonic() - last), time.monotonic()
@@ -51,16 +40,13 @@ def longest_pause(server, path, file):
     return sender.communicate()[0], longest
 
 
-def main(folder):
-    config = write_config(folder / "c.yaml", make_tiny_model(folder / "model", max_length=32768))
-    with Server(folder, config) as server:
-        server.wait_ready()
-        for name, (path, body) in HUGE.items():
-            (folder / "body").write_text(json.dumps(body | {"max_tokens": 1, "temperature": 0}))
-            status, pause_s = longest_pause(server, path, folder / "body")
-            print(f"{name}: status {status}, longest pause {pause_s * 1000:.0f} ms", flush=True)
+def main(lab):
+    server, file = lab.serve(), lab.folder / "body"
+    for name, (path, body) in HUGE.items():
+        file.write_text(json.dumps(body | {"max_tokens": 1, "temperature": 0}))
+        status, pause_s = longest_pause(server, path, file)
+        print(f"{name}: status {status}, longest pause {pause_s * 1000:.0f} ms", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    run(main)

@@ -1,22 +1,18 @@
 """How long a report takes with a year of usage stored, and what an open page costs the server.
 
-usage: scripts/benchmark usage [SECONDS of each load]
-
 Each of 100 keys has used each of 20 models in every hour, which is the most that can be stored.
 """
 
 import itertools
 import statistics
-import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
+
+from common import run, seconds_of
 
 from browser import chromium, go_to
-from models import make_tiny_model
-from servers import Server, tsvllm, write_config
+from servers import tsvllm
 from tsvllm.controller.database import Database
 from tsvllm.controller.usage import store
 from tsvllm.controller.usage.periods import end_of, start_of
@@ -35,19 +31,11 @@ def store_a_year(connection):
             start = end_of(span, start)
 
 
-def median_s(work):
-    def once():
-        began = time.monotonic()
-        work()
-        return time.monotonic() - began
-
-    return statistics.median(once() for _ in range(TRIES))
-
-
 def time_the_command(label, *source):
     for since, by in [("7d", "key,model"), *(("1y", by) for by in ("key", "model", "day"))]:
         words = ["usage", "--since", since, "--by", by]
-        took_s = median_s(lambda words=words: tsvllm(*words, *source).check_returncode())
+        tsvllm(*words, *source).check_returncode()
+        took_s = statistics.median(seconds_of(tsvllm, *words, *source) for _ in range(TRIES))
         print(f"tsvllm {' '.join(words)}, {label}: {took_s:.2f} s")
 
 
@@ -90,27 +78,21 @@ def cost_of_the_page(server, page, seconds):
         page.goto(f"{server.url}/ui/#{view}")
         time.sleep(3)
         extra = cores_in_use(server, seconds, 0) - idle
-        print(
-            f"the view of {view}: {extra:.4f} cores more, {extra / busy:.1%} of the busy server's"
-        )
+        print(f"{view}: {extra:.4f} cores more, which is {extra / busy:.1%} of a busy server's")
 
 
-def main(seconds=20):
-    with tempfile.TemporaryDirectory() as name, chromium() as browser:
-        folder = Path(name)
-        (folder / "state").mkdir()
-        with closing(Database(folder / "state")) as database:
-            database.run_blocking(store_a_year)
-        print(f"the database: {database.path.stat().st_size / 1e6:.0f} MB")
-        time_the_command("from the folder", "--state-dir", folder / "state")
-        config = write_config(folder / "tiny.yaml", make_tiny_model(folder / "model"))
-        with Server(folder, config) as server:
-            time_the_command("from the server", "--port", server.wait_ready().port)
-            page = browser.new_page()
-            page.goto(f"{server.url}/ui/")
-            time_the_page(page)
-            cost_of_the_page(server, page, seconds)
+def main(lab, seconds=20):
+    (state := lab.folder / "tsvllm" / "state").mkdir(parents=True)
+    with closing(Database(state)) as database:
+        database.run_blocking(store_a_year)
+    print(f"the database: {database.path.stat().st_size / 1e6:.0f} MB")
+    time_the_command("from the folder", "--state-dir", state)
+    server, page = lab.serve(), lab.enter_context(chromium()).new_page()
+    time_the_command("from the server", "--port", server.port)
+    page.goto(f"{server.url}/ui/")
+    time_the_page(page)
+    cost_of_the_page(server, page, seconds)
 
 
 if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+    run(main)

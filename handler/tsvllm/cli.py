@@ -6,12 +6,22 @@ import sys
 from collections.abc import Collection, Sequence
 
 from tsvllm import __version__
-from tsvllm.commands import batch, change, chat, deploy, keys, serve, status, usage
+from tsvllm.commands import (
+    batch,
+    bench,
+    change,
+    chat,
+    deploy,
+    keys,
+    serve,
+    status,
+    triton,
+    tune,
+    usage,
+)
 from tsvllm.config.options import FLAG
 from tsvllm.engine import vllm_args
 from tsvllm.errors import TsvllmError
-from tsvllm.measure import commands as measure
-from tsvllm.triton import commands as triton
 
 INTERRUPTED = 130
 
@@ -24,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tsvllm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for group in (serve, status, change, chat, batch, deploy, keys, usage, measure, triton):
+    for group in (serve, status, change, chat, batch, deploy, keys, usage, bench, tune, triton):
         group.add_commands(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     vllm_options: list[str] = []

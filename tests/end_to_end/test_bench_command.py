@@ -18,9 +18,16 @@ from tsvllm.measure.load.sample import EventReader
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
+def in_empty_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    if "charts" not in request.fixturenames:  # they take a second for each command
+        monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+
+@pytest.fixture
+def charts():
+    """A test that asks for this has its reports drawn with matplotlib."""
 
 
 def bench(server, options):
@@ -42,6 +49,12 @@ def test_each_load_keeps_its_clients_busy_on_their_own_connections():
     assert len({request["peer"] for request in server.requests}) == 4
 
 
+def test_each_request_can_have_a_new_connection():
+    with FakeOpenAI() as server:
+        assert bench(server, "--clients 2 --requests 8 --warmup 0 --new-connections")[0] == 0
+    assert len({request["peer"] for request in server.requests}) == 8
+
+
 def test_a_rate_does_not_wait_for_answers():
     all_arrived = threading.Barrier(10, timeout=30)
 
@@ -55,7 +68,7 @@ def test_a_rate_does_not_wait_for_answers():
     assert {request["path"] for request in server.requests} == {"/v1/chat/completions"}
 
 
-def test_every_kind_of_failure_is_counted_and_named(capsys):
+def test_every_kind_of_failure_is_counted_and_named(capsys, charts):
     released = threading.Event()
 
     def behave(handler, body, number):
@@ -155,7 +168,7 @@ def test_a_peer_that_refuses_a_load_or_hangs_does_not_stop_the_others(capsys):
     assert "HTTP 400: no" in capsys.readouterr().out
 
 
-def test_the_report_names_the_model_and_its_terms_and_needs_no_matplotlib(monkeypatch):
+def test_the_report_names_the_model_and_its_terms_and_needs_no_matplotlib(monkeypatch, charts):
     with FakeOpenAI() as server:
         bench(server, "--clients 1,13")
         page = Path("tsvllm-bench.html").read_text()
@@ -179,6 +192,8 @@ def test_the_seed_decides_the_prompts():
             bench(server, f"--clients 1 --requests 1 --warmup 0 --seed {seed}")
     first, again, other = (request["prompt"] for request in server.requests[::3])
     assert first == again != other
+    # Each command has a salt of its own, so the second finds nothing in the server's cache.
+    assert len({request["cache_salt"] for request in server.requests}) == 3
 
 
 def test_a_repeated_line_of_the_users_file_cannot_hit_the_prefix_cache():
@@ -210,6 +225,15 @@ def test_the_key_is_sent_and_never_saved(capsys):
         assert "--api-key" in capsys.readouterr().err
         assert bench(server, "--clients 1 --requests 1 --api-key sk-secret")[0] == 0
     assert not any("sk-secret" in file.read_text() for file in Path().iterdir())
+
+
+def test_the_key_in_the_environment_goes_to_no_other_host(monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_API_KEY", "sk-ours,sk-second")
+    with FakeOpenAI(key="sk-ours") as ours, FakeOpenAI(key="sk-ours") as peer:
+        elsewhere = peer.url.replace("127.0.0.1", "localhost")
+        assert bench(ours, f"--clients 1 --rounds 1 --against {peer.url}")[0] == 0
+        assert bench(ours, f"--clients 1 --rounds 1 --against {elsewhere}")[0] == 1
+    assert f"{elsewhere}/v1/models answered 401" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

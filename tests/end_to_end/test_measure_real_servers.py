@@ -37,8 +37,13 @@ def test_our_server_vllm_and_the_bare_engine_get_the_same_work(measure, tiny, ti
     loads = (
         '--load 4,300,8,12 --endpoint completions,chat,agent --extra-body {"tool_choice":"none"}'
     )
+    loads += " --load 1,600,4,6,tasks --max-pause 0.01"
     results, shown = measure(f"bench c.yaml --url {tiny.url} {peers} {loads}")
-    runs = results["runs"]
+    traces = [run for run in results["runs"] if run["endpoint"] == "tasks"]
+    assert [run["completed"] for run in traces] == [6] * 4 * 2
+    assert len({(run["input_tokens"], run["cached_tokens"]) for run in traces}) == 1
+    assert 0 < traces[0]["cached_percent"] < 90  # the first turn of each round is not cached
+    runs = [run for run in results["runs"] if run not in traces]
     assert len(runs) == 4 * 3 * 2
     assert {(run["completed"], run["output_tokens"]) for run in runs} == {(12, 96)}
     plain, chat, agent = (
@@ -48,8 +53,8 @@ def test_our_server_vllm_and_the_bare_engine_get_the_same_work(measure, tiny, ti
     assert plain == {12 * 300}
     assert (len(chat), len(agent)) == (1, 2)  # the conversations grow from round to round
     assert all(run["cached_tokens"] >= 12 * 300 for run in runs if run["endpoint"] == "agent")
-    assert [len(entry["tokens_per_s"]) for entry in results["ratios"]] == [2] * 9
-    assert len(results["ratios_to_best"]) == 3
+    assert [len(entry["tokens_per_s"]) for entry in results["ratios"]] == [2] * 12
+    assert len(results["ratios_to_best"]) == 4
     parts = {run["server"]: run["memory_mb"].keys() for run in runs}
     assert parts[tiny.url] >= {"java", "worker", "engine"}
     assert parts["vllm"] >= {"front end", "engine"} <= parts["engine"]

@@ -10,12 +10,12 @@ from simulated_engine import Device, SimulatedEngines, exact_run
 from tsvllm.config import Config
 from tsvllm.measure.load.workload import Load, Workload
 from tsvllm.measure.report.html import render_html
-from tsvllm.measure.report.results import new_results
+from tsvllm.measure.report.results import Report
+from tsvllm.measure.tune.config_file import space_of
 from tsvllm.measure.tune.levels import Setting, Targets
-from tsvllm.measure.tune.page import tune_page
+from tsvllm.measure.tune.page import tune_page, verdict
 from tsvllm.measure.tune.search import Search, Space, StartFailed
 from tsvllm.measure.tune.trials import Trials
-from tsvllm.measure.tune.verdict import space_of, verdict
 
 WIDE = Space(Setting(256, 2048))
 GRID = [Setting(*x) for x in product((8, 16, 32, 64, 128, 256), (256, 512, 2048, 8192))]
@@ -33,7 +33,7 @@ def search(engines, targets, space=WIDE, budget_s=1e9, results=None, save=lambda
 
 
 def page_of(engines, targets, **options):
-    results = new_results("tune", None, Workload())
+    results = Report("unwritten", "tune", None, Workload()).results
     done = search(engines, targets, results=results, **options)
     results |= {
         "verdict": verdict(done),

@@ -8,13 +8,12 @@ import pytest
 
 from tsvllm.config import Config
 from tsvllm.engine import vllm_args
-from tsvllm.measure.servers import pipe
-from tsvllm.measure.servers.child import Child, ChildFailed, out_of_memory
-from tsvllm.measure.servers.launch import sharing_device, stop
+from tsvllm.measure.servers.child import Child, ChildFailed, out_of_memory, stop
+from tsvllm.measure.servers.launch import sharing_device
 
 
 def run(code, folder):
-    return Child([sys.executable, "-uc", code], os.environ, folder / "log", "front end", piped=True)
+    return Child([sys.executable, "-uc", code], os.environ, folder / "log", "front end")
 
 
 def test_the_cause_of_a_failed_start_is_the_engines_and_not_the_last_line(tmp_path):
@@ -23,20 +22,20 @@ def test_the_cause_of_a_failed_start_is_the_engines_and_not_the_last_line(tmp_pa
     UserWarning: resource_tracker: There appear to be 1 leaked semaphore objects"""
     child = run(f"raise SystemExit({log!r})", tmp_path)
     with pytest.raises(ChildFailed, match=r"^OutOfMemoryError: CUDA .*exit code 1") as failure:
-        pipe.receive(child, "")
+        child.call()
     stop([child])
     assert out_of_memory(str(failure.value))
     assert not out_of_memory("ValueError: no such model (exit code 1)")
 
 
 def test_an_engine_is_measured_apart_and_stopped_after_its_parent_has_died(tmp_path):
-    ready = "import os, pickle, time; os.write(1, pickle.dumps(1))"
+    ready = "import multiprocessing.connection as c, time; c.Connection(0).send(None)"
     engine = f"x = b'1' * 10**8; {ready}; time.sleep(600)  # VLLM::EngineCore"
     (tmp_path / "engine").write_text(engine)
     start = f"subprocess.run([sys.executable, '-uc', open({str(tmp_path / 'engine')!r}).read()])"
     child = run(f"import subprocess, sys; {start}", tmp_path)
     try:
-        pipe.receive(child, "")
+        child.call()
         memory = child.tree.memory_mb()
         (orphan,) = psutil.Process(child.process.pid).children()
         child.process.kill()

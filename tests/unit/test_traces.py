@@ -126,7 +126,7 @@ def test_each_server_gets_the_same_scaled_turns_and_no_warm_up(capsys):
     assert prompts == [request["prompt"] for request in peer.requests]
     assert sorted(map(len, prompts)) == [1, 2, 4, 4, 8]
     assert (code, [run["completed"] for run in runs]) == (0, [5, 5])
-    assert capsys.readouterr().err.count("turns/s, 0% cached, TTFT p50") == 2
+    assert capsys.readouterr().err.count(", cached % 0, TTFT p50 ") == 2
 
 
 @pytest.mark.parametrize("has_first_token", [False, True])

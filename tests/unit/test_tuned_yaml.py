@@ -1,6 +1,8 @@
 import pytest
 
 from tsvllm.config import load_config
+from tsvllm.config.document import read_document
+from tsvllm.config.server_file import load_server
 from tsvllm.measure.tune.config_file import write_tuned
 from tsvllm.measure.tune.levels import Level, Setting, Targets
 
@@ -32,9 +34,9 @@ handler:
     access_log: yes
 minWorkers: 1
 """
-    after = before.replace('"8"  #', "12   #")
-    after = after.replace("handler:\n", "handler:\n    limits:\n        max_in_flight: 20\n")
-    after = after.replace("serve\n", "serve\n        max_num_batched_tokens: 512\n")
+    after = before.replace('"8"  #', "12  #")
+    after = after.replace("yes\n", "yes\n    limits:\n      max_in_flight: 20\n")
+    after = after.replace("- a\n", "- a\n        max_num_batched_tokens: 512\n")
     assert tuned(tmp_path, before)[1] == after
     assert tuned(tmp_path, before.replace("\n", "\r\n").encode("utf-16"))[1] == after
 
@@ -47,13 +49,25 @@ minWorkers: 1
         "---\nhandler:  # kept\n  limits: {max_in_flight: 3}\n  model_path: m\n",
         "handler:  # kept\n  model_path: m\n  chat_template: |\n    a\n\n",
         "handler:\n  vllm_engine_config:\n    max_num_seqs:  # kept\n    model: m\n",
-        "---\n# kept\nmodel: m\nport: 8000\nmax-num-seqs: 4\n",
+        "---\n# kept\nmodel: m\nmax-num-seqs: 4\n",
     ],
 )
 def test_comments_stay_in_every_form_of_file(tmp_path, text):
     config, written = tuned(tmp_path, text, dtype="half")
     assert "# kept" in written
     assert (config.engine["model"], config.engine["dtype"]) == ("m", "half")
+
+
+def test_the_copy_of_a_file_for_vllm_serve_keeps_its_port_its_key_and_its_readers(tmp_path):
+    source, output = tmp_path / "in.yaml", tmp_path / "out.yaml"
+    source.write_text("model: m  # kept\nport: 8000\napi-key: sk-secret\n")
+    source.chmod(0o600)
+    write_tuned(load_config(source, {}, {}), CHOICE, output)
+    file = load_server(read_document(output))
+    assert (file.server["port"], file.server["api_key"]) == (8000, ["sk-secret"])
+    assert file.configs[0].engine.items() >= CHOSEN.items()
+    assert "# kept" in output.read_text()
+    assert output.stat().st_mode == source.stat().st_mode
 
 
 def test_an_anchor_does_not_spread_the_new_value(tmp_path, capsys):

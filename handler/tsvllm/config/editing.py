@@ -103,7 +103,8 @@ class Draft:
             end -= 1  # that line holds `...` or `---`
         for depth, key in enumerate(place):
             if not node.value and depth:  # `key:`, `key: []` or `key: {}` becomes a block
-                self._replace(node, "")
+                if node.end_mark.index > node.start_mark.index:
+                    self._replace(node, "")
                 entry = _entry(place[depth:], value, column + 2)
                 return self._splice(self.text.removesuffix("\n").split("\n"), end, end, entry)
             if isinstance(node, ScalarNode) or node.flow_style:
@@ -124,6 +125,8 @@ class Draft:
                 self.delete([*place, unwanted])
         elif value is _DELETED or is_block or not node.value:
             entry = _entry(place[-1:], value, column)
+            if entry and (comment := re.search(r":(\s+#.*)", lines[start])):
+                entry[0] += comment[1]
             if dash := lines[start][:column].rstrip():  # the first key of a list's item
                 entry = [dash + entry[0][len(dash) :], *entry[1:]] if entry else [dash]
             self._splice(lines, start, end, entry)
@@ -149,7 +152,8 @@ class Draft:
             section.append(_quoted(value))
         else:
             section[key] = _quoted(value)
-        self._replace(node, _dump(top, in_brackets=True).strip()[1:-1])
+        # Only inside a mapping is every kind of value written with its own brackets.
+        self._replace(node, _dump({"_": top[0]}, in_brackets=True).strip()[len("{_: ") : -1])
 
     def _replace(self, node: Node, text: str) -> None:
         before, after = self.text[: node.start_mark.index], self.text[node.end_mark.index :]

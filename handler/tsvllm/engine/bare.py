@@ -18,33 +18,20 @@ def engine_keyword(option: str) -> str | None:
     return name if name in {field.name for field in dataclasses.fields(AsyncEngineArgs)} else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    """A request that is tokenized already."""
-
-    id: str
-    prompt: dict[str, Any]
-    params: Any
-
-
 class BareEngine:
     def __init__(self, config: Config) -> None:
         self._engine = start_engine(engine_arguments(config))
         self._defaults = self._engine.model_config.get_diff_sampling_param()
         self._ids = count()
 
-    def prepare(self, body: dict[str, Any]) -> Prepared:
-        """Takes the body of an OpenAI completion or chat request."""
+    def encode(self, body: dict[str, Any]) -> tuple[dict[str, Any], Any, str]:
+        """Tokenizes the body of an OpenAI completion or chat request, for `generate`."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         tokenizer = self._engine.get_tokenizer()
         if "messages" in body:
-            text = tokenizer.apply_chat_template(
-                body["messages"],
-                tools=body.get("tools"),
-                tokenize=False,
-                add_generation_prompt=True,
-            )
+            options = {"tools": body.get("tools"), "tokenize": False, "add_generation_prompt": True}
+            text = tokenizer.apply_chat_template(body["messages"], **options)
             tokens = tokenizer.encode(text, add_special_tokens=False)
         elif isinstance(tokens := body["prompt"], str):
             tokens = tokenizer.encode(tokens)
@@ -54,11 +41,8 @@ class BareEngine:
         fields = self._defaults | {"max_tokens": body.get("max_completion_tokens")} | body
         known = {key: fields[key] for key in SamplingParams.__struct_fields__ if key in fields}
         params = SamplingParams(**known, output_kind=RequestOutputKind.DELTA, skip_clone=True)
-        return Prepared(str(next(self._ids)), prompt, params)
+        return prompt, params, str(next(self._ids))
 
-    def generate(self, request: Prepared) -> AsyncIterator[Any]:
+    def generate(self, request: tuple[dict[str, Any], Any, str]) -> AsyncIterator[Any]:
         """vLLM's outputs, each with what is new since the last."""
-        return self._engine.generate(request.prompt, request.params, request.id)
-
-    def shutdown(self) -> None:
-        self._engine.shutdown()
+        return self._engine.generate(*request)

@@ -21,7 +21,3 @@ def has_option(name: str) -> bool:
     spec = util.find_spec("vllm")
     source = Path(spec.origin).parent / "engine" / "arg_utils.py" if spec and spec.origin else None
     return bool(source and source.is_file() and name.encode() in source.read_bytes())
-
-
-def release() -> tuple[int, ...]:
-    return tuple(int(part) for part in (installed_vllm() or "0.0").split(".")[:2])

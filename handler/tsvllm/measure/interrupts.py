@@ -1,4 +1,4 @@
-"""Makes being told to stop like Ctrl-C, so that servers are stopped and results are kept."""
+"""Treats SIGTERM and SIGHUP as Ctrl-C, so that the servers are stopped and the results kept."""
 
 import asyncio
 import signal
@@ -14,7 +14,7 @@ _STOPS = (signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def _handling(numbers: tuple[int, ...], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    wanted = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    wanted = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # nohup ignores some
     before = {number: signal.signal(number, handler) for number in wanted}
     try:
         yield
@@ -25,7 +25,7 @@ def _handling(numbers: tuple[int, ...], handler: Callable[[int, Any], None]) -> 
 
 @contextmanager
 def stops_as_interrupts() -> Iterator[None]:
-    """Only the first counts: `timeout` sends two, and the second would cut the clean-up short."""
+    """Later signals are ignored: `timeout` sends two, and the second would cut the clean-up."""
     seen = []
 
     def interrupt(number: int, _: Any) -> None:
@@ -38,7 +38,10 @@ def stops_as_interrupts() -> Iterator[None]:
 
 
 def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
-    """uvloop swallows what a protocol's callback raises, so a signal waits for the loop's end."""
+    """Runs a coroutine that a signal cancels, and raises that signal again afterwards.
+
+    A KeyboardInterrupt would be lost if it landed in a protocol's callback, as uvloop swallows it.
+    """
     received: list[int] = []
 
     async def run() -> Result:

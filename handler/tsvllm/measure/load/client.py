@@ -5,19 +5,38 @@ import json
 import resource
 import ssl
 from contextlib import suppress
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, cast
 
 import httptools
+import httpx
 
-from tsvllm.measure.load.api import Api
+from tsvllm.errors import ConfigError
 from tsvllm.measure.load.sample import EventReader, Sample, error_message
 
 # uvicorn closes a connection after 5 idle seconds; a request must not race with that.
 _MAX_IDLE_S = 4.0
 TIMED_OUT = "no whole reply"
 _MAX_ERROR_BYTES = 64 * 1024
-_CONNECT_BATCH = 64  # stays within a small listen backlog
+_CONNECT_BATCH = 64  # more at once could overflow the listen backlog of a server
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to call any server of a measurement."""
+
+    key: str | None = None
+    model: str | None = None
+    timeout_s: float = 600
+    new_connections: bool = False  # each request opens its own
+    is_key_implicit: bool = False  # it is from the environment, and was not meant for other hosts
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.key and not (self.key.isascii() and self.key.isprintable()):
+            raise ConfigError("the API key must be printable ASCII")
+        return {"Authorization": f"Bearer {self.key.strip()}"} if self.key else {}
 
 
 class _Connection(asyncio.Protocol):
@@ -105,12 +124,15 @@ class _Connection(asyncio.Protocol):
 
 
 class Client:
-    def __init__(self, api: Api, timeout_s: float, model: str = "") -> None:
-        self._api = api
-        self._model = model
-        self._timeout_s = timeout_s
-        self._tls = ssl.create_default_context() if api.tls else None
-        self._headers = "".join(f"{name}: {value}\r\n" for name, value in api.headers.items())
+    """A general HTTP library would spend more CPU on each token than the servers that we time."""
+
+    def __init__(self, url: str, access: Access) -> None:
+        self._url = httpx.URL(url)
+        self._access = access
+        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
+        headers = {"Host": self._url.netloc.decode(), "Content-Type": "application/json"}
+        headers |= access.headers
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._idle: list[_Connection] = []
         self._all: list[_Connection] = []
         # Each client is a socket, and the usual soft limit is 1,024 files.
@@ -120,12 +142,12 @@ class Client:
 
     def encode(self, body: dict[str, Any]) -> bytes:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        content = json.dumps({"model": self._model} | body).encode()
-        head = f"POST {self._api.prefix}{path} HTTP/1.1\r\n{self._headers}"
+        content = json.dumps({"model": self._access.model} | body).encode()
+        head = f"POST {self._url.raw_path.decode().rstrip('/')}{path} HTTP/1.1\r\n{self._headers}"
         return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
 
     async def connect(self, count: int) -> None:
-        """Opens connections ahead, so that no TTFT includes the client's own start."""
+        """Opens connections before the clock starts, so that no TTFT includes a handshake."""
         for done in range(0, count, _CONNECT_BATCH):
             batch = [self._connect() for _ in range(min(_CONNECT_BATCH, count - done))]
             # One that fails is tried again by a request, which then counts as failed.
@@ -133,10 +155,9 @@ class Client:
             self._idle += [each for each in opened if isinstance(each, _Connection)]
 
     async def _connect(self) -> _Connection:
-        opening = asyncio.get_running_loop().create_connection(
-            _Connection, self._api.host, self._api.port, ssl=self._tls
-        )
-        _, connection = await asyncio.wait_for(opening, self._timeout_s)
+        address = self._url.host, self._url.port or (443 if self._tls else 80)
+        opening = asyncio.get_running_loop().create_connection(_Connection, *address, ssl=self._tls)
+        _, connection = await asyncio.wait_for(opening, self._access.timeout_s)
         self._all.append(connection)
         return connection
 
@@ -148,14 +169,15 @@ class Client:
             connection.close()
         return None
 
-    async def send(self, request: bytes, sample: Sample | None = None) -> Sample:
-        sample = sample or Sample(perf_counter())
+    async def send(self, request: bytes, sample: Sample) -> Sample:
         try:
             connection = self._reusable(sample.start) or await self._connect()
         except (OSError, asyncio.TimeoutError) as error:
             sample.error = f"cannot connect: {str(error) or 'timed out'}"
             return sample
-        await connection.exchange(request, sample, self._timeout_s)
+        await connection.exchange(request, sample, self._access.timeout_s)
+        if self._access.new_connections:
+            connection.close()
         self._idle.append(connection)
         return sample
 

@@ -5,7 +5,7 @@ import gc
 import random
 import time
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, Protocol
 
 from tsvllm.measure import progress
@@ -79,27 +79,22 @@ async def _send_all(
         for request in requests[number :: load.clients] if load.endpoint == AGENT else unsent:
             await send(request)
 
-    async def drop_arrivals_at_the_cap(rate: float) -> None:
-        rng, due = random.Random(seed), start
+    async def arrive(rate: float) -> None:
+        rng, times = random.Random(seed), iter(arrival_times(len(requests), rate, seed))
+        if load.turn_away:  # an arrival that is dropped uses up no request, so more are needed
+            times = accumulate(map(rng.expovariate, repeat(rate)))
         for request in requests:
-            while True:
-                due += rng.expovariate(rate)
-                await asyncio.sleep(max(0, due - time.perf_counter()))
-                if not slots.locked():
+            for due in times:
+                await asyncio.sleep(start + due - time.perf_counter())
+                if not (load.turn_away and slots.locked()):
                     break
             tasks.append(asyncio.create_task(send(request)))
 
     tasks: list[asyncio.Task[None]] = []
     start = time.perf_counter()
     try:
-        if load.rate and load.turn_away:
-            await drop_arrivals_at_the_cap(load.rate)
-        elif load.rate:
-            times = arrival_times(len(requests), load.rate, seed)
-            for due, request in zip(times, requests, strict=True):
-                if (delay := start + due - time.perf_counter()) > 0:
-                    await asyncio.sleep(delay)
-                tasks.append(asyncio.create_task(send(request)))
+        if load.rate:
+            await arrive(load.rate)
         else:
             tasks = [asyncio.create_task(client(n)) for n in range(load.clients or 1)]
         await asyncio.gather(*tasks)

@@ -21,7 +21,7 @@ def percentile(ordered: Sequence[float], percent: float) -> float:
 
 
 def milliseconds(name: str, seconds: Iterable[float]) -> Figures:
-    """None, not 0, where nothing was measured: 0 would pass for fast."""
+    """A figure is None where nothing was measured, since 0 would look fast."""
     ordered = sorted(seconds)
     figures = {f"{name}_mean_ms": fmean(ordered) * 1000 if ordered else None}
     for percent in PERCENTILES:
@@ -55,8 +55,11 @@ def summarize(samples: Sequence[Sample], duration_s: float) -> Figures:
 
 
 def cached_percent(runs: Sequence[Figures]) -> int:
-    cached, tokens = (sum(run[f"{key}_tokens"] for run in runs) for key in ("cached", "input"))
-    return round(100 * cached / max(1, tokens))
+    return round(100 * total(runs, "cached_tokens") / max(1, total(runs, "input_tokens")))
+
+
+def total(runs: Iterable[Figures], key: str) -> int:
+    return sum(run.get(key, 0) for run in runs)
 
 
 def middle(runs: Iterable[Figures], key: str) -> float | None:

@@ -2,13 +2,17 @@
 
 import random
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import Any
 
 Body = dict[str, Any]
-AGENT = "agent"  # a load's endpoint: chat, in conversations that grow
+AGENT = "agent"  # chats with tools, each of which is sent again with one more turn
 TASKS = "tasks"  # agents that play traces, in which they pause and begin new conversations
+ENDPOINTS = ("completions", "chat", AGENT, TASKS)
+_AGENT_TURN_TOKENS = 32  # what the user adds in each turn
+_AGENT_MESSAGES = 21  # at first: a system prompt, and ten exchanges
 
 # Nearly every tokenizer spells each of these, after a space, with one token.
 _WORDS = """
@@ -41,7 +45,7 @@ class Load:
     rate: float | None = None
     endpoint: str = "completions"
     turn_away: bool = False  # an arrival at the cap is dropped, as `max_in_flight` drops it
-    # Left out of the repr, which seeds the prompts and is in the fingerprint of saved searches.
+    # The repr seeds the prompts and identifies a saved search, so later fields stay out of it.
     tools: int = field(default=0, repr=False)
     pause_s: float = field(default=0, repr=False)
     max_pause_s: float | None = field(default=None, repr=False)
@@ -67,8 +71,8 @@ class Load:
         return ", ".join([*parts, self.shape])
 
     def warmup(self, requests: int | None) -> "Load | None":
-        """What goes before this load: unless told otherwise, one request from each client."""
-        if self.endpoint == AGENT:  # one wave fills the prefix cache, and the second uses it
+        """The load that runs before this one, unmeasured. By default each client sends one."""
+        if self.endpoint == AGENT:  # the first turn fills the prefix cache, and the second uses it
             requests = max(requests or 0, (2 if requests is None else 1) * (self.clients or 1))
         elif requests is None and self.endpoint != TASKS:  # traces begin with an empty cache
             requests = min(max(2, self.clients or 0), self.requests)
@@ -109,7 +113,7 @@ class Words:
             return single(words[:half]) + single(words[half:]) if half else []
 
         words = single(_WORDS)
-        # Too few would repeat prompts. Results give the true lengths either way.
+        # With too few words, prompts would repeat. Results give the true lengths either way.
         return cls(words, anchor - 1) if len(words) >= 16 else cls()
 
     def text(self, tokens: int, rng: random.Random) -> str:
@@ -122,6 +126,8 @@ class Workload:
     prompts: Sequence[Prompt] = ()
     extra_body: Body = field(default_factory=dict)
     words: Words = Words()
+    # Keeps a running server from answering out of what it cached in an earlier command.
+    salt: str = field(default="", repr=False)
 
     def fitted_to(self, count_tokens: Callable[[str], int | None]) -> "Workload":
         return self if self.prompts else replace(self, words=Words.fitted(count_tokens))
@@ -142,6 +148,37 @@ class Workload:
             for n in range(load.requests)
         ]
 
+    def agent_bodies(self, load: Load) -> Iterator[Body]:
+        """The next turn of each client's conversation, round and round without end.
+
+        The replies in the conversations are scripted, so that every server is asked the same.
+        """
+        assert load.clients and load.input_len
+        rng = random.Random(f"{self.seed} {load}")
+
+        def message(role: str, tokens: int) -> dict[str, str]:
+            return {"role": role, "content": self.words.text(tokens, rng)}
+
+        tools = [self._tool(f"tool_{number}", rng) for number in range(load.tools)]
+        fields = {"ignore_eos": True} | ({"tools": tools} if tools else {})
+        each, rest = divmod(load.input_len, _AGENT_MESSAGES)
+        roles = ["user", "assistant"] * (_AGENT_MESSAGES // 2) if each else []
+        conversations = [
+            [message("system", each + rest), *(message(role, each) for role in roles)]
+            for _ in range(load.clients)
+        ]
+        for messages in cycle(conversations):
+            messages.append(message("user", _AGENT_TURN_TOKENS))
+            yield self.body(Prompt(list(messages)), load, **fields)
+            messages.append(message("assistant", load.output_len))
+
+    def _tool(self, name: str, rng: random.Random) -> dict[str, Any]:
+        kinds = {"path": "string", "query": "string", "limit": "integer"}
+        properties = {x: {"type": kinds[x], "description": self.words.text(8, rng)} for x in kinds}
+        parameters = {"type": "object", "properties": properties, "required": ["path"]}
+        function = {"name": name, "description": self.words.text(24, rng), "parameters": parameters}
+        return {"type": "function", "function": function}
+
     def body(self, prompt: Prompt, load: Load, **fields: Any) -> Body:
         length = prompt.max_tokens or load.output_len
         content = prompt.content
@@ -154,6 +191,5 @@ class Workload:
         return self.streamed(**fields)
 
     def streamed(self, **fields: Any) -> Body:
-        return (
-            fields | self.extra_body | {"stream": True, "stream_options": {"include_usage": True}}
-        )
+        fields = ({"cache_salt": self.salt} if self.salt else {}) | fields | self.extra_body
+        return fields | {"stream": True, "stream_options": {"include_usage": True}}

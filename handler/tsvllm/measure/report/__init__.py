@@ -1,1 +1,1 @@
-"""Saves results as JSON, and shows them as text and as HTML."""
+"""Saves results as JSON, and shows them as tables and charts."""

@@ -3,9 +3,8 @@
 import json
 import os
 import platform
-import subprocess
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import re
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -14,44 +13,63 @@ from tsvllm import __version__
 from tsvllm.config import Config
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import ConfigError
-from tsvllm.measure import progress
 from tsvllm.measure.load.workload import Workload
-from tsvllm.measure.report.html import render_html
-from tsvllm.measure.report.page import Page, render_text
 from tsvllm.redaction import without_secrets
+from tsvllm.system import machine
 
 FORMAT_VERSION = 1
 Results = dict[str, Any]
 
 
-def new_results(kind: str, config: Config | None, workload: Workload) -> Results:
-    engine = without_secrets(config.engine) if config else None
-    return {
-        "format_version": FORMAT_VERSION,
-        "kind": kind,
-        "complete": False,
-        "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "machine": _machine(),
-        "engine_options": engine,
-        "seed": workload.seed,
-        "extra_body": without_secrets(workload.extra_body),
-    }
+class Report:
+    """The results of one command so far, and the files NAME.json and NAME.html that they go to."""
+
+    def __init__(self, name: str, kind: str, config: Config | None, workload: Workload) -> None:
+        base = str(Path(name).expanduser()).removesuffix(".json").removesuffix(".html")
+        self.json, self.html = Path(f"{base}.json"), Path(f"{base}.html")
+        for path in (self.json, self.html):
+            check_writable(path)  # now, and not after an engine has taken minutes to start
+        self.is_saved = False
+        self.results: Results = {
+            "format_version": FORMAT_VERSION,
+            "kind": kind,
+            "complete": False,
+            "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "machine": _machine(),
+            "engine_options": without_secrets(config.engine) if config else None,
+            "seed": workload.seed,
+            "extra_body": without_secrets(workload.extra_body),
+        }
+
+    def add(self, key: str, entry: Any) -> None:
+        self.results[key].append(entry)
+        self.save()
+
+    def save(self) -> None:
+        write_whole(self.json, json.dumps(self.results, indent=1) + "\n")
+        self.is_saved = True
+
+    def earlier(self) -> Results | None:
+        """What an earlier command of the same kind has left in the file, if anything."""
+        try:
+            results = json.loads(self.json.read_bytes())
+            version = results["format_version"]
+        except FileNotFoundError:
+            return None
+        except (OSError, KeyError, TypeError, ValueError):
+            raise ConfigError(f"{self.json} is not from tsvllm; name another --report") from None
+        if version != FORMAT_VERSION:
+            problem = f"{self.json} has format_version {version}, and this tsvllm reads"
+            raise ConfigError(f"{problem} {FORMAT_VERSION}; name another --report")
+        return results if results.get("kind") == self.results["kind"] else None
 
 
 def _machine() -> dict[str, Any]:
-    cpu, gpus = platform.machine(), []
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        cpu = next(x for x in lines if x.startswith("model name")).partition(":")[2].strip()
-    with suppress(OSError, subprocess.SubprocessError):
-        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        gpus = subprocess.run(
-            query, capture_output=True, timeout=20, check=True
-        ).stdout.splitlines()
+    cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {
-        "cpu": cpu,
+        "cpu": cpu[1].strip() if cpu else platform.machine(),
         "cores": os.cpu_count(),
-        "gpus": [name.decode() for name in gpus],
+        "gpus": [card.name for card in machine.nvidia_devices(None).values()],
         "python": platform.python_version(),
         "vllm": installed_vllm(),
         "tsvllm": __version__,
@@ -65,7 +83,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A process killed in the middle leaves the file as it was."""
+    """If the process is killed in the middle, the file stays as it was."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -78,52 +96,3 @@ def write_whole(path: Path, text: str) -> None:
         with suppress(OSError):
             draft.unlink()
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-
-
-class ReportFiles:
-    """NAME.json and NAME.html."""
-
-    def __init__(self, name: str) -> None:
-        base = str(Path(name).expanduser()).removesuffix(".json").removesuffix(".html")
-        self.json = Path(f"{base}.json")
-        self.html = Path(f"{base}.html")
-
-    @contextmanager
-    def reporting(
-        self, results: Results, page_of: Callable[[Results], Page]
-    ) -> Iterator[Callable[[], None]]:
-        """Gives a function that saves the JSON so far. The report follows however the run ends."""
-        for path in (self.json, self.html):
-            check_writable(path)  # now, not after the first engine's minutes
-        saved = False
-
-        def save() -> None:
-            nonlocal saved
-            write_whole(self.json, json.dumps(results, indent=1) + "\n")
-            saved = True
-
-        try:
-            yield save
-        finally:
-            if saved:
-                save()
-                page = page_of(results)
-                print(f"\n{render_text(page)}", flush=True)
-                write_whole(self.html, render_html(page))
-                progress.say(f"Wrote {self.json} and {self.html}")
-
-    def load(self, kind: str) -> Results | None:
-        """What an earlier run of this kind left, if anything."""
-        try:
-            results = json.loads(self.json.read_bytes())
-            version = results["format_version"]
-        except FileNotFoundError:
-            return None
-        except (OSError, KeyError, TypeError, ValueError):
-            raise ConfigError(
-                f"{self.json} is no result of tsvllm; name another --report"
-            ) from None
-        if version != FORMAT_VERSION:
-            problem = f"{self.json} has format_version {version}, and this tsvllm reads"
-            raise ConfigError(f"{problem} {FORMAT_VERSION}; name another --report")
-        return results if results.get("kind") == kind else None

@@ -1,12 +1,13 @@
 """A process that a measurement started, with its log and everything that it starts in turn."""
 
+import multiprocessing
 import re
-import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,44 +30,40 @@ def out_of_memory(error: str) -> bool:
     return bool(_MEMORY.search(error)) or "signal 9" in error
 
 
-def free_ports(count: int, taken: set[int]) -> int:
-    """The first of `count` free ports in a row, which are added to `taken`.
-
-    They lie below the ports that the system hands out, since a server binds them much later.
-    """
-    first_try = 21000 + psutil.Process().pid % 90 * 10
-    for first in range(first_try, 32000, count):
-        ports = set(range(first, first + count))
-        with suppress(OSError), ExitStack() as sockets:
-            for port in ports:
-                sockets.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            if not ports & taken:
-                taken |= ports
-                return first
-    raise TsvllmError(f"found no {count} free ports in a row from {first_try} to 32000")
-
-
 class Child:
-    """With `piped`, its stdin and stdout are ours to talk over, and only stderr is logged."""
+    """A helper (`helper.py`) answers calls on its stdin, which is a socket. A server ignores it."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], log: Path, part: str, piped: bool
+        self, command: Sequence[str], env: Mapping[str, str], log: Path, part: str
     ) -> None:
         self.log = log
         self.started = time.monotonic()
-        with log.open("wb") as file:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs, log.open("wb") as file:
             self.process = subprocess.Popen(
-                command,
-                env=env,
-                stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
-                stdout=subprocess.PIPE if piped else file,
-                stderr=file,
+                command, env=env, stdin=theirs.fileno(), stdout=file, stderr=file
             )
         self.tree = ProcessTree(psutil.Process(self.process.pid), part)
 
+    def is_ready(self) -> bool:
+        """Whether a helper has loaded its model. It says so once."""
+        self.check()
+        return self._connection.poll() and self.call() is None
+
+    def call(self, *arguments: Any) -> Any:
+        """Sends the arguments, if any, and waits for the answer. Raises ChildFailed."""
+        with suppress(EOFError, OSError):
+            if arguments:
+                self._connection.send(arguments)
+            while not self._connection.poll(0.5):
+                self.check()
+            return self._connection.recv()
+        self.process.wait()
+        return self.check()
+
     def check(self) -> None:
         """Raises ChildFailed if the process has ended."""
-        self.tree.members()
+        self.tree.members()  # notes its children while they can still be found through it
         if (code := self.process.poll()) is not None:
             how = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
             raise ChildFailed(f"{self._cause()} ({how})")
@@ -78,22 +75,21 @@ class Child:
         ]
         memory = [cause for cause in causes if _MEMORY.search(cause)]
         if not memory and causes and causes[-1].startswith("tsvllm: "):
-            # Ours may go on for some lines.
+            # An error of our own may go on for several lines.
             return " ".join(" ".join(lines).rpartition("tsvllm: ")[2].split())[:800]
         return (memory or causes or lines or ["it printed nothing"])[-1][:800]
 
-    def ask_to_stop(self) -> None:
-        self.tree.members()
-        self.process.terminate()
 
-    def stop(self) -> None:
-        """Returns when the device is free again. Call `ask_to_stop` first."""
-        try:
+def stop(children: Sequence[Child]) -> None:
+    """Returns when their devices are free again."""
+    try:
+        for child in children:
+            child.tree.members()
+            child.process.terminate()
+        for child in children:
             with suppress(subprocess.TimeoutExpired):
-                self.process.wait(_STOP_TIMEOUT_S)
-        finally:
-            left = self.tree.members()
-            kill_all(left)
-        with suppress(OSError), self.process:  # closes the pipes
-            pass
-        wait_until_gone(left, _STOP_TIMEOUT_S)
+                child.process.wait(_STOP_TIMEOUT_S)
+    finally:  # a second Ctrl-C must not leave anything running
+        left = [process for child in children for process in child.tree.members()]
+        kill_all(left)
+    wait_until_gone(left, _STOP_TIMEOUT_S)

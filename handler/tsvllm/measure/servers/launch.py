@@ -1,30 +1,33 @@
 """Starts and stops the servers of a measurement, all from one config."""
 
 import os
+import random
 import shutil
+import socket
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from importlib import metadata
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata, util
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from tsvllm.config import Config, dump_config
 from tsvllm.engine import vllm_args
 from tsvllm.engine.lifecycle import preload
-from tsvllm.engine.releases import release
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import progress
-from tsvllm.measure.load.api import Access
-from tsvllm.measure.servers.child import Child, free_ports
-from tsvllm.measure.servers.targets import EngineAlone, Server, Target
+from tsvllm.measure.load.client import Access
+from tsvllm.measure.servers.child import Child, stop
+from tsvllm.measure.servers.targets import Server, Target
 
 OURS = "tsvllm"
 PEERS = ("vllm", "vllm-multi", "vllm-rust", "engine")
-_DEVICE_SHARE = 0.9
 STARTUP_TIMEOUT_S = 1800
-_RUST_ACCESS_LOG = (0, 35)  # the first release on which turning it off was checked
+_DEVICE_SHARE = 0.9
 
 
 def sharing_device(config: Config, engines: int) -> Config:
@@ -34,18 +37,18 @@ def sharing_device(config: Config, engines: int) -> Config:
     share = config.engine.get("gpu_memory_utilization")
     if share is None:
         if "kv_cache_memory_bytes" in vllm_args.effective_options(config).keys() - config.engine:
-            return config  # a CPU, where the cache has a small fixed size
+            return config  # this is a CPU, on which we give the cache a small fixed size
     elif not isinstance(share, (int, float)) or share * engines <= 1:
         return config
     return config.with_engine(gpu_memory_utilization=round((share or _DEVICE_SHARE) / engines, 3))
 
 
-def _vllm_serve(config: Config, peer: str) -> list[str]:
-    rust = peer == "vllm-rust"
-    if rust:  # it refuses what it does not implement, and this default of ours is one such option
+def vllm_serve(config: Config, peer: str = "vllm") -> list[str]:
+    """The command that serves this config's engine with one of vLLM's own front ends."""
+    if peer == "vllm-rust":  # it refuses options that it lacks, and this default of ours is one
         config = config.with_engine(allowed_media_domains=["*"])
     words = vllm_args.command_line(config)
-    if not rust or release() >= _RUST_ACCESS_LOG:
+    if peer != "vllm-rust" or _rust_has_access_log():
         words.append("--disable-uvicorn-access-log")
     if peer == "vllm-multi":
         words.append("--api-server-count=4")
@@ -53,127 +56,114 @@ def _vllm_serve(config: Config, peer: str) -> list[str]:
     words.remove(model)
     has_command = any(metadata.distributions(name="vllm"))
     module = "vllm.entrypoints.cli.main" if has_command else "tsvllm.engine.vllm_serve"
-    return ["-m", module, "serve", model.removeprefix("--model="), *words]
+    return [sys.executable, "-m", module, "serve", model.removeprefix("--model="), *words]
+
+
+def _rust_has_access_log() -> bool:
+    with suppress(OSError):
+        program = Path(getattr(util.find_spec("vllm"), "origin", "vllm")).with_name("vllm-rs")
+        usage = subprocess.run([program, "serve", "-h"], capture_output=True, check=False).stdout
+        return b"--disable-access-log [" in usage
+    return False
 
 
 class Launcher:
     """Holds the servers' configs, state and logs in a folder, which stays if anything failed."""
 
-    def __init__(
-        self, access: Access, timeout_s: float | None = None, more_keys: Sequence[str] = ()
-    ) -> None:
-        """`timeout_s` is for each start. Our own server also takes `more_keys`."""
-        self.access = access
-        self._timeout_s = timeout_s or STARTUP_TIMEOUT_S
-        self._more_keys = more_keys
+    def __init__(self, access: Access, timeout_s: float | None = None) -> None:
         self.keep_logs = False
-        self._folder: Path | None = None
-        self._started = 0
-        self._ports: set[int] = set()
+        self._access = access
+        self._timeout_s = timeout_s or STARTUP_TIMEOUT_S
+        self._folder = Path(tempfile.mkdtemp(prefix="tsvllm-measure-"))
+        self._children: list[Child] = []
+        # A server binds its port long after we chose it, so these lie below those that the system
+        # gives to clients. tsvllm also takes the two ports after its own.
+        self._ports = iter(random.sample(range(21000, 32000, 3), 3000))
 
     def __enter__(self) -> "Launcher":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._folder is None:
-            return
-        if self.keep_logs or (kind and issubclass(kind, Exception)):
+        self.stop()
+        has_failed = self.keep_logs or (kind and issubclass(kind, Exception))
+        if has_failed and any(self._folder.iterdir()):
             progress.say(f"The servers' logs are in {self._folder}")
         else:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def child(self, name: str, config: Config, module: str) -> Child:
-        """Runs a module of ours that takes a config's path and talks through `pipe`."""
-        place = self._place(name, config)
-        return self._spawn(name, ["-m", module, f"{place}.yaml"], place, piped=True)
+    def stop(self) -> None:
+        stop(self._children)
+        self._children.clear()
 
-    def _place(self, name: str, config: Config) -> Path:
-        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="tsvllm-measure-"))
-        self._started += 1
-        place = self._folder / f"{self._started}-{name}"
-        place.with_suffix(".yaml").write_text(dump_config(config.with_full_paths()), "utf-8")
-        return place
+    def start(
+        self, names: Sequence[str], config: Config | None, timeout_s: float | None = None
+    ) -> list[Target]:
+        """Stops what ran before, and starts these. A URL stands for a server that is running.
 
-    def _spawn(self, name: str, arguments: list[str], place: Path, piped: bool = False) -> Child:
-        kind = name.partition("+")[0]
-        env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(kind == "vllm-rust")))
-        if not preload.ASKS_FOR_SPAWN:  # our own import of vLLM may have set it since
-            env.pop(preload.START_METHOD, None)
-        if self.access.key:
-            env["VLLM_API_KEY"] = ",".join(
-                [self.access.key, *(self._more_keys if name == OURS else ())]
-            )
-        part = "launcher" if kind in (OURS, "vllm-multi", "vllm-rust") else "front end"
-        return Child([sys.executable, *arguments], env, place.with_suffix(".log"), part, piped)
+        A server that does not start has an `error`. If that is ours, no more are started.
+        """
+        self.stop()
+        targets: dict[str, Target] = {}
+        own_host = urlsplit(names[0]).hostname or "127.0.0.1"
+        for url in (name for name in names if "://" in name):
+            is_withheld = self._access.is_key_implicit and urlsplit(url).hostname != own_host
+            access = replace(self._access, key=None) if is_withheld else self._access
+            targets[url] = Server(url, url, access)
+            targets[url].is_ready()
+        others = [name for name in names if name not in targets]
+        # An engine sizes its cache from the free memory, which another's start would upset.
+        together = config and "kv_cache_memory_bytes" in config.engine
+        for group in [others] if together else [[name] for name in others]:
+            assert config is not None
+            if not (OURS in targets and targets[OURS].error):
+                targets |= {name: self._begin(name, config) for name in group}
+                self._wait([targets[name] for name in group], timeout_s or self._timeout_s)
+        return [targets[name] for name in names if name in targets]
 
     def _begin(self, name: str, config: Config) -> Target:
-        if name == "engine":
-            child = self.child(name, config, "tsvllm.measure.servers.engine_alone")
-            return EngineAlone(name, self.access, child)
-        place = self._place(name, config)
-        port = free_ports(3, self._ports)
-        address = ["--host", "127.0.0.1", "--port", str(port)]
-        ours = ["-m", "tsvllm", "serve", f"{place}.yaml", "--state-dir", str(place)]
-        serve = ours if name == OURS else _vllm_serve(config, name.partition("+")[0])
-        child = self._spawn(name, serve + address, place)
-        return Server(name, f"http://127.0.0.1:{port}", self.access, child)
+        progress.say(f"Starting {name}")
+        folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self._folder))
+        file, port = str(folder / "config.yaml"), next(filter(_is_free, self._ports))
+        env = dict(os.environ, VLLM_USE_RUST_FRONTEND=str(int(name == "vllm-rust")))
+        if isinstance(token := config.engine.get("hf_token"), str):  # `ps` shows a command line
+            env["HF_TOKEN"], config = token, config.with_engine(hf_token=True)
+        Path(file).write_text(dump_config(config.with_full_paths()), "utf-8")
+        if not preload.ASKS_FOR_SPAWN:  # then it was our own import of vLLM that set this variable
+            env.pop(preload.START_METHOD, None)
+        if self._access.key:
+            env["VLLM_API_KEY"] = self._access.key
+        if is_helper := name in ("engine", "transformers"):
+            command = [sys.executable, "-m", "tsvllm.measure.servers.helper", name, file]
+        else:
+            ours = [sys.executable, "-m", "tsvllm", "serve", file, f"--state-dir={folder}/state"]
+            command = ours if name == OURS else vllm_serve(config, name)
+            command += ["--host", "127.0.0.1", "--port", str(port)]
+        part = "launcher" if name in (OURS, "vllm-multi", "vllm-rust") else "front end"
+        self._children.append(child := Child(command, env, folder / "output.log", part))
+        if is_helper:
+            return Target(name, self._access, child)
+        return Server(name, f"http://127.0.0.1:{port}", self._access, child)
 
-    @contextmanager
-    def running(
-        self,
-        names: Sequence[str],
-        config: Config,
-        timeout_s: float | None = None,
-        own: Mapping[str, Config] = {},
-    ) -> Iterator[tuple[list[Target], dict[str, str]]]:
-        """Gives the servers that started, and why each of the others did not.
-
-        A name such as "vllm+tuned" is a second server of its kind, and may have its `own` config.
-        """
-        # An engine sizes its cache from the free memory, which another's start would upset.
-        together = "kv_cache_memory_bytes" in config.engine
-        started: list[Target] = []
-        failures: dict[str, str] = {}
-        try:
-            for group in [names] if together else [[name] for name in names]:
-                if OURS in failures:
-                    break
-                for name in group:
-                    progress.say(f"Starting {name}")
-                    started.append(self._begin(name, own.get(name, config)))
-                failures |= self._wait(
-                    started[len(started) - len(group) :], timeout_s or self._timeout_s
-                )
-            yield [target for target in started if target.name not in failures], failures
-        finally:
-            stop([target.child for target in started if target.child])
-
-    def _wait(self, starting: list[Target], timeout_s: float) -> dict[str, str]:
-        failures = {}
-        while starting:
+    def _wait(self, targets: list[Target], timeout_s: float) -> None:
+        while starting := [each for each in targets if not (each.startup_s or each.error)]:
             time.sleep(0.1)
-            for target in list(starting):
+            for target in starting:
                 assert target.child is not None
                 waited_s = time.monotonic() - target.child.started
+                progress.status(f"Waiting for {target.name}: {waited_s:.0f} s")
                 try:
-                    if not target.ready():
-                        if waited_s > timeout_s:
-                            raise TsvllmError(f"not ready after {timeout_s:.0f} s")
-                        progress.status(f"Waiting for {target.name}: {waited_s:.0f} s")
-                        continue
-                    target.startup_s = waited_s
-                    progress.say(f"{target.name} is ready after {waited_s:.0f} s")
+                    if target.is_ready():
+                        target.startup_s = waited_s
+                        progress.say(f"{target.name} is ready after {waited_s:.0f} s")
+                    elif waited_s > timeout_s:
+                        raise TsvllmError(f"not ready after {timeout_s:.0f} s")
                 except TsvllmError as error:
-                    self.keep_logs = True
-                    failures[target.name] = str(error)
+                    self.keep_logs, target.error = True, str(error)
                     progress.say(f"{target.name} did not start: {error}")
                     stop([target.child])
-                starting.remove(target)
-        return failures
 
 
-def stop(children: Sequence[Child]) -> None:
-    with ExitStack() as stack:  # a second Ctrl-C must not leave the rest running
-        for child in children:
-            stack.callback(child.stop)
-            child.ask_to_stop()
+def _is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False

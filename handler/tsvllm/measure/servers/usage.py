@@ -16,15 +16,6 @@ _PARTS = (
 )
 
 
-def listener(port: int) -> psutil.Process | None:
-    """The process of this machine that listens on a port, if we may see it."""
-    with suppress(psutil.Error, OSError):
-        for socket in psutil.net_connections("tcp"):
-            if socket.status == psutil.CONN_LISTEN and socket.pid and socket.laddr[1:] == (port,):
-                return psutil.Process(socket.pid)
-    return None
-
-
 class ProcessTree:
     def __init__(self, root: psutil.Process, root_part: str) -> None:
         self._root = root
@@ -56,12 +47,17 @@ class ProcessTree:
         return dict(sorted(totals.items()))
 
 
-def whole_server(listening: psutil.Process) -> ProcessTree:
-    """Under `tsvllm serve`, the workers descend from the parent of the JVM that listens."""
-    with suppress(psutil.Error):
-        if "TSVLLM_SUPERVISED" in listening.environ() and (parent := listening.parent()):
-            return ProcessTree(parent, "launcher")
-    return ProcessTree(listening, "front end")
+def server_on_port(port: int | None) -> ProcessTree | None:
+    """The processes of the server that listens on a port of this machine, if we may see them."""
+    with suppress(psutil.Error, OSError):
+        for socket in psutil.net_connections("tcp"):
+            if socket.status == psutil.CONN_LISTEN and socket.pid and socket.laddr[1:] == (port,):
+                listener = psutil.Process(socket.pid)
+                # Under `tsvllm serve` the JVM listens, and the workers descend from its parent.
+                if "TSVLLM_SUPERVISED" in listener.environ() and (parent := listener.parent()):
+                    return ProcessTree(parent, "launcher")
+                return ProcessTree(listener, "front end")
+    return None
 
 
 def _memory_bytes(process: psutil.Process) -> int:

@@ -1,80 +1,106 @@
-"""Writes the tuned config as an edit of the user's own file, so that its comments stay."""
+"""What `tune` reads from the user's config, and how it writes the tuned copy."""
 
-import io
-import tempfile
+import json
+import shutil
+import textwrap
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
-from ruamel.yaml.error import YAMLError
-
 from tsvllm.config import ENGINE, Config, dump_config, load_config
 from tsvllm.config.document import plain_key
+from tsvllm.config.editing import Draft
+from tsvllm.config.loader import load_document
+from tsvllm.config.rbln import compiled_settings
 from tsvllm.config.text import read_text
 from tsvllm.config.treatments import SERVER
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
 from tsvllm.measure.report.results import write_whole
-from tsvllm.measure.tune.levels import Level
+from tsvllm.measure.tune.levels import Level, Setting
+from tsvllm.measure.tune.search import LADDER, Space
+
+Section = dict[str, Any]
+_WIDE_SEQS = 256
+_TOKENS = 2048
+
+
+def space_of(config: Config, clients: Sequence[int] | None, requests: int | None) -> Space:
+    """Where the search begins, and what it may try."""
+    ladder = sorted(clients or [n for n in LADDER if n <= (requests or n)])
+    folder = config.find(config.engine["model"])
+    if folder and (compiled := compiled_settings(folder)):
+        fixed = Setting(compiled.get("max_num_seqs", 1), compiled.get("max_num_batched_tokens"))
+        return Space(fixed, ladder, fixed=True)
+
+    def own(key: str, default: int) -> int:
+        value = config.engine.get(key)
+        return value if type(value) is int and value > 0 else default
+
+    seqs = ladder[-1] if clients else min(ladder[-1], max(_WIDE_SEQS, own("max_num_seqs", 1)))
+    space = Space(Setting(seqs, max(seqs, own("max_num_batched_tokens", _TOKENS))), ladder)
+    if config.engine.get("enable_chunked_prefill") is False:  # then a step must hold any prompt
+        least = own("max_model_len", _TOKENS)
+        tokens = max(least, space.first.max_num_batched_tokens or 0)
+        return Space(Setting(seqs, tokens), ladder, least_tokens=least)
+    return space
 
 
 def write_tuned(config: Config, choice: Level, output: Path) -> int:
     """Returns the `max_in_flight` that it wrote."""
     if output.resolve().parent != config.folder.resolve():
         config = config.with_full_paths()
-    # Each worker keeps its own count, and TorchServe deals requests among them.
+    # The limit holds for each worker, and the requests are spread over all of them.
     limits = replace(config.limits, max_in_flight=max(1, choice.clients // config.workers))
     tuned = replace(config.with_engine(**choice.setting.options()), limits=limits)
-    write_whole(output, _text_of(tuned))
+    server: dict[str, Any] = {}
+    text = _text_of(tuned)
+    if config.source:
+        load_config(config.source, {}, server)
+        if not output.exists():  # the copy holds the same secrets, so it gets the same readers
+            write_whole(output, "")
+            shutil.copymode(config.source, output)
+    if server:  # a model's config has no place for these, and without them a server may be open
+        text = f"server: {json.dumps(server)}\nmodels:\n  -\n{textwrap.indent(text, '    ')}"
+    write_whole(output, text)
     return limits.max_in_flight
 
 
 def _text_of(wanted: Config) -> str:
+    """An edit of the user's own file where that is possible, so that its comments stay."""
     if wanted.source is not None:
-        with suppress(ConfigError, YAMLError):
-            text = _edited(read_text(wanted.source), wanted)
-            if _load(text) == wanted:
-                return text
-        # As when an anchor gives the edited section to a second key as well.
+        with suppress(ConfigError):
+            draft = Draft(wanted.source, read_text(wanted.source))
+            if ENGINE[0] not in draft.document().values:
+                _move_under_engine(draft)
+            before = draft.document()
+            old = load_document(before, {}, {}).document()
+            for path, value in _changes(before.values, old, wanted.document()):
+                draft.set(path, value)
+            if load_document(draft.document(), {}, {}) == wanted:
+                return draft.text
+        # This happens when an anchor gives the edited section to a second key as well.
         progress.say(f"{wanted.source} cannot be edited in place, so its comments are not kept")
     return dump_config(wanted)
 
 
-def _load(text: str) -> Config:
-    with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
-        Path(file.name).write_text(text, "utf-8")
-        return load_config(Path(file.name), {}, {})
+def _move_under_engine(draft: Draft) -> None:
+    """A file for `vllm serve --config` has no place for `limits`, so it gets our sections."""
+    for key in [key for key in draft.document().values if plain_key(key) in SERVER]:
+        draft.delete([key])
+    lines = [x for x in draft.text.splitlines(keepends=True) if x.rstrip() not in ("---", "...")]
+    draft.text = f"{ENGINE[0]}:\n  {ENGINE[1]}:\n{textwrap.indent(''.join(lines), '    ')}"
 
 
-def _edited(text: str, wanted: Config) -> str:
-    yaml, edited = YAML(), io.StringIO()
-    yaml.preserve_quotes, yaml.width = True, 10_000
-    root = next(document for document in yaml.load_all(text) if document)
-    if ENGINE[0] in root:
-        step = 2 if root[ENGINE[0]].fa.flow_style() else root[ENGINE[0]].lc.col
-        yaml.indent(mapping=step, sequence=step + 2, offset=step)
-    else:  # a `vllm serve --config` file has no place for `limits`, so its options move down
-        for key in [key for key in root if plain_key(key) in SERVER]:
-            progress.say(f"'{key}' is left out; give it to `tsvllm serve` as an option")
-            del root[key]
-        root = CommentedMap({ENGINE[0]: CommentedMap({ENGINE[1]: root})})
-    _apply(root, _load(text).document(), wanted.document())
-    yaml.dump(root, edited)
-    return edited.getvalue()
-
-
-def _apply(section: CommentedMap, old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Sets what differs between `old` and `new`, under the user's spelling of each key."""
+def _changes(written: Any, old: Section, new: Section) -> Iterator[tuple[list[str], Any]]:
+    """Each value that differs between `old` and `new`, with its path as the user has spelled it."""
+    spellings = {plain_key(key): key for key in written or ()}
     for key, value in new.items():
-        if old.get(key) == value:
-            continue
-        spelled = next((x for x in section if plain_key(x) == plain_key(key)), key)
-        if section.get(spelled) is None:  # at the end, it would part the next key from its comment
-            section.insert(0, spelled, CommentedMap())
-        if isinstance(value, dict) and isinstance(section[spelled], CommentedMap):
-            _apply(section[spelled], old.get(key, {}), value)
-        else:
-            section[spelled] = value
+        spelled = spellings.get(plain_key(key), key)
+        if isinstance(value, dict) and old.get(key) != value:
+            inner = _changes((written or {}).get(spelled), old.get(key, {}), value)
+            yield from (([spelled, *path], item) for path, item in inner)
+        elif old.get(key) != value:
+            yield [spelled], value

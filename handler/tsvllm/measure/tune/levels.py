@@ -27,7 +27,7 @@ class Targets:
         return {key: (run[key] or 0) / target for key, target in vars(self).items()}
 
     def strain(self, run: Figures) -> float:
-        """At most 1 if the run met both targets and no request failed."""
+        """The larger share of a target that the run used. It met both if this is at most 1."""
         return math.inf if run["failed"] else max(self.shares(run).values())
 
 
@@ -61,12 +61,12 @@ class Level:
 
     @property
     def binding(self) -> str:
-        """The target that is nearest, or most missed; or else "failed"."""
+        """The target that the worst run used the most of, or "failed" if a request failed."""
         shares = self.targets.shares(self.worst)
         return "failed" if self.worst["failed"] else max(shares, key=lambda key: shares[key])
 
 
 def noise(repeats: Iterable[list[float]]) -> float:
-    """The usual relative standard deviation among repeats of one measurement."""
+    """The median, over the measurements, of the relative standard deviation of their repeats."""
     spreads = [stdev(x) / fmean(x) for x in repeats if len(x) > 1 and 0 < fmean(x) < math.inf]
     return median(spreads) if spreads else 0.0

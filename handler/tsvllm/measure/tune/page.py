@@ -1,16 +1,50 @@
-"""What `tune` shows of its results: the choice, and why."""
+"""What `tune` stores and shows of a search's end: the choice, and why."""
+
+from functools import partial
 
 from tsvllm.measure.bench.page import BUSY_CLIENT
-from tsvllm.measure.load.stats import Figures, grouped, middle
+from tsvllm.measure.load.stats import Figures, middle, total
 from tsvllm.measure.load.workload import counted
-from tsvllm.measure.report.page import Chart, Page, Table, cell, curve, new_page
+from tsvllm.measure.report.page import Page, cell, curves, name_of, new_page, setting_label, summary
 from tsvllm.measure.report.results import Results
-from tsvllm.measure.tune.search import CONFIRM, OVERLOAD, SEARCH
+from tsvllm.measure.tune.levels import Level
+from tsvllm.measure.tune.search import CONFIRM, OVERLOAD, SEARCH, Search
 
-_NAMES = {"ttft_p95_ms": "TTFT p95", "tpot_p95_ms": "TPOT p95"}
+_LATENCIES = ("ttft_p95_ms", "tpot_p95_ms")
+_FIGURES = ("tokens_per_s", *_LATENCIES)
 _PHASES = {SEARCH: "", CONFIRM: " (fresh runs)", OVERLOAD: " (overload)"}
-_FIGURES = ("tokens_per_s", *_NAMES)
-_HEADER = ["setting", "clients", "tokens/s", *_NAMES.values()]
+
+
+def verdict(search: Search) -> Figures:
+    choice, winner = search.choice, search.winner
+    confirmed = list(search.levels[CONFIRM].values())
+    nearest = min(confirmed, key=lambda x: x.worst_strain) if confirmed else winner
+    return {
+        "choice": _entry(choice),
+        "beyond_choice": _entry(choice and search.limit(choice, CONFIRM)),
+        "winner": _entry(winner),
+        "beyond_winner": _entry(winner and search.limit(winner, SEARCH)),
+        "nearest": None if choice else _entry(nearest),
+        "best_by_setting": [_entry(search.best(setting)) for setting in search.settings()],
+        "tie": search.tie,
+        "out_of_time": search.out_of_time,
+    }
+
+
+def _entry(level: Level | None) -> Figures | None:
+    if level is None:
+        return None
+    entry = {"setting": setting_label(level.setting.options()), "clients": level.clients}
+    entry |= {key: middle(level.runs, key) for key in _FIGURES}
+    worst = level.worst
+    return entry | {
+        "runs": len(level.runs),
+        "met": level.strain <= 1,
+        "overload": level.overload and {key: level.overload[key] for key in _LATENCIES},
+        "worst_is_overload": worst is level.overload,
+        "binding": level.binding,
+        "worst": next(iter(worst["errors"])) if worst["failed"] else worst[level.binding],
+    }
 
 
 def tune_page(results: Results) -> Page:
@@ -26,17 +60,21 @@ def tune_page(results: Results) -> Page:
         page.warnings.append(f"{cause}; run the same command again to go on from here")
     if any(run["client_cpu"] > BUSY_CLIENT for run in runs):
         page.warnings.append("the client used most of a core in some runs, so it may be the limit")
-    for key, name in _NAMES.items():
-        series = {
-            setting + _PHASES[phase]: curve(group, "clients", key, "tokens_per_s")
-            for (setting, phase), group in grouped(runs, "setting", "phase").items()
-        }
-        mark = (choice[key], choice["tokens_per_s"]) if choice and choice[key] else None
-        title = f"Throughput against {name}"
-        page.blocks.append(
-            Chart(title, f"{name}, ms", "output tokens/s", series, results["targets"][key], mark)
-        )
-    page.blocks += [_best_by_setting(verdict), _all_levels(runs)]
+    lines = [run | {"line": run["setting"] + _PHASES[run["phase"]]} for run in runs]
+    for key in _LATENCIES:
+        chart = curves("Each setting", lines, "line", "clients", key, "tokens_per_s")
+        chart.x_target = results["targets"][key]
+        chart.choice = (choice[key], choice["tokens_per_s"]) if choice and choice[key] else None
+        page.blocks.append(chart)
+    title, bests = "Each engine at its best (times in ms)", verdict.get("best_by_setting", [])
+    standing = {"standing": lambda group: _standing(group[0], verdict)}
+    page.blocks.append(summary(title, bests, ("setting", "clients"), _FIGURES, standing))
+    title, by = "Everything tried (medians; times in ms)", ("phase", "setting", "clients")
+    counts = {"runs": len, "failed": partial(total, key="failed")}
+    tried = sorted(runs, key=lambda run: (run["phase"] != SEARCH, *(run[key] for key in by)))
+    table = summary(title, tried, by, (*_FIGURES, "queue_mean_ms"), counts)
+    table.in_terminal = False
+    page.blocks.append(table)
     return page
 
 
@@ -50,26 +88,6 @@ def _standing(entry: Figures, verdict: Figures) -> str:
     return "tie" if ratio * (1 + verdict["tie"]) >= 1 else f"{1 - ratio:.0%} slower"
 
 
-def _best_by_setting(verdict: Figures) -> Table:
-    rows = [
-        [x["setting"], x["clients"], *(x[key] for key in _FIGURES), _standing(x, verdict)]
-        for x in verdict.get("best_by_setting", [])
-    ]
-    return Table("Each engine at its best client count (times in ms)", [*_HEADER, "standing"], rows)
-
-
-def _all_levels(runs: list[Figures]) -> Table:
-    rows = []
-    for (phase, setting), same in grouped(runs, "phase", "setting").items():
-        for (clients,), group in sorted(grouped(same, "clients").items()):
-            figures = [middle(group, key) for key in (*_FIGURES, "queue_mean_ms")]
-            rows.append(
-                [phase, setting, clients, *figures, len(group), sum(x["failed"] for x in group)]
-            )
-    header = ["phase", *_HEADER, "mean queue", "runs", "failed"]
-    return Table("Everything tried (medians; times in ms)", header, rows, in_terminal=False)
-
-
 def _clients(entry: Figures) -> str:
     return counted(entry["clients"], "client")
 
@@ -78,7 +96,7 @@ def _obstacle(entry: Figures, targets: Figures) -> str:
     if entry["binding"] == "failed":
         return f"requests failed ({entry['worst']})"
     target = targets[entry["binding"]]
-    reached = f"{_NAMES[entry['binding']]} reached {cell(entry['worst'])} ms"
+    reached = f"{name_of(entry['binding'])} reached {cell(entry['worst'])} ms"
     reached += " under overload" * entry["worst_is_overload"]
     if entry["worst"] <= target:
         return f"{reached}, within the noise of its target of {target:g} ms"
@@ -98,15 +116,13 @@ def _findings(results: Results) -> list[str]:
         return [
             f"{scope} meets both targets. The nearest is {where}: {_obstacle(nearest, targets)}."
         ]
-    latencies = [
-        f"{name} {cell(choice[key])} ms (target {targets[key]:g})" for key, name in _NAMES.items()
-    ]
+    latencies = [f"{name_of(x)} {cell(choice[x])} ms (target {targets[x]:g})" for x in _LATENCIES]
     found = [
         f"Chosen: {choice['setting']}, with limits.max_in_flight={results['max_in_flight']}.",
         f"{choice['runs']} runs on new prompts with {_clients(choice)} each met both targets: "
         f"{cell(choice['tokens_per_s'])} tokens/s, {', '.join(latencies)}.",
     ]
-    overloaded = [f"{name} {cell(choice['overload'][key])} ms" for key, name in _NAMES.items()]
+    overloaded = [f"{name_of(key)} {cell(choice['overload'][key])} ms" for key in _LATENCIES]
     found.append(f"Under overload, with the excess turned away: {', '.join(overloaded)}.")
     if results["compiled"]:
         found.append("The model was compiled for this setting, so no other was tried.")

@@ -1,9 +1,11 @@
 """Finds the engine setting and client count that serve the most tokens within the targets.
 
-With no more clients than `max_num_seqs`, that setting makes no difference. So one wide engine,
-loaded at many client counts, stands for every value of it, and only `max_num_batched_tokens` and
-the last check need a restart. The search depends on nothing but its measurements: given those of
-an interrupted search, it takes the same path again.
+While there are no more clients than `max_num_seqs`, that setting makes no difference. So one engine
+with a large value, loaded with many client counts, stands for every smaller value. Only a change of
+`max_num_batched_tokens` and the final confirmation need a restart.
+
+The search depends on nothing but its measurements. Given those of an interrupted search, it takes
+the same path again.
 """
 
 import math
@@ -18,13 +20,14 @@ from tsvllm.measure.servers.child import out_of_memory
 from tsvllm.measure.tune.levels import Level, Setting, Targets, noise
 
 SEARCH, CONFIRM, OVERLOAD = "search", "confirm", "overload"
-# Client counts about 4% apart, so that the best one is never far from a rung.
+# The client counts that may be tried. They are about 4% apart, so one is always near the best.
 LADDER = sorted({round(2 ** (step / 18)) for step in range(10 * 18 + 1)})
 REPEATS = 3
 _FIRST_CLIENTS = 8
 _LEAST_GAIN = 0.02
 _MOST_BATCHES_IN_FLIGHT = 4  # a longer queue adds no throughput, and takes long to measure
-_CLEARLY_MET, _CLEARLY_MISSED = 0.8, 1.5  # a run between these is repeated
+# Latencies as shares of their targets. A run between these two could be luck, and is repeated.
+_CLEARLY_MET, _CLEARLY_MISSED = 0.8, 1.5
 _EASILY_MET = 0.5
 _TOKENS_STEP, _LEAST_TOKENS, _MOST_TOKENS = 4, 64, 32768
 
@@ -68,13 +71,13 @@ class Search:
         except OutOfTime:
             self.out_of_time = True
             for setting in self.settings():
-                self._offer(self.best(setting))
+                self._consider(self.best(setting))
         if self.winner and self.winner.strain <= 1:
             self._confirm(self.winner)
 
     @property
     def tie(self) -> float:
-        """Throughputs closer than this are equal: two standard errors of their difference."""
+        """Throughputs that differ by less than this share, two standard errors, count as equal."""
         levels = self._all_levels()
         spread = noise([run["tokens_per_s"] for run in level.runs] for level in levels)
         return max(_LEAST_GAIN, 2 * spread * math.sqrt(2 / REPEATS))
@@ -93,7 +96,9 @@ class Search:
     def limit(self, level: Level, phase: str = SEARCH) -> Level | None:
         """The lowest level, from this one up, that missed a target."""
         above = (x for x in self.tried(level.setting, phase) if x.clients >= level.clients)
-        return next((x for x in above if not self._passes(x, phase) and x is not self.choice), None)
+        return next(
+            (x for x in above if not self._meets_targets(x, phase) and x is not self.choice), None
+        )
 
     def _all_levels(self) -> list[Level]:
         return [level for phase in self.levels.values() for level in phase.values()]
@@ -110,7 +115,7 @@ class Search:
                 too_wide = min(
                     too_wide, failed.max_num_seqs if out_of_memory(str(error)) else math.inf
                 )
-        # An engine that is at its best when full may do better if wider.
+        # If the best run used every slot of the engine, an engine with more slots may do better.
         while not self._space.fixed and self.winner.clients == setting.max_num_seqs:
             seqs = setting.max_num_seqs
             wider = min(self._space.clients[-1], seqs * (4 if seqs * 4 < too_wide else 2))
@@ -131,7 +136,7 @@ class Search:
             factors.reverse()
         for factor in factors:
             start = self.winner
-            while setting := self._neighbour(self.winner, factor):
+            while setting := self._next_token_budget(self.winner, factor):
                 before = self.winner
                 with suppress(StartFailed):
                     self._explore(setting, before.clients, 1.2)
@@ -140,7 +145,7 @@ class Search:
             if self.winner is not start:
                 return
 
-    def _neighbour(self, level: Level, factor: float) -> Setting | None:
+    def _next_token_budget(self, level: Level, factor: float) -> Setting | None:
         """The next `max_num_batched_tokens`, unless this load could not tell the two apart."""
         tokens = level.setting.max_num_batched_tokens
         run = level.runs[0]
@@ -158,14 +163,14 @@ class Search:
         ladder = list(self._space.clients)
         if not self._space.fixed:
             ladder = [n for n in ladder if n <= setting.max_num_seqs] or ladder[:1]
-        self._climb(setting, ladder, start, step, SEARCH)
-        # The best of many noisy runs is partly luck, which repeats take away.
+        self._find_most_clients(setting, ladder, start, step, SEARCH)
+        # The best of many noisy runs is partly luck, so it is repeated before it counts.
         while len((best := self.best(setting)).runs) < REPEATS and best.strain <= _CLEARLY_MISSED:
             self._level(setting, best.clients, SEARCH, REPEATS)
-        self._offer(best)
+        self._consider(best)
 
-    def _offer(self, level: Level) -> None:
-        """A tie leaves the earlier setting, which is nearer to the user's."""
+    def _consider(self, level: Level) -> None:
+        """Makes this the winner if it is better. In a tie, the one nearer the user's own stays."""
         winner = self.winner
         if winner is None:
             better = True
@@ -176,18 +181,26 @@ class Search:
         if better:
             self.winner = level
 
-    def _climb(
+    def _find_most_clients(
         self, setting: Setting, ladder: list[int], start: int, step: float, phase: str
     ) -> None:
-        """Strides out from `start` until the targets' edge lies between two rungs, then bisects."""
+        """Finds the most clients on `ladder` that meet the targets.
+
+        It moves away from `start` in growing steps until one count passes and another fails, and
+        then bisects between them. It stops early where more clients give no more throughput.
+        """
         good, bad = -1, len(ladder)
         at = bisect_left(ladder, start)
         while bad - good > 1:
             at = min(max(at, good + 1), bad - 1)
             level = self._level(setting, ladder[at], phase)
-            if not self._passes(level, phase):
+            if not self._meets_targets(level, phase):
                 bad = at
-            elif phase == SEARCH and good >= 0 and self._is_flat(setting, ladder[good], ladder[at]):
+            elif (
+                phase == SEARCH
+                and good >= 0
+                and self._is_saturated(setting, ladder[good], ladder[at])
+            ):
                 peak = self.best(setting).clients
                 for clients in (peak / math.sqrt(2), min(peak * math.sqrt(2), ladder[at])):
                     self._level(setting, ladder[bisect_left(ladder, clients)], phase)
@@ -202,8 +215,8 @@ class Search:
                 at = (good + bad) // 2
             step = min(2, step * step)
 
-    def _is_flat(self, setting: Setting, fewer: int, more: int) -> bool:
-        """Whether twice the clients gave nothing more, even when tried again."""
+    def _is_saturated(self, setting: Setting, fewer: int, more: int) -> bool:
+        """Whether twice the clients gave no more throughput, even when both were run again."""
         if more < 2 * fewer:
             return False
         for runs in (1, REPEATS):
@@ -223,7 +236,7 @@ class Search:
                 level.overload = self._measure(setting, clients, OVERLOAD, 0)
         return level
 
-    def _passes(self, level: Level, phase: str) -> bool:
+    def _meets_targets(self, level: Level, phase: str) -> bool:
         if phase == SEARCH:
             return level.strain <= 1
         # The next run must meet the targets too, so leave room for the noise.
@@ -238,8 +251,8 @@ class Search:
         if not self._space.fixed:
             setting = replace(setting, max_num_seqs=min(winner.clients, setting.max_num_seqs))
         ladder = [n for n in self._space.clients if n <= winner.clients * _MOST_BATCHES_IN_FLIGHT]
-        # On a noisy machine, the levels near the winner can use up the time and all miss. So one
-        # that met the targets with ease is confirmed first.
+        # On a noisy machine, the counts near the winner can all miss the targets and use up the
+        # time. A count that met them easily is confirmed first, so that there is some choice.
         easy = [x.clients for x in self.tried(winner.setting) if x.worst_strain <= _EASILY_MET]
         fallback = [clients for clients in easy if clients <= winner.clients][-1:]
         try:
@@ -247,15 +260,15 @@ class Search:
                 with suppress(StartFailed):
                     for clients in fallback:
                         self._level(each, clients, CONFIRM)
-                    self._climb(each, ladder, winner.clients, 1.1, CONFIRM)
+                    self._find_most_clients(each, ladder, winner.clients, 1.1, CONFIRM)
                     break
         except OutOfTime:
             self.out_of_time = True
         met = [level for level in self.levels[CONFIRM].values() if _always_met(level)]
         met.sort(key=lambda level: level.clients)
-        if safe := [level for level in met if self._passes(level, CONFIRM)] or met[:1]:
+        if safe := [level for level in met if self._meets_targets(level, CONFIRM)] or met[:1]:
             fastest = max(level.tokens_per_s for level in safe)
-            # Among equals, the one that refuses the fewest requests.
+            # Of those that tie, the one with the most in flight refuses the fewest requests.
             self.choice = [x for x in safe if x.tokens_per_s * (1 + self.tie) >= fastest][-1]
 
 

@@ -1,25 +1,45 @@
 """Runs the measurements that the search asks for: within the budget, and each only once."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
-from tsvllm.config import Config
+from tsvllm.config import Config, dump_config
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
-from tsvllm.measure.bench.rounds import run_line, setting_label
 from tsvllm.measure.load.stats import Figures
 from tsvllm.measure.load.workload import Load, Workload
-from tsvllm.measure.report.results import Results
+from tsvllm.measure.report.page import run_line, setting_label
+from tsvllm.measure.report.results import Report, Results
 from tsvllm.measure.servers.launch import OURS, STARTUP_TIMEOUT_S, Launcher
 from tsvllm.measure.servers.targets import Server
 from tsvllm.measure.tune.levels import Setting
 from tsvllm.measure.tune.search import CONFIRM, OVERLOAD, REPEATS, SEARCH, OutOfTime, StartFailed
 
-_NO_REFUSALS = 2**20  # the client stands in for the limit, so that trying one needs no restart
+# The client keeps to each `max_in_flight` that is tried, so that trying another needs no restart.
+_NO_REFUSALS = 2**20
 _OVERLOAD_FACTOR = 3
+
+
+def fingerprint(config: Config, *conditions: Any) -> str:
+    """A search takes over only those measurements that have its own fingerprint."""
+    facts = ascii((dump_config(config.with_full_paths()), conditions))
+    return hashlib.sha256(facts.encode()).hexdigest()
+
+
+def resume(report: Report, fingerprint: str) -> None:
+    """Takes over the measurements of an unfinished search under the same conditions."""
+    report.results["fingerprint"] = fingerprint
+    if not (earlier := report.earlier()) or earlier["complete"]:
+        return
+    if earlier["fingerprint"] == fingerprint:
+        progress.say(f"Going on from the {len(earlier['runs'])} runs in {report.json}")
+        report.results |= {"runs": earlier["runs"], "starts": earlier["starts"]}
+    else:
+        progress.say(f"{report.json} is of another config, workload or machine; starting anew")
 
 
 class Engines:
@@ -32,40 +52,31 @@ class Engines:
         self._workload = workload
         self._launcher = launcher
         self._warmup = warmup
-        self._running = ExitStack()
-        self._server: Server | None = None
-        self._cold = True
         self.setting: Setting | None = None
 
     def start(self, setting: Setting, timeout_s: float) -> None:
-        self.stop()
-        config = self._config.with_engine(**setting.options())
+        self.setting = None
         progress.say(setting_label(setting.options()))
-        starting = self._launcher.running([OURS], config, min(timeout_s, STARTUP_TIMEOUT_S))
-        started, failures = self._running.enter_context(starting)
-        if failures:
-            raise StartFailed(failures[OURS])
-        assert isinstance(started[0], Server)
-        self._server, self.setting = started[0], setting
-        self._workload = self._workload.fitted_to(self._server.count_tokens)
-        self._cold = True
+        config = self._config.with_engine(**setting.options())
+        [server] = self._launcher.start([OURS], config, min(timeout_s, STARTUP_TIMEOUT_S))
+        if server.error:
+            raise StartFailed(server.error)
+        assert isinstance(server, Server)
+        self._server, self._is_warm, self.setting = server, False, setting
+        self._workload = self._workload.fitted_to(server.count_tokens)
 
     def run(self, load: Load, draw: str, timeout_s: float) -> Figures:
         """Raises asyncio.TimeoutError."""
-        assert self._server is not None
         self._server.deadline = time.monotonic() + timeout_s
-        if self._cold and (warmup := load.warmup(self._warmup)):
+        if not self._is_warm and (warmup := load.warmup(self._warmup)):
             self._server.apply(warmup, self._workload.bodies(warmup, "warm-up"))
-        self._cold = False
-        figures = self._server.measure(load, self._workload.bodies(load, draw))
-        if figures["failed"]:  # its engine may be dead, or busy with what timed out
-            self._launcher.keep_logs = True
-            self.stop()
+        self._is_warm = True
+        figures = self._server.measure(load, self._workload.bodies(load, draw), self._workload.seed)
+        if figures[
+            "failed"
+        ]:  # its engine may be dead or still busy, so the next run gets a new one
+            self._launcher.keep_logs, self.setting = True, None
         return figures
-
-    def stop(self) -> None:
-        self._server = self.setting = None
-        self._running.close()
 
 
 class Trials:
@@ -105,11 +116,9 @@ class Trials:
             figures = self._engines.run(load, f"{phase} {repeat}", self._time_for(phase))
         except asyncio.TimeoutError:
             raise OutOfTime from None
-        refused = [
-            error for error in figures["errors"] if error.startswith(("HTTP 400", "HTTP 404"))
-        ]
-        if refused:
-            raise ConfigError(f"the server refuses this workload: {refused[0]}")
+        for error in figures["errors"]:
+            if error.startswith(("HTTP 400", "HTTP 404")):
+                raise ConfigError(f"the server refuses this workload: {error}")
         left = max(0, self._deadline - self._clock()) / 60
         progress.say(f"{phase}: {load.label}: {run_line(figures)} ({left:.0f} min left)")
         self._runs.append(key | figures)
@@ -118,7 +127,8 @@ class Trials:
 
     def _start(self, setting: Setting, phase: str) -> None:
         label = setting_label(setting.options())
-        # With nothing measured yet, the cause may have been outside, and mended since.
+        # A start that failed is not tried again. But if the earlier search never got an engine to
+        # run, the cause may have had nothing to do with the setting, and may be mended by now.
         for start in self._starts if self._runs else ():
             if start["setting"] == label and "error" in start:
                 raise StartFailed(start["error"])
@@ -136,11 +146,11 @@ class Trials:
         self._starts.append({"setting": label, "seconds": self._clock() - began})
 
     def _start_s(self) -> float:
-        """The latest start: the first one may have filled caches of compiled code."""
+        """How long the latest start took. The first may have been slowed by compiling."""
         return next((x["seconds"] for x in reversed(self._starts) if "seconds" in x), 0)
 
     def _time_for(self, phase: str, needed_s: float = 0) -> float:
-        """The seconds that this phase may still use. The search leaves some to confirm in."""
+        """The seconds that this phase may still use. The search leaves time for confirming."""
         left = self._deadline - self._clock()
         if phase == SEARCH and self._runs:
             run_s = max(run["duration_s"] for run in self._runs)
