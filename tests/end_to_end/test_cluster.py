@@ -26,7 +26,7 @@ from tsvllm.engine.hosts import check_cluster
 from tsvllm.engine.hosts.base import Needs
 from tsvllm.engine.hosts.check import Requirements
 from tsvllm.engine.hosts.cluster import RemotePlace
-from tsvllm.engine.hosts.messages import Order
+from tsvllm.engine.hosts.messages import PlacementRequest
 from tsvllm.engine.hosts.pool import Demand, Pool
 from tsvllm.errors import ConfigError
 
@@ -67,7 +67,8 @@ def test_bad_cases_are_named(cluster, monkeypatch):
 def test_a_sleeper_lends_its_gpu_and_takes_back_only_that_one(cluster, tmp_path):
     """No engine can sleep on a CPU, so this stops short of starting any."""
     demand, needs = Demand("GPU", 0.9), Needs(False, 1, 0.9, False, 0)
-    order = Order(ADDRESS, "m", demand, "CUDA_VISIBLE_DEVICES", Requirements.of([]), Pool(tmp_path))
+    required, pool = Requirements.of([]), Pool(tmp_path)
+    order = PlacementRequest(ADDRESS, "m", demand, "CUDA_VISIBLE_DEVICES", required, pool)
 
     async def run():
         first, second, third = places = [RemotePlace(order, needs) for _ in range(3)]

@@ -120,10 +120,10 @@ def test_interleaved_streams_come_out_whole_wherever_they_are_cut(tokenizer):
 def test_a_stream_with_a_gap_or_past_its_lifetime_fails(tokenizer):
     from tsvllm.engine.generation.decoding import Decoder
 
-    decoder = Decoder(tokenizer, lifetime_s=-1)
-    decoder.reply([50], report("old", 0, 1))
+    forgetful, decoder = Decoder(tokenizer, lifetime_s=-1), Decoder(tokenizer, lifetime_s=600)
+    forgetful.reply([50], report("old", 0, 1))
     decoder.reply([50], report("new", 0, 1))
-    for progress in (report("old", 1, 1), report("new", 2, 1)):
+    for each, progress in ((forgetful, report("old", 1, 1)), (decoder, report("new", 2, 1))):
         with pytest.raises(RequestError, match="missed a part"):
-            decoder.reply([50], progress)
+            each.reply([50], progress)
     assert decoder.reply([50], report("new", 1, 1)) == {"text_output": ["B"]}

@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from tsvllm.commands.table import plain
 from tsvllm.config import dump_config, load_target
 from tsvllm.errors import ConfigError
 
@@ -48,10 +49,11 @@ def _import(args: argparse.Namespace) -> int:
         target = args.out / f"{folder.name}.yaml"
         try:
             config, notes = import_model(folder)
-            comments = "".join(f"# {_one_line(note)}\n" for note in notes)
+            # A line break in a note, from someone's file, must not end its YAML comment.
+            comments = "".join(f"# {plain(note)}\n" for note in notes)
             _save(target, comments + dump_config(config), args.force)
         except OtherBackend as reason:
-            print(_one_line(f"{folder.name}: not imported: {reason}"))
+            print(plain(f"{folder.name}: not imported: {reason}"))
         except ConfigError as error:
             print(f"tsvllm: {error}", file=sys.stderr)
             failed += 1
@@ -85,11 +87,6 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _report(heading: str, notes: list[str]) -> None:
-    print(_one_line(heading))
+    print(plain(heading))
     for note in notes:
-        print(f"  - {_one_line(note)}")
-
-
-def _one_line(text: str) -> str:
-    """A line break from someone's file must not end a YAML comment."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        print(f"  - {plain(note)}")

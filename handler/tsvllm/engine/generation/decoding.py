@@ -4,13 +4,14 @@ One character can span several tokens, so a step's tokens cannot be decoded alon
 keeps one of vLLM's own detokenizers for each sequence, and so gives exactly the engine's text.
 """
 
-import time
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
+
+from cachetools import TTLCache
 
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import Generation
@@ -56,40 +57,31 @@ def _describe(part: Any) -> tuple[int, bool, bool]:
     return len(part.token_ids), part.finish_reason is not None, by_token
 
 
-@dataclass
-class _Stream:
-    detokenizers: list[Any]
-    started: float
-    steps: int = 0
-
-
 class Decoder:
     def __init__(self, tokenizer: Any, lifetime_s: float) -> None:
         self._tokenizer = tokenizer
-        self._lifetime_s = lifetime_s
-        self._streams: dict[str, _Stream] = {}
+        # The detokenizers of each stream, by its request and the number of its next report. A
+        # request that fails or is cancelled sends no last report, so its entry must expire.
+        self._streams: TTLCache[tuple[str, int], list[Any]] = TTLCache(math.inf, lifetime_s)
 
     def reply(self, token_ids: list[int], progress: Progress) -> Values:
-        key = progress["request"]
-        if progress["number"] == 0:
-            self._forget_old_streams()
-            self._streams[key] = self._open(progress)
-        stream = self._streams.get(key)
-        if stream is None or stream.steps != progress["number"]:
+        request, number = progress["request"], progress["number"]
+        detokenizers = (
+            self._streams.pop((request, number), None) if number else self._open(progress)
+        )
+        if detokenizers is None:
             problem = "postprocessing missed a part of this stream; it must have one instance only"
             raise RequestError(problem, 500)
-        stream.steps += 1
-        if progress["last"]:
-            del self._streams[key]
+        if not progress["last"]:
+            self._streams[request, number + 1] = detokenizers
         tokens, texts = iter(token_ids), []
-        for detokenizer, (count, ended, by_token) in zip(
-            stream.detokenizers, progress["sequences"], strict=True
-        ):
+        for index, (count, ended, by_token) in enumerate(progress["sequences"]):
+            detokenizer = detokenizers[index]
             detokenizer.update(list(islice(tokens, count)), by_token)
             texts.append(progress["echo"] + detokenizer.get_next_output_text(ended, delta=True))
         return {"text_output": texts, **progress["extras"]}
 
-    def _open(self, progress: Progress) -> _Stream:
+    def _open(self, progress: Progress) -> list[Any]:
         from vllm.sampling_params import SamplingParams
         from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
@@ -101,14 +93,7 @@ class Decoder:
             sampling_params=params,
         )
         tokenizer = self._tokenizer if params.detokenize else None
-        detokenizers = [
+        return [
             IncrementalDetokenizer.from_new_request(tokenizer, request)
             for _ in progress["sequences"]
         ]
-        return _Stream(detokenizers, time.monotonic())
-
-    def _forget_old_streams(self) -> None:
-        """A request that fails or is cancelled sends no last report."""
-        oldest = time.monotonic() - self._lifetime_s
-        while self._streams and next(iter(self._streams.values())).started < oldest:
-            del self._streams[next(iter(self._streams))]

@@ -17,9 +17,9 @@ from tsvllm.engine.lifecycle import preload
 from tsvllm.system import machine
 from tsvllm.system.processes import resident_bytes
 
-_NEWS_EVERY_S = 0.25
+_HEARTBEAT_S = 0.25
 _MEASURE_EVERY_S = 2
-# Longer than the head waits for us, so by then it has given this engine up.
+# If the head asks for no heartbeat for this long, it has given the engine up: it waits less.
 _ABANDONED_AFTER_S = 8
 
 
@@ -36,7 +36,7 @@ class Agent:
         threading.Thread(target=self._end_when_abandoned, daemon=True).start()
 
     def start(self, start: messages.Start) -> None:
-        watched, _ = os.pipe()  # we keep the other end open, and the engine dies with us
+        watched, _ = os.pipe()  # the engine ends itself when our end closes, so it dies with us
         own = dict(os.environ)
         # Ray gives its workers one thread, unless the machine's own environment says otherwise.
         if not _set_on_machine("OMP_NUM_THREADS"):
@@ -52,13 +52,13 @@ class Agent:
         with suppress(BrokenPipeError), self._engine.stdin as order:
             pickle.dump(start.pickles, order)
 
-    def news(self) -> messages.News:
+    def heartbeat(self) -> messages.Heartbeat:
         self._silent_s = 0
         has_ended = self._engine is not None and self._engine.poll() is not None
-        has_output = select.select([self._output], [], [], 0 if has_ended else _NEWS_EVERY_S)[0]
+        has_output = select.select([self._output], [], [], 0 if has_ended else _HEARTBEAT_S)[0]
         output = os.read(self._output, 1 << 16) if has_output else b""
         self._measure()
-        return messages.News(output, self._memory, has_ended, self._faults.read())
+        return messages.Heartbeat(output, self._memory, has_ended, self._faults.read())
 
     def _measure(self) -> None:
         if self._engine and time.monotonic() > self._measured_at + _MEASURE_EVERY_S:

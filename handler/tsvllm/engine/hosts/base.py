@@ -44,7 +44,7 @@ def has_own_share(config: Config) -> bool:
 
 
 class Cause(NamedTuple):
-    """Why an engine ended, as far as its place knows."""
+    """Why an engine ended, as far as its machine can tell."""
 
     text: str = ""
     is_loss: bool = False  # its machine was lost, so the engine is not at fault
@@ -62,7 +62,7 @@ class Place(Protocol):
     async def started(self, processes: set[psutil.Process]) -> None: ...
 
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
-        """Of the device while the engine is awake on one, and otherwise of the host."""
+        """The accelerator's memory while the engine is awake on one, and otherwise the RAM."""
 
     def device_bytes(self) -> int:
         """The engine's share of its accelerators. It may block."""

@@ -14,7 +14,7 @@ from tsvllm.engine.inside import faults
 log = logging.getLogger("tsvllm")
 
 _COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
-# With other values, these have vLLM choose the machines or devices of its processes.
+# If one of these options has another value, vLLM chooses the machines or devices by itself.
 _UNLESS_SET = {"device_ids": None, "nnodes": 1, "data_parallel_size": 1, "numa_bind": False}
 
 

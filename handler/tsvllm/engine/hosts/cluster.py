@@ -26,6 +26,7 @@ from tsvllm.config import Config
 from tsvllm.engine.hosts import messages, sockets
 from tsvllm.engine.hosts.base import Cause, Needs
 from tsvllm.engine.hosts.check import Requirements, in_driver
+from tsvllm.engine.hosts.messages import PlacementRequest
 from tsvllm.engine.hosts.pool import MEMORY, Demand, Pool
 from tsvllm.engine.lifecycle.process import EngineLost
 from tsvllm.errors import TsvllmError
@@ -43,7 +44,7 @@ _NOT_SHARED = (
     *("_HOST_IP", "_CHANNEL_HOST", "_IFNAME", "_HCA", "_DEVICES"),
     *("_HOME", "CUDA_PATH", "_CACHE_DIR", "_CACHE_ROOT", "HUB_CACHE"),
 )
-_LAST_WORDS_S = 0.5
+_CAUSE_TIMEOUT_S = 0.5
 
 
 def shared_variables() -> dict[str, str]:
@@ -67,26 +68,18 @@ class ClusterHost:
 
         if needs.is_cpu or not platform.ray_device_key:
             demand = Demand(MEMORY, needs.cpu_bytes)
-        else:  # Ray divides only a single device
-            demand = Demand(platform.ray_device_key, needs.devices)
-            demand = (
-                Demand(demand.resource, round(needs.share, 4)) if needs.devices == 1 else demand
-            )
+        else:  # Ray gives fractions only of a single device
+            amount = round(needs.share, 4) if needs.devices == 1 else needs.devices
+            demand = Demand(platform.ray_device_key, amount)
         self._needs = needs
         pool = Pool(folder)
-        self._order = messages.Order(
-            address,
-            config.name,
-            demand,
-            platform.device_control_env_var,
-            Requirements.of([config]),
-            pool,
-        )
+        variable, required = platform.device_control_env_var, Requirements.of([config])
+        self._request = PlacementRequest(address, config.name, demand, variable, required, pool)
         if config.on_demand and not pool.is_known:  # the controller must know if there is room
-            in_driver(address, pool.look)
+            in_driver(address, pool.refresh)
 
     async def find_place(self) -> "RemotePlace":
-        place = RemotePlace(self._order, self._needs)
+        place = RemotePlace(self._request, self._needs)
         try:
             await place.wait_until_found()
         except BaseException:
@@ -95,15 +88,15 @@ class ClusterHost:
         return place
 
     async def has_room_for_another(self) -> bool:
-        return self._order.pool.has_room_for(self._order.demand)
+        return self._request.pool.has_room_for(self._request.demand)
 
     def shares(self) -> dict[str, float]:
-        demand = self._order.demand
-        return {f"cluster {demand.resource}": self._order.pool.share_of(demand)}
+        demand = self._request.demand
+        return {f"cluster {demand.resource}": self._request.pool.share_of(demand)}
 
 
 class RemotePlace:
-    def __init__(self, order: messages.Order, needs: Needs) -> None:
+    def __init__(self, request: PlacementRequest, needs: Needs) -> None:
         self.host_name = ""
         self.devices: list[str] = []
         self._needs = needs
@@ -117,7 +110,7 @@ class RemotePlace:
             command = [sys.executable, "-m", "tsvllm.engine.hosts.driver", str(theirs.fileno())]
             self.driver = subprocess.Popen(command, pass_fds=[theirs.fileno(), held_by_driver])
         os.close(held_by_driver)
-        self._connection.send(order)
+        self._connection.send(request)
         self._loop.add_reader(self._connection, self._read)
 
     def _read(self) -> None:
@@ -127,7 +120,7 @@ class RemotePlace:
             message = Cause()
         if isinstance(message, Cause):
             self._end(message)
-        elif isinstance(message, messages.News):
+        elif isinstance(message, messages.Heartbeat):
             self._memory, self._exception = message.memory, message.exception
         else:
             self._answers.put_nowait(message)
@@ -183,8 +176,8 @@ class RemotePlace:
         return not self._ended.done() and bool(await self._answers.get())
 
     async def cause_of_end(self) -> Cause:
-        """The engine tells vLLM's client of its death sooner than the cause can come by Ray."""
-        await asyncio.wait([self._ended], timeout=_LAST_WORDS_S)
+        """Waits a moment, since vLLM's client hears of a death before its cause comes by Ray."""
+        await asyncio.wait([self._ended], timeout=_CAUSE_TIMEOUT_S)
         return self._ended.result() if self._ended.done() else Cause(self._exception)
 
     def close(self) -> None:
@@ -198,6 +191,8 @@ class RemotePlace:
 
 
 class _DriverAsEngine(popen_fork.Popen):
+    """Lets vLLM watch the driver's process as if it were the engine's."""
+
     def __init__(self, place: RemotePlace) -> None:
         self.returncode = None
         self._driver = place.driver

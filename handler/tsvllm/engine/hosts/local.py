@@ -15,7 +15,7 @@ from tsvllm.system.processes import resident_bytes
 
 
 class LocalHost:
-    """Every engine gets the same devices, so this is also the place of each."""
+    """Every local engine of a worker gets the same devices, so this is also each one's `Place`."""
 
     def __init__(self, config: Config, needs: Needs, faults: Mailbox) -> None:
         from vllm.platforms import current_platform
@@ -53,7 +53,7 @@ class LocalHost:
             cores.avoid_those_of(processes)
             self._cpu_bytes = max(self._cpu_bytes, resident_bytes(processes))
         else:
-            await off_the_loop(self.device_bytes)  # from now on it does not block
+            await off_the_loop(self.device_bytes)  # it is remembered, so later calls do not block
 
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
         if self._needs.is_cpu or is_asleep:
@@ -69,7 +69,7 @@ class LocalHost:
         return machine.ram()
 
     def lend(self) -> None:
-        """The controller sees that the replica sleeps."""
+        """There is nobody to tell: the controller sees in the status that the replica sleeps."""
 
     async def take_back(self) -> bool:
         return True

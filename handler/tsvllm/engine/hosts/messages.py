@@ -1,4 +1,4 @@
-"""What a worker, a driver and an agent say to each other. The last word is always a `Cause`."""
+"""The messages between a worker, a driver and an agent. A driver's last is always a `Cause`."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from tsvllm.system.machine import Ram
 LEND, TAKE_BACK = "lend", "take back"
 
 
-class Order(NamedTuple):
+class PlacementRequest(NamedTuple):
     address: str
     model: str
     demand: Demand
@@ -18,7 +18,7 @@ class Order(NamedTuple):
     pool: Pool
 
 
-class Found(NamedTuple):
+class Placed(NamedTuple):
     host_name: str
     head_ip: str
     devices: list[str]
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
     of_devices: int = 0
 
 
-class News(NamedTuple):
+class Heartbeat(NamedTuple):
     output: bytes
     memory: Memory
     has_ended: bool

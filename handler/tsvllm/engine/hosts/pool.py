@@ -1,4 +1,4 @@
-"""What the drivers of one server have learnt of the cluster, in files that its workers share."""
+"""The cluster's resources and lost machines, in files that drivers write and workers read."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MEMORY = "memory"
-# Ray itself can take a minute to give a silent machine up.
+# A lost machine gets no engine for this long, since Ray can take a minute to notice the loss.
 _AVOID_S = 90
 
 
@@ -20,7 +20,7 @@ class Demand:
     amount: float
 
     def times_in(self, resources: dict[str, float]) -> int:
-        """How many such engines fit. A part of a device cannot span two."""
+        """How many such engines fit a machine. A fraction of a GPU cannot come from two GPUs."""
         there = resources.get(self.resource, 0)
         if self.resource == MEMORY or self.amount >= 1:
             return int(there // self.amount)
@@ -36,7 +36,7 @@ class Pool:
     def is_known(self) -> bool:
         return self._file.exists()
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         """Call this in a process that has joined the cluster."""
         import ray
         from ray._private.state import available_resources_per_node
@@ -60,7 +60,7 @@ class Pool:
         return {file.name.removeprefix("lost-") for file in recent}
 
     def share_of(self, demand: Demand) -> float:
-        """It is 0 until someone has looked, so that Ray decides on the first engines."""
+        """One engine's share of the cluster. Before the first refresh it is 0, so Ray decides."""
         if not self.is_known:
             return 0
         return math.floor(1e6 / max(1, self._count(demand, "total"))) / 1e6

@@ -15,7 +15,8 @@ from tsvllm.system import forks
 def main(lifeline: int) -> None:
     forks.die_with_writer(lifeline)
     pickles = io.BytesIO(pickle.load(sys.stdin.buffer))
-    # As in a worker, the copy that makes our children is taken before vLLM is changed.
+    # Our plugin patches vLLM once this variable is set. As in a worker, the fork server must be
+    # made before that, so that its forks begin with an unpatched vLLM.
     mailbox = os.environ.pop(faults.VARIABLE)
     forking.enable()
     os.environ[faults.VARIABLE] = mailbox

@@ -1,4 +1,4 @@
-"""Has Ray set devices aside for one engine. This runs in the engine's driver."""
+"""Reserves devices from Ray for one engine. This runs in the engine's driver."""
 
 import sys
 import uuid
@@ -10,7 +10,7 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tsvllm.engine.hosts.check import MACHINE_TIMEOUT_S
-from tsvllm.engine.hosts.messages import Order
+from tsvllm.engine.hosts.messages import PlacementRequest
 from tsvllm.engine.hosts.pool import MEMORY, Demand
 from tsvllm.errors import TsvllmError
 
@@ -20,8 +20,8 @@ _ROOM_TIMEOUT_S = 2
 _TAKE_BACK_TIMEOUT_S = 10
 
 
-class _Part(NamedTuple):
-    """One of Ray's placement groups, and what its machine said."""
+class _Offer(NamedTuple):
+    """A placement group that Ray gave us, and what an inspection of its machine found."""
 
     group: Any
     node: str
@@ -31,22 +31,22 @@ class _Part(NamedTuple):
 
 
 class Reservation:
-    """Ray drops it when the driver ends, however that happens."""
+    """An engine's placement groups. Ray removes them when the driver ends, even if it is killed."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, request: PlacementRequest) -> None:
         """Waits until a machine that can run the engine has room."""
-        self._order = order
-        self._prefix = f"tsvllm/{order.model}/"
+        self._request = request
+        self._prefix = f"tsvllm/{request.model}/"
         unfit: dict[str, str] = {}
-        while not (part := self._find(set(unfit))) or part.problem:
-            if part:
-                remove_placement_group(part.group)
-                unfit[part.node] = part.problem
-                print(f"No engine is placed on {part.host_name}: {part.problem}", file=sys.stderr)
+        while not (offer := self._find(set(unfit))) or offer.problem:
+            if offer:
+                remove_placement_group(offer.group)
+                unfit[offer.node] = offer.problem
+                print(f"No engine is placed on {offer.host_name}: {offer.problem}", file=sys.stderr)
             if unfit and not self._large_enough() - set(unfit):
                 raise TsvllmError(f"no machine can run the engine: {'; '.join(unfit.values())}")
-        self.node, self.host_name, self.device_ids = part.node, part.host_name, part.device_ids
-        self._groups = [part.group]
+        self.node, self.host_name, self.device_ids = offer.node, offer.host_name, offer.device_ids
+        self._groups = [offer.group]
 
     def lend(self) -> None:
         while self._groups:
@@ -54,29 +54,29 @@ class Reservation:
 
     def take_back(self) -> bool:
         """Ray cannot be asked for a certain device, so we take its offers until we have ours."""
-        demand, missing = self._order.demand, set(self.device_ids)
+        demand, missing = self._request.demand, set(self.device_ids)
         others: list[Any] = []
         one = Demand(demand.resource, min(demand.amount, 1)) if missing else demand
         while missing or not self._groups:
             group = self._reserve(one, self.node, _TAKE_BACK_TIMEOUT_S)
-            if not (group and (part := self._inspect(group, one))):
+            if not (group and (offer := self._inspect(group, one))):
                 self.lend()
                 break
-            is_ours = set(part.device_ids) <= missing
+            is_ours = set(offer.device_ids) <= missing
             (self._groups if is_ours else others).append(group)
-            missing -= set(part.device_ids)
+            missing -= set(offer.device_ids)
         for group in others:
             remove_placement_group(group)
         return bool(self._groups)
 
     def _large_enough(self) -> set[str]:
-        nodes = (node for node in ray.nodes() if node["Alive"])
-        return {node["NodeID"] for node in nodes if self._order.demand.times_in(node["Resources"])}
+        fits = self._request.demand.times_in
+        return {node["NodeID"] for node in ray.nodes() if node["Alive"] and fits(node["Resources"])}
 
-    def _find(self, unfit: set[str]) -> _Part | None:
-        """Prefers a machine with no other engine of the model, so that one loss takes only one."""
-        pool, demand = self._order.pool, self._order.demand
-        with FileLock(pool.folder / f"placing-{self._order.model}.lock"):
+    def _find(self, unfit: set[str]) -> _Offer | None:
+        """Prefers a machine with no other engine of the model, so that a loss costs only one."""
+        pool, demand = self._request.pool, self._request.demand
+        with FileLock(pool.folder / f"placing-{self._request.model}.lock"):
             avoided = unfit | pool.lost()
             choices = dict.fromkeys(map(frozenset, (avoided | self._machines_of_model(), avoided)))
             selectors = (f"!in({','.join(nodes or ['none'])})" for nodes in choices)
@@ -102,21 +102,20 @@ class Reservation:
         remove_placement_group(group)
         return None
 
-    def _inspect(self, group: Any, demand: Demand) -> _Part | None:
+    def _inspect(self, group: Any, demand: Demand) -> _Offer | None:
         """Only a task inside the group learns which devices it has."""
         node = placement_group_table(group)["bundles_to_node_id"][0]
         options: dict[str, Any] = {"resources": {demand.resource: demand.amount}}
         if demand.resource in (MEMORY, "GPU"):
             options = {"memory" if demand.resource == MEMORY else "num_gpus": demand.amount}
-        inspect = ray.remote(self._order.requirements.inspector(self._order.devices_variable))
+        inspect = ray.remote(self._request.requirements.inspector(self._request.devices_variable))
         inside = PlacementGroupSchedulingStrategy(group)
         asked = inspect.options(num_cpus=0, max_retries=0, scheduling_strategy=inside, **options)
         try:
             host_name, problem, ids = ray.get(asked.remote(), timeout=MACHINE_TIMEOUT_S)
         except ray.exceptions.RayError:
-            self._order.pool.note_loss(node)
+            self._request.pool.note_loss(node)
             remove_placement_group(group)
             return None
-        return _Part(
-            group, node, host_name, problem, [] if demand.resource == MEMORY else ids.split(",")
-        )
+        device_ids = [] if demand.resource == MEMORY else ids.split(",")
+        return _Offer(group, node, host_name, problem, device_ids)

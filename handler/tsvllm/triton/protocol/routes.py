@@ -2,10 +2,12 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
+
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
 
 from tsvllm import __version__
 from tsvllm.config import Limits
@@ -14,9 +16,6 @@ from tsvllm.engine.generation.run import Generation, client_errors
 from tsvllm.errors import RequestError
 from tsvllm.triton.protocol.request import read_body, read_request
 from tsvllm.triton.protocol.tensors import INPUTS, OUTPUTS, model_config
-
-Receive = Callable[[], Awaitable[Mapping[str, Any]]]
-Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 _PATH = re.compile(
     r"/v2/models/(?P<name>.+?)(/versions/(?P<version>[^/]+))?"
@@ -36,7 +35,7 @@ class Routes:
         self._name = name
         self._version = version
 
-    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == "/v2":
             extensions = ["generate", "model_configuration"]
             server = {"name": "tsvllm", "version": __version__, "extensions": extensions}
@@ -44,7 +43,7 @@ class Routes:
         name, action = read_path(scope["path"], self._version)
         if action in ("generate", "generate_stream"):
             with client_errors():
-                body = await _read(receive)
+                body = await Request(scope, receive).body()
                 await self._generate(name, body, send, as_events=action == "generate_stream")
         elif action == "ready":
             await self._engine.check_health()
@@ -113,15 +112,6 @@ def read_path(path: str, served_version: str) -> tuple[str, str | None]:
 def _as_triton_writes(version: str) -> str:
     """Triton's versions are whole numbers, so TorchServe's 1.0 is its 1."""
     return re.sub(r"^(\d+)(\.0+)+$", r"\1", version)
-
-
-async def _read(receive: Receive) -> bytes:
-    parts = []
-    while True:
-        message = await receive()
-        parts.append(message.get("body", b""))
-        if not message.get("more_body"):
-            return b"".join(parts)
 
 
 def _start(content_type: bytes) -> dict[str, Any]:

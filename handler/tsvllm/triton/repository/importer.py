@@ -1,14 +1,13 @@
 """Turns one model of Triton's vLLM backend into our config, and says what has no equivalent."""
 
 import json
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import Config, dump_config, load_config
-from tsvllm.config.document import plain_key
-from tsvllm.config.loader import option_value
+from tsvllm.config import Config, dump_config
+from tsvllm.config.document import parse_document, plain_key
+from tsvllm.config.loader import load_document, option_value
 from tsvllm.config.paths import PATH_OPTIONS
 from tsvllm.config.text import read_text
 from tsvllm.config.treatments import SERVER
@@ -205,14 +204,14 @@ class _Importer:
         return {name: self.locate(folder, path) for name, folder in adapters.items()}
 
     def kept_settings(self) -> Config | None:
-        """What our own export put aside, if this model is one."""
+        """If we exported this model: the settings that Triton's backend had no place for."""
         kept = self.fields.get("parameters", {}).get(KEPT_SETTINGS)
         if kept is None:
             return None
         return _load(kept.get("string_value", ""), f"{self.path}: parameter {KEPT_SETTINGS}")
 
     def with_kept(self, kept: Config, engine: dict[str, Any], adapters: dict[str, str]) -> Config:
-        """Triton's own files come first, as they may have been edited since the export."""
+        """Triton's own files win, since they may have been edited after the export."""
         options = {k: v for k, v in kept.engine.items() if k != "enable_lora"} | engine
         if adapters and "enable_lora" not in kept.engine:
             del options["enable_lora"]  # adapters imply it
@@ -245,10 +244,8 @@ class _Importer:
 
 def _load(text: str, origin: str) -> Config:
     """Sends YAML through the one loader, with `origin` as the place of any fault."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "config.yaml"
-        path.write_text(text, encoding="utf-8")
-        try:
-            return replace(load_config(path), folder=Path.cwd(), source=None, lines={})
-        except ConfigError as error:
-            raise ConfigError(error.problem, where=origin) from None
+    try:
+        config = load_document(parse_document(Path("config.yaml").absolute(), text))
+    except ConfigError as error:
+        raise ConfigError(error.problem, where=origin) from None
+    return replace(config, source=None, lines={})
