@@ -27,7 +27,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _run(args: argparse.Namespace) -> int:
-    from tsvllm.measure.tune import config_file, page, search, trials
+    from tsvllm.measure.tune import config_file, levels, page, search, trials
 
     if any(word.partition("=")[0] in ("--rate", "--load") for word in args.vllm_options):
         raise ConfigError("tune finds the load itself; --clients can limit what it tries")
@@ -39,7 +39,7 @@ def _run(args: argparse.Namespace) -> int:
     load_for = partial(measuring.load_of, args, workload, endpoint)
     load_for(max(args.clients or [1]))  # raises now if --requests are too few for the most clients
     space = config_file.space_of(config, args.clients, args.requests)
-    targets = search.Targets(args.ttft_p95, args.tpot_p95)
+    targets = levels.Targets(args.ttft_p95, args.tpot_p95)
     report = Report(args.report, "tune", config, workload)
     results = report.results
     results |= {"shape": load_for(1).shape, "targets": vars(targets), "compiled": space.fixed}

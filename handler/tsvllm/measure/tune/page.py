@@ -1,6 +1,7 @@
 """What `tune` stores and shows of a search's end: the choice, and why."""
 
 from functools import partial
+from typing import Any
 
 from tsvllm.measure.bench.page import BUSY_CLIENT
 from tsvllm.measure.load.stats import Figures, middle, total
@@ -70,7 +71,7 @@ def tune_page(results: Results) -> Page:
     standing = {"standing": lambda group: _standing(group[0], verdict)}
     page.blocks.append(summary(title, bests, ("setting", "clients"), _FIGURES, standing))
     title, by = "Everything tried (medians; times in ms)", ("phase", "setting", "clients")
-    counts = {"runs": len, "failed": partial(total, key="failed")}
+    counts: dict[str, Any] = {"runs": len, "failed": partial(total, key="failed")}
     tried = sorted(runs, key=lambda run: (run["phase"] != SEARCH, *(run[key] for key in by)))
     table = summary(title, tried, by, (*_FIGURES, "queue_mean_ms"), counts)
     table.in_terminal = False
