@@ -34,6 +34,7 @@ def exact_run(device: Device, setting: Setting, clients: int, overloaded=False) 
     waiting = deque(Sample(now) for _ in range(0 if rate else clients))
     unsent = default_requests(clients) - len(waiting)
     running, done = [], []
+    last_steps, step = deque(), 0  # for each request that decodes, which are the first in `running`
     while waiting or running or unsent:
         while rate and unsent and (due <= now or not (waiting or running)):
             if len(waiting) + len(running) < clients:
@@ -42,21 +43,24 @@ def exact_run(device: Device, setting: Setting, clients: int, overloaded=False) 
             due += rng.expovariate(rate)
         while waiting and len(running) < setting.max_num_seqs:
             running.append(waiting.popleft())
-        decoding = sum(sample.input_tokens == device.input_len for sample in running)
+        step, decoding = step + 1, len(last_steps)
         budget = first_budget = setting.max_num_batched_tokens - decoding
-        for sample in running[decoding:]:
+        while budget and len(last_steps) < len(running):
+            sample = running[len(last_steps)]
             taken = min(budget, device.input_len - sample.input_tokens)
             sample.input_tokens += taken
             budget -= taken
+            if sample.input_tokens == device.input_len:
+                last_steps.append(step + device.output_len - 1)
         cost = decoding * device.decode_ms + (first_budget - budget) * device.prefill_ms
         now += (device.step_ms + cost) * max(1, len(running) / device.thrash_seqs) ** 2 / 1000
-        for sample in running:
-            if sample.input_tokens == device.input_len:
-                sample.output_tokens += 1
-                if sample.output_tokens in (1, device.output_len):
-                    sample.arrivals.append(now)
-        while running and running[0].output_tokens == device.output_len:
-            done.append(running.pop(0))
+        for sample in running[decoding : len(last_steps)]:
+            sample.arrivals.append(now)
+        while last_steps and last_steps[0] == step:
+            last_steps.popleft()
+            done.append(sample := running.pop(0))
+            sample.arrivals.append(now)
+            sample.output_tokens = device.output_len
             if unsent and not rate:
                 waiting.append(Sample(now))
                 unsent -= 1
