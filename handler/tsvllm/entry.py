@@ -1,10 +1,9 @@
-"""Loads a user's handler file. As a command, it says whether a worker could use that file.
+"""Loads a user's handler file.
 
 Packages call `load_handler` by this module's name, so neither may change.
 """
 
 import importlib
-import sys
 from typing import Any
 
 from tsvllm.errors import ConfigError, TsvllmError
@@ -39,11 +38,3 @@ def handler_in(module_name: str) -> type:
         raise ConfigError(f"{problem}, and has {len(found)}")
     signatures.check(found[0])
     return found[0]
-
-
-if __name__ == "__main__":
-    try:
-        handler_in(sys.argv[1])
-    except TsvllmError as error:
-        print(error, file=sys.stderr)
-        sys.exit(ConfigError.exit_code)

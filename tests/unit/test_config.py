@@ -6,7 +6,7 @@ import pytest
 from servers import ROOT
 from tsvllm.config import Config, dump_config, load_config, load_target
 from tsvllm.config.options import parse_options
-from tsvllm.deploy.package.packaging import check_name
+from tsvllm.deploy.packaging import check_name
 from tsvllm.errors import ConfigError
 
 CLEAN = """\

@@ -11,8 +11,8 @@ import pytest
 from machines import A10, H100, T4, stand_in_cards
 from tsvllm.config import Config, load_target
 from tsvllm.config.options import parse_options
+from tsvllm.deploy import packaging
 from tsvllm.deploy.check import placement
-from tsvllm.deploy.package import packaging
 from tsvllm.engine import probe
 from tsvllm.errors import ConfigError
 from tsvllm.system import machine

@@ -2,12 +2,13 @@
 
 import pytest
 
+from servers import free_ports
+from tsvllm.cli import main
 from tsvllm.commands import status as report
 from tsvllm.config import Config
-from tsvllm.controller.admin import Admin
 from tsvllm.controller.status import KeyUsage, ModelStatus, ReplicaStatus, ServerStatus
 from tsvllm.deploy import conflicts
-from tsvllm.errors import ConfigError, RequestError, TsvllmError, anthropic_body
+from tsvllm.errors import ConfigError, RequestError, anthropic_body
 from tsvllm.protocol import State
 
 
@@ -50,9 +51,9 @@ def test_the_table_fits_and_shows_who_waits_all_names_and_no_control_character()
     ]
 
 
-def test_with_no_server_the_error_names_the_users_port():
-    with pytest.raises(TsvllmError, match="for port 0:"):
-        Admin(1, None).status()
+def test_with_no_server_the_error_names_the_users_port(capsys):
+    assert main(["status", "--port", str(port := free_ports())]) == 1
+    assert f"no tsvllm server answers for port {port}:" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def _batch(args: argparse.Namespace) -> int:
     endpoint, *others = set(urls.values())
     tag = _tag(args.file, args.output)
     with connect.client_of(args) as client:
-        if batch := _left_unread(client, tag):
+        if batch := _find_interrupted(client, tag):
             _say(f"picking up {batch['id']}")
         else:
             batch = _submit(client, args.file, ANY_ENDPOINT if others else endpoint, tag)
@@ -52,7 +52,7 @@ def _batch(args: argparse.Namespace) -> int:
         batch = _follow(client, batch)
         if batch["status"] != "failed":
             _download(client, batch, order, args.output)
-        # From now on the same command starts a new batch.
+        # With the input file gone, the same command starts a new batch.
         with suppress(RequestError):
             client.delete(f"/v1/files/{batch['input_file_id']}")
     for message in _messages(batch):
@@ -65,7 +65,7 @@ def _batch(args: argparse.Namespace) -> int:
 
 
 def _check_paths(file: Path, output: Path) -> None:
-    """Before the batch runs, and not hours later."""
+    """Finds a wrong path before the batch runs, and not hours later when it has ended."""
     if not file.is_file():
         raise ConfigError(f"there is no file {file}")
     if not output.parent.is_dir():
@@ -84,8 +84,8 @@ def _tag(file: Path, output: Path) -> str:
     return digest.hexdigest()
 
 
-def _left_unread(client: "Client", tag: str) -> Json | None:
-    """The batch of an interrupted run of this command. One that ended has deleted its input."""
+def _find_interrupted(client: "Client", tag: str) -> Json | None:
+    """The batch of an interrupted run of this command. A finished run deletes its input file."""
     batch = next((b for b in _batches(client) if (b["metadata"] or {}).get(_TAG) == tag), None)
     try:
         return batch if batch and client.get(f"/v1/files/{batch['input_file_id']}") else None
@@ -121,7 +121,7 @@ def _follow(client: "Client", batch: Json) -> Json:
         return batch["request_counts"]["completed"] + batch["request_counts"]["failed"]
 
     said: set[str] = set()
-    every_s = 0 if sys.stderr.isatty() else 30  # a log needs few lines
+    every_s = 0 if sys.stderr.isatty() else 30  # in a log, each update of the bar is a new line
     with tqdm(initial=ended(), unit=" requests", mininterval=every_s, miniters=0) as bar:
 
         def say_once(text: str) -> None:

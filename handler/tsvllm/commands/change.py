@@ -6,17 +6,20 @@ import signal
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tsvllm.commands.connect import add_server_flags, admin_of
+from tsvllm.commands.connect import add_server_flags, client_of, read_status
 from tsvllm.commands.serve import add_model_flags
 from tsvllm.config import Config
 from tsvllm.controller.change import ChangeStatus, Wish
 from tsvllm.controller.progress import Progress, say, stop_signals
 from tsvllm.deploy import arguments
 from tsvllm.errors import ConfigError, TsvllmError
+
+if TYPE_CHECKING:
+    from httpx import Client
 
 _SAVE = "write the change to the server's file, so that it outlasts a restart"
 
@@ -88,14 +91,17 @@ def _configs(args: argparse.Namespace, several: bool) -> list[Config]:
         raise ConfigError(f"name one model, not {len(configs)}")
     if server_options:
         say(f"note: a running server keeps its own {', '.join(server_options)}")
-    flags = {flag: True for flag in ("on_demand", "access_log") if getattr(args, flag)}
-    return [replace(config, **flags) for config in configs]  # type: ignore[arg-type]
+    return configs
 
 
 def _ask(args: argparse.Namespace, wish: Wish, config: Config | None = None) -> None:
+    with client_of(args, managing=True) as admin:
+        print(_follow(admin, wish, config, getattr(args, "verbose", False)))
+
+
+def _follow(admin: "Client", wish: Wish, config: Config | None, verbose: bool) -> str:
     """A signal asks the server to undo the change. If we are killed, the server finishes it."""
-    admin = admin_of(args)
-    server = admin.status()
+    server = read_status(admin)
     if config:
         wish.config_file = uuid.uuid4().hex
         source = config.source and config.source.absolute()
@@ -108,16 +114,15 @@ def _ask(args: argparse.Namespace, wish: Wish, config: Config | None = None) -> 
     signals: list[int] = []
     for number in stop_signals():
         signal.signal(number, lambda number, frame: signals.append(number))
-    progress = Progress(Path(server.log), getattr(args, "verbose", False))
-    begun = admin.call("POST", "/tsvllm/changes", wish=msgspec.json.encode(wish).decode())
-    path, status, passed_on = f"/tsvllm/changes/{msgspec.json.decode(begun)}", ChangeStatus(), 0
+    progress = Progress(Path(server.log), verbose)
+    begun = admin.post("/tsvllm/changes", params={"wish": msgspec.json.encode(wish).decode()})
+    path, status, passed_on = f"/tsvllm/changes/{begun.json()}", ChangeStatus(), 0
     while not status.is_done:
         interrupts = passed_on < len(signals)
         passed_on += interrupts
         shown = len(status.steps)
-        status = msgspec.json.decode(
-            admin.call("DELETE" if interrupts else "GET", path), type=ChangeStatus
-        )
+        reply = admin.request("DELETE" if interrupts else "GET", path)
+        status = msgspec.json.decode(reply.content, type=ChangeStatus)
         for step in status.steps[shown:]:
             progress.step(step)
         progress.follow()
@@ -126,4 +131,4 @@ def _ask(args: argparse.Namespace, wish: Wish, config: Config | None = None) -> 
         failure = TsvllmError(f"{status.outcome} by {by.name}" if by else status.outcome)
         failure.exit_code = 128 + by if by else status.exit_code
         raise failure
-    print(status.outcome)
+    return status.outcome

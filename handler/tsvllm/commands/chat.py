@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from tsvllm.commands.connect import add_client_flags, client_of
 from tsvllm.commands.table import plain
+from tsvllm.deploy import arguments
 from tsvllm.errors import ConfigError, RequestError, TsvllmError
 
 if TYPE_CHECKING:
@@ -21,9 +22,7 @@ _CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\
 
 def add_commands(commands: Any) -> None:
     summary = "Talk to a model of a running server, or have it answer what is piped in."
-    parser = commands.add_parser("chat", help=summary, description=summary)
-    parser.set_defaults(run=_chat)
-    add = parser.add_argument
+    add = arguments.add_command(commands, "chat", _chat, summary, loads_model=False)
     add("model", nargs="?", metavar="MODEL", help="default: the first chat model that is ready")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--temperature", type=float, metavar="X", help="default: the model's own")

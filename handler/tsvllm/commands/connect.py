@@ -5,13 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from tsvllm.controller import listen
-from tsvllm.controller.admin import Admin
 from tsvllm.controller.ports import DEFAULT_PORT, LOOPBACK, find_management_port
+from tsvllm.controller.status import ServerStatus
 from tsvllm.errors import RequestError, TsvllmError
 
 if TYPE_CHECKING:
     import httpx
+
+
+class Unreachable(TsvllmError):
+    pass
 
 
 def add_server_flags(add: Any) -> None:
@@ -24,33 +30,38 @@ def add_client_flags(add: Any) -> None:
     add("--url", help="in place of --port, for a server on another machine or with TLS")
 
 
-def key_of(args: argparse.Namespace) -> str | None:
-    return next(iter(listen.api_keys(args)), None)
-
-
-def admin_of(args: argparse.Namespace) -> Admin:
-    return Admin(find_management_port(args.port), key_of(args))
-
-
 @contextmanager
-def client_of(args: argparse.Namespace) -> Iterator["httpx.Client"]:
-    """A refusal raises RequestError at once. A lost connection leaves the block as TsvllmError."""
+def client_of(args: argparse.Namespace, managing: bool = False) -> Iterator["httpx.Client"]:
+    """A refusal raises RequestError at once. A lost connection leaves the block as Unreachable."""
     import httpx  # here, as it would slow the start of every other command
 
-    url = (args.url or f"{LOOPBACK}:{args.port}").rstrip("/").removesuffix("/v1")
-    url = url if "://" in url else f"http://{url}"
-    key = key_of(args)
+    remote = getattr(args, "url", None)
+    port = find_management_port(args.port) if managing else args.port
+    url = (remote or f"{LOOPBACK}:{port}").rstrip("/").removesuffix("/v1")
+    key = next(iter(listen.api_keys(args)), None)
     try:
         with httpx.Client(
-            base_url=url,
+            base_url=url if "://" in url else f"http://{url}",
             headers={b"authorization": f"Bearer {key.strip()}".encode()} if key else None,
-            timeout=httpx.Timeout(None, connect=10),  # a model may have to load first
-            trust_env=bool(args.url),  # a proxy in the environment is for other machines
+            # A client's request may have to wait for its model to load.
+            timeout=httpx.Timeout(60 if managing else None, connect=10),
+            trust_env=bool(remote),  # a proxy in the environment is for other machines
             event_hooks={"response": [_raise_refusal]},
         ) as client:
             yield client
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise TsvllmError(f"no answer from {url}: {error}") from None
+    except (httpx.HTTPError, httpx.InvalidURL, OverflowError) as error:
+        where = f"at {remote}" if remote else f"for port {args.port}"
+        raise Unreachable(f"no tsvllm server answers {where}: {error}") from None
+
+
+def read_status(admin: "httpx.Client") -> ServerStatus:
+    try:
+        return msgspec.json.decode(admin.get("/tsvllm/status").content, type=ServerStatus)
+    except (RequestError, msgspec.MsgspecError) as error:
+        if isinstance(error, RequestError) and error.status != 404:
+            raise
+        advice = "Give the --port that its clients call"
+        raise Unreachable(f"that is no server of this tsvllm release. {advice}: {error}") from None
 
 
 def _raise_refusal(reply: "httpx.Response") -> None:
@@ -60,7 +71,8 @@ def _raise_refusal(reply: "httpx.Response") -> None:
         raise RequestError("the server needs a key; pass --api-key or set VLLM_API_KEY", 401)
     reply.read()
     try:
-        message = reply.json()["error"]["message"]
-    except (ValueError, KeyError, TypeError):
+        body = reply.json()
+        message = body.get("error", body)["message"]  # TorchServe's own errors are flat
+    except (ValueError, LookupError, TypeError, AttributeError):
         message = f"{reply.url} answered {reply.status_code} {reply.reason_phrase}"
-    raise RequestError(message, reply.status_code)
+    raise RequestError(message, reply.status_code if reply.is_error else 502)

@@ -3,21 +3,17 @@
 import argparse
 import json
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import Config, secrets
-from tsvllm.config.options import parse_command_line
-from tsvllm.config.server_file import ServerFile, is_server_file, read_server_file
+from tsvllm.config import secrets
 from tsvllm.controller import listen
 from tsvllm.controller.progress import say
-from tsvllm.deploy import arguments
+from tsvllm.deploy import arguments, packaging
 from tsvllm.deploy.check import checks as check
 from tsvllm.deploy.check import model_folder
 from tsvllm.deploy.check.report import Report
-from tsvllm.deploy.package import packaging
-from tsvllm.engine import probe
 from tsvllm.errors import ConfigError
 
 _REASONS = {
@@ -43,23 +39,6 @@ def add_commands(commands: Any) -> None:
     arguments.add_targets(add)
     add("--on-demand", action="store_true", help="as for `serve`: the models take turns")
     add("--json", action="store_true")
-
-
-def server_file_of(args: argparse.Namespace) -> ServerFile | None:
-    """Reads the target, with the command line's model options on top, if it is a server's file."""
-    among_options, options = parse_command_line(args.vllm_options, probe.flags)
-    targets = args.targets + among_options + args.flagged
-    if len(targets) != 1 or not is_server_file(targets[0]):
-        return None
-    options = Config(options).with_full_paths().engine
-    if args.handler:
-        options["handler"] = str(Path(args.handler).absolute())
-    if paths := [path for listed in args.extra_files for path in listed.split(",")]:
-        options["extra_files"] = [str(Path(path).absolute()) for path in paths]
-    file = read_server_file(Path(targets[0]), options, probe.flags)
-    for note in dict.fromkeys(note for config in file.configs for note in config.notes):
-        say(f"note: {note}")
-    return file
 
 
 def _package(args: argparse.Namespace) -> int:
@@ -89,13 +68,12 @@ def _check(args: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with report.step():
-        file = server_file_of(args)
+        file = arguments.load_server_file(args)
         configs = file.configs if file else arguments.load_all(args)[0]
         if file:
             with report.step(), file.at("server"):
                 listen.from_arguments(argparse.Namespace(api_key=None), file.server).check()
                 report.notes.append(f"the server's flags in {file.path.name} are sound")
-        configs = [replace(c, on_demand=True) if args.on_demand else c for c in configs]
         check.check(configs, report, file.server.get("max_loaded", 0) if file else 0)
     if args.json:
         print(

@@ -6,14 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tsvllm.commands.deploy import server_file_of
 from tsvllm.config.secrets import state_home
 from tsvllm.config.server_file import ServerFile
 from tsvllm.controller import listen, torchserve
 from tsvllm.deploy import arguments, java
 from tsvllm.errors import ConfigError
-
-_OWN_FLAGS = ("on_demand", "access_log", "max_loaded", "verbose", "ray", "batch_quota_gb")
 
 
 def add_commands(commands: Any) -> None:
@@ -24,7 +21,6 @@ def add_commands(commands: Any) -> None:
     add("--max-loaded", type=int, metavar="N", help="load at most this many models at a time")
     add("--state-dir", type=Path, metavar="DIR", help="default ~/.local/state/tsvllm/PORT")
     add("--ray", metavar="ADDRESS", help="run the engines on this Ray cluster, or on `auto`")
-
     add("--batch-quota-gb", type=float, metavar="N", help="for the files of batches; default 20")
 
     summary = "Print the flags that give `torchserve --start` our plugin."
@@ -47,33 +43,23 @@ def _serve(args: argparse.Namespace) -> int:
 
     if args.max_loaded is not None and args.max_loaded < 1:
         raise ConfigError(f"--max-loaded must be at least 1, not {args.max_loaded}")
-    file = _read_server_file(args)
+    file = arguments.load_server_file(args)
     configs, from_file = (file.configs, file.server) if file else arguments.load_all(args)
     where = listen.from_arguments(args, from_file)
     state = args.state_dir or from_file.get("state_dir") or state_home() / str(where.port)
-    flags = {name: from_file[name] for name in _OWN_FLAGS if name in from_file} | _given(args)
+    given = from_file | {name: value for name, value in vars(args).items() if value}
+    flags = {name: given[name] for name in arguments.SERVER_FLAGS if name in given}
     if file:
-        # These two are in the file's configs already, and an edit may take them away.
+        # The file applies these two to its configs. As settings of the server, they would outlast
+        # an edit that takes them out.
         flags |= {"on_demand": False, "access_log": False, "file": file}
         flags["read_file_again"] = partial(_read_again, args)
     serve(configs, Options(where, Path(state).expanduser().resolve(), **flags))
     return 0
 
 
-def _given(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _OWN_FLAGS if (value := getattr(args, name))}
-
-
-def _read_server_file(args: argparse.Namespace) -> ServerFile | None:
-    """A flag on the command line wins over the file's."""
-    if file := server_file_of(args):
-        file.server |= _given(args)
-        file.configs = [file.apply(config) for config in file.configs]
-    return file
-
-
 def _read_again(args: argparse.Namespace) -> ServerFile:
-    if file := _read_server_file(args):
+    if file := arguments.load_server_file(args):
         return file
     raise ConfigError("a server's file needs 'models'", where=f"{(args.targets or ['it'])[0]}:1")
 

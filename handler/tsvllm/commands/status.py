@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tsvllm.commands.connect import add_server_flags, admin_of
+from tsvllm.commands.connect import add_server_flags, client_of, read_status
 from tsvllm.commands.table import plain, table
 from tsvllm.controller.status import ModelStatus, ReplicaStatus, ServerStatus
 from tsvllm.deploy import arguments
@@ -26,7 +26,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _status(args: argparse.Namespace) -> int:
-    status = admin_of(args).status()
+    with client_of(args, managing=True) as admin:
+        status = read_status(admin)
     print(json.dumps(as_document(status), indent=2) if args.json else as_text(status))
     return 0
 

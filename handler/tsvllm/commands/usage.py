@@ -7,9 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tsvllm.commands.connect import add_server_flags, admin_of
+from tsvllm.commands.connect import Unreachable, add_server_flags, client_of
 from tsvllm.commands.table import table
-from tsvllm.controller.admin import Unreachable
 from tsvllm.controller.database import FILE_NAME, Database
 from tsvllm.controller.usage.report import FIGURES, Question, Report, answer, as_csv, read_question
 from tsvllm.errors import ConfigError, TsvllmError
@@ -53,7 +52,8 @@ def _from_folder(folder: Path, question: Question) -> Report:
 
 def _from_server(args: argparse.Namespace) -> Report:
     try:
-        return json.loads(admin_of(args).call("GET", "/tsvllm/usage", since=args.since, by=args.by))
+        with client_of(args, managing=True) as admin:
+            return admin.get("/tsvllm/usage", params={"since": args.since, "by": args.by}).json()
     except Unreachable as error:
         raise TsvllmError(f"{error}\nWith the server down, pass its --state-dir.") from None
 

@@ -69,7 +69,8 @@ def _syntax_error(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
         line = error.problem_mark.line
         problem = f"not valid YAML: {error.problem}"
         lines = text.split("\n")
-        # A key that a no-break space follows runs on, so the parser trips a line later.
+        # YAML takes a no-break space after a colon as part of the key, and fails only a line
+        # later. Pasted text often has one.
         pasted = [i for i, each in enumerate(lines[: line + 1]) if "\u00a0" in each.split("#")[0]]
         if pasted:
             line, problem = pasted[0], "this line holds a no-break space; use a plain one"
@@ -93,7 +94,7 @@ class _Builder:
 
     def build(self, node: yaml.Node, at: KeyPath, depth: int) -> Any:
         self.count += 1
-        # Aliases can make a short file endless.
+        # With aliases that refer to each other, a short file can expand without end.
         if depth > _MAX_DEPTH or self.count > _MAX_NODES:
             raise self.fail("values are nested too deeply, or there are too many", node)
         if isinstance(node, yaml.MappingNode):

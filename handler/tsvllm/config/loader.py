@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
-from tsvllm.config import generation, secrets, treatments
+from tsvllm.config import secrets, treatments
 from tsvllm.config.document import Document, plain_key, read_document
 from tsvllm.config.options import ALIASES, AskVllm, find_flag, known_options, opposite
 from tsvllm.config.schema import ENGINE, FORMAT_VERSION, OWN_KEYS, SECTIONS, Config, Limits
 from tsvllm.config.text import nearest, typed
-from tsvllm.config.values import convert, free_form
+from tsvllm.config.values import check_version, convert, free_form
 from tsvllm.errors import ConfigError, KeyPath
 
 Options = Mapping[str, Any]
@@ -59,7 +59,7 @@ def load_target(
 
 
 def check_routes(config: Config) -> Config:
-    """Only commands refuse these options. A package that has one loads as it always has."""
+    """Refuses options that need routes which we lack. A stored package with one still loads."""
     for key, routes in treatments.NEEDS_ROUTES.items():
         if config.engine.get(key):
             problem = f"'{key}' works through vLLM's {routes}, which tsvllm does not serve"
@@ -153,7 +153,7 @@ def _is_list(key: str) -> bool:
 
 
 def option_value(key: str, value: Any) -> Any:
-    """One engine option's value in its one normal form."""
+    """An option's value, typed alike whether it came from a flag, from JSON or from YAML."""
     if key == "device_ids":  # vLLM takes these as one word
         return ",".join(map(str, _listed(value)))
     if _is_list(key) or isinstance(value, list):
@@ -180,7 +180,7 @@ def _merge(base: Any, top: Any) -> Any:
     return top
 
 
-def home_of(key: str) -> str | None:
+def _home_of(key: str) -> str | None:
     """Where a key of ours or TorchServe's belongs, for a message about one at the wrong depth."""
     for at, known in SECTIONS.items():
         if key in known:
@@ -197,7 +197,7 @@ def _load(document: Document, options: Mapping[str, Any]) -> Config:
         lines=lines,
     )
     try:
-        _check_version(document.values.get("handler"))
+        check_version(document.values.get("handler"), FORMAT_VERSION, "handler")
         torchserve = _section(document.values, ())
         handler = _section(torchserve.pop("handler", {}), ("handler",))
         own = {key: value for key, value in handler.items() if key in OWN_KEYS}
@@ -209,16 +209,8 @@ def _load(document: Document, options: Mapping[str, Any]) -> Config:
     except ConfigError as error:
         raise config.error(error.problem, *error.key) from None
     problem = "no model: set handler.vllm_engine_config.model, or `model` in a file of vLLM's"
-    line = f":{lines[()]}" if () in lines else ""  # of a config in place
+    line = f":{lines[()]}" if () in lines else ""  # for a config inside a server's file
     raise ConfigError(problem, ENGINE, f"{document.path}{line}")
-
-
-def _check_version(handler: Any) -> None:
-    """First of all, since a later format may have keys that this one would refuse."""
-    if isinstance(handler, dict) and handler.get("format_version") is not None:
-        key = ("handler", "format_version")
-        if convert(handler["format_version"], int, key) != FORMAT_VERSION:
-            raise ConfigError(f"this tsvllm reads format_version {FORMAT_VERSION} only", key)
 
 
 def _section(values: Mapping[str, Any], at: KeyPath) -> dict[str, Any]:
@@ -228,7 +220,7 @@ def _section(values: Mapping[str, Any], at: KeyPath) -> dict[str, Any]:
         key = plain_key(spelling)
         here = (*at, key)
         if key not in known:
-            home = home_of(key)
+            home = _home_of(key)
             advice = f"It belongs {home}." if home else nearest(key, known)
             raise ConfigError(f"unknown key '{spelling}'. {advice}", here)
         if value is not None and known[key] is Limits:
@@ -272,7 +264,7 @@ def _problem_with(key: str, value: Any) -> str | None:
         return f"'{key}: 0' is not supported: {treatments.REFUSED['headless']}"
     if key == "config":
         return "'config' cannot name another file; pass that file with --config instead"
-    if key not in known_options() and (home := home_of(key)):
+    if key not in known_options() and (home := _home_of(key)):
         return f"'{key}' is not an option of vLLM. It belongs {home}."
     items = value if _is_list(key) else [value]
     if _is_text(key) and any(isinstance(item, (bool, list, dict)) for item in items):
@@ -283,11 +275,9 @@ def _problem_with(key: str, value: Any) -> str | None:
 def _translate(config: Config) -> Config:
     """Takes out the options that vLLM's own server would have acted on."""
     engine = config.engine
-    notes = treatments.UNUSED | treatments.NOTED
-    said = [f"{key}: {notes[key]}" for key in notes if engine.get(key)]
-    said += generation.unread_keys(engine.get("override_generation_config"))
-    config = replace(config, notes=tuple(said))
-    # Where one file has both, our key wins. A flag has no line, and wins over the file.
+    config = replace(config, notes=tuple(treatments.notes_on(engine)))
+    # If a file has both `shutdown_timeout` and our key for it, ours wins. The flag
+    # --shutdown-timeout has no line in the file, so it wins over both.
     timeout = (*ENGINE, "shutdown_timeout")
     has_both = {timeout, ("handler", "limits", "drain_timeout_s")} <= config.lines.keys()
     if "shutdown_timeout" in engine and not has_both:

@@ -52,7 +52,8 @@ class Flag(NamedTuple):
     turns_on: bool = True
 
 
-# Gives every flag of the installed vLLM. It is slow, so only a flag that we do not know asks.
+# Gives every flag of the installed vLLM. It imports vLLM, so we call it only for a flag that
+# vllm_options.yaml does not list.
 AskVllm = Callable[[], Mapping[str, Flag]]
 
 

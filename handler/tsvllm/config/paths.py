@@ -13,7 +13,7 @@ PATH_OPTIONS += ["spec_model", "tool_parser_plugin", "reasoning_parser_plugin", 
 PATH_OPTIONS += ["mm_encoder_fp8_scale_path"]
 INPUTS = [*PATH_OPTIONS, "speculative_config.model", "lora_modules.path", "default_mm_loras.*"]
 INPUTS += ["logging_config.pylogging_config_file"]
-# Each names a place that the server writes to or watches. It need not exist, and is never copied.
+# Each names a path that the server writes to or watches. It need not exist, and is never copied.
 PLACES = ["download_dir", "allowed_local_media_path", "mm_encoder_fp8_scale_save_path"]
 PLACES += ["compilation_config.cache_dir", "compilation_config.debug_dump_path"]
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf", ".rbln")

@@ -17,7 +17,7 @@ class Compiled:
 
     @property
     def language(self) -> dict[str, Any]:
-        """Where the sizes are. A multimodal model may keep them in a part of its own."""
+        """The section with the language model's sizes, which a multimodal model may nest."""
         if not {"kvcache_block_size", "kvcache_partition_len"} & _given(self.values):
             for name in ("language_model", "text_model"):
                 if isinstance(self.values.get(name), dict):

@@ -12,25 +12,29 @@ from tsvllm.config.schema import Config
 from tsvllm.config.server_file import ServerFile, load_entry, load_server
 from tsvllm.errors import ConfigError
 
+# The models that a file gave before it was changed, and those that it gives now.
+Saved = tuple[list[Config], list[Config]]
 
-def save_model(path: Path, config: Config, replaces: str | None = None) -> None:
+
+def save_model(path: Path, config: Config, replaces: str | None = None) -> Saved:
     """Writes the model over the entry named `replaces` or named as it is, or else at the end."""
     with edit_yaml(path.absolute()) as draft:
         file = load_server(draft.document())
         index = _index_of(file, replaces or config.name, config.served_names[0])
-        _put(draft, file, len(file.configs) if index is None else index, config)
+        return _put(draft, file, len(file.configs) if index is None else index, config)
 
 
-def drop_model(path: Path, name: str) -> None:
-    """Does nothing if the file has no such model, as after an `add` that was not saved."""
+def drop_model(path: Path, name: str) -> Saved:
+    """Changes nothing if the file has no such model, as after an `add` that was not saved."""
     with edit_yaml(path.absolute()) as draft:
         file = load_server(draft.document())
-        if (index := _index_of(file, name)) is not None:
-            draft.delete(("models", index))
-            _check(draft, file.configs[:index] + file.configs[index + 1 :])
+        if (index := _index_of(file, name)) is None:
+            return file.configs, file.configs
+        draft.delete(("models", index))
+        return _check(draft, file, index, [])
 
 
-def save_adapter(path: Path, model_name: str, name: str, folder: str | Path | None) -> None:
+def save_adapter(path: Path, model_name: str, name: str, folder: str | Path | None) -> Saved:
     """Adds an adapter, or with no folder removes it, in the file that holds the model's config."""
     with edit_yaml(path.absolute()) as draft:
         file = load_server(draft.document())
@@ -39,19 +43,18 @@ def save_adapter(path: Path, model_name: str, name: str, folder: str | Path | No
         old = file.configs[index]
         new = _with_adapter(old, name, folder)
         if new == old:
-            return
-        entry = draft.document().values["models"][index]
-        wanted = [new if config is old else config for config in file.configs]
+            return file.configs, file.configs
+        # A hub id, a folder or a file in vLLM's format has no `handler.adapters` to edit.
         if ("handler",) not in old.lines or new.engine != old.engine:
-            _put(draft, file, index, new)  # a word, or vLLM's own format, has no such section
-        elif isinstance(entry, dict):
+            return _put(draft, file, index, new)
+        if old.source == file.path:
             _edit_adapter(draft, ("models", index), name, folder)
-            _check(draft, wanted)
         else:
             with edit_yaml(old.source or path) as own:
                 _edit_adapter(own, (), name, folder)
                 if load_document(own.document()).adapters != new.adapters:
                     raise _by_hand(own)
+        return _check(draft, file, index, [new])
 
 
 def _with_adapter(config: Config, name: str, folder: str | Path | None) -> Config:
@@ -81,7 +84,7 @@ def _index_of(file: ServerFile, *names: str) -> int | None:
     return None
 
 
-def _put(draft: Draft, file: ServerFile, index: int, config: Config) -> None:
+def _put(draft: Draft, file: ServerFile, index: int, config: Config) -> Saved:
     wanted = file.apply(config.with_full_paths())
     entry: Any
     for entry in _short_entries(file, config):
@@ -93,11 +96,11 @@ def _put(draft: Draft, file: ServerFile, index: int, config: Config) -> None:
     entries = draft.document().values["models"] or []
     if entries[index : index + 1] != [entry]:
         draft.set(("models", index), entry)
-    _check(draft, [*file.configs[:index], wanted, *file.configs[index + 1 :]])
+    return _check(draft, file, index, [wanted])
 
 
 def _short_entries(file: ServerFile, config: Config) -> Iterator[str]:
-    """The single words that may stand for the config."""
+    """The config's path and its model's name, either of which may be entry enough."""
     if config.source and config.source.resolve() != file.path.resolve():
         yield _from_folder(file, str(config.source.absolute()))
     yield config.served_names[0]
@@ -132,11 +135,13 @@ def _same(one: Config, other: Config) -> bool:
     return in_full(one) == in_full(other)
 
 
-def _check(draft: Draft, wanted: list[Config]) -> None:
+def _check(draft: Draft, file: ServerFile, index: int, new: list[Config]) -> Saved:
+    """Raises unless the draft gives the file's models, with `new` in place of that at `index`."""
+    wanted = [*file.configs[:index], *new, *file.configs[index + 1 :]]
     with suppress(ConfigError):
         found = load_server(draft.document()).configs
         if len(found) == len(wanted) and all(map(_same, found, wanted)):
-            return
+            return file.configs, found
     raise _by_hand(draft)
 
 

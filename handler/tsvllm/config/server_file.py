@@ -20,7 +20,7 @@ from tsvllm.config.loader import (
 from tsvllm.config.options import AskVllm, Flag, find_flag, opposite
 from tsvllm.config.schema import ENGINE, Config
 from tsvllm.config.text import nearest
-from tsvllm.config.values import Rule, convert
+from tsvllm.config.values import Rule, check_version, convert
 from tsvllm.errors import ConfigError, KeyPath
 
 FORMAT_VERSION = 1
@@ -61,10 +61,10 @@ class ServerFile:
         """The config as this server runs it. Applying it twice changes nothing more."""
         config = with_options(config, self.options)
         set_here = (name for name in self.options if ("server", name) in self.lines)
-        places = {(*ENGINE, name): f"{self.path}:{self.lines['server', name]}" for name in set_here}
+        lines = {(*ENGINE, name): f"{self.path}:{self.lines['server', name]}" for name in set_here}
         return replace(
             config,
-            lines={**config.lines, **places},
+            lines={**config.lines, **lines},
             on_demand=config.on_demand or self.server.get("on_demand", False),
             access_log=config.access_log or self.server.get("access_log", False),
             entry=self.server.get("handler", config.entry),
@@ -75,7 +75,7 @@ class ServerFile:
 
     @contextmanager
     def at(self, *key: str) -> Iterator[None]:
-        """Gives an error that names no place the line of its own key under `key`, or of `key`."""
+        """Adds this file and a line under `key` to any error that names no file yet."""
         try:
             yield
         except ConfigError as error:
@@ -104,7 +104,7 @@ def load_server(
     _check_keys(file, values)
     with file.at("server"):
         _read_flags(file, convert(values.get("server") or {}, dict, ("server",)), ask)
-        # No model is to blame for an option that is wrong in itself.
+        # Tried on a made-up model, so that a wrong option is reported at its own line.
         check_routes(with_options(Config({"model": "any"}), file.options))
     for name, value in (options or {}).items():
         (file.server if name in FLAGS else file.options)[name] = value
@@ -120,11 +120,8 @@ def load_server(
 
 
 def _check_keys(file: ServerFile, values: dict[str, Any]) -> None:
-    with file.at("format_version"):
-        version = convert(values.get("format_version") or FORMAT_VERSION, int, ("format_version",))
-        if version != FORMAT_VERSION:
-            raise ConfigError(f"this tsvllm reads format_version {FORMAT_VERSION} only")
     with file.at():
+        check_version(values, FORMAT_VERSION)
         for key in values:
             if key not in _KEYS:
                 advice = "It belongs under 'server'." if key in FLAGS else nearest(key, _KEYS)
@@ -149,13 +146,14 @@ def _read_flags(file: ServerFile, section: dict[str, Any], ask: AskVllm | None) 
             if value is None and name in ("keys", "api_key"):
                 raise ConfigError(f"'{name}' has no value, which would leave the server open")
             if value is not None and name in FLAGS:
-                file.server[name] = _with_folder(folder, name, convert(value, FLAGS[name], (name,)))
+                file.server[name] = with_folder(folder, name, convert(value, FLAGS[name], (name,)))
             elif value is not None:
                 file.options[name] = option_value(name, value)
     file.options = Config(file.options, folder=folder).with_full_paths().engine
 
 
-def _with_folder(folder: Path, name: str, value: Any) -> Any:
+def with_folder(folder: Path, name: str, value: Any) -> Any:
+    """A flag's value, with any path in it counted from `folder`."""
     if name == "extra_files":
         return [str(folder / Path(p).expanduser()) for listed in value for p in listed.split(",")]
     return str(folder / Path(value).expanduser()) if name in _FILES else value
@@ -173,7 +171,7 @@ def load_entry(file: ServerFile, index: int, entry: Any, ask: AskVllm | None = N
     config = load_target(str(entry), None, of_vllm_file, ask, folder)
     for name, value in of_vllm_file.items():
         file.server.setdefault(
-            name, _with_folder(folder, name, convert(value, FLAGS[name], (name,)))
+            name, with_folder(folder, name, convert(value, FLAGS[name], (name,)))
         )
     if config.source:
         file.watched.append(config.source)

@@ -1,5 +1,8 @@
 """The options of `vllm serve` that do not simply go to vLLM, and what becomes of each."""
 
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+
 _PORT = "`tsvllm serve --host --port`, or TorchServe's inference_address"
 _TLS = "the same flag of `tsvllm serve`, or TorchServe's private_key_file and certificate_file"
 _CORS = "the same flag of `tsvllm serve`, or TorchServe's cors_allowed_origin"
@@ -53,3 +56,23 @@ NEEDS_ROUTES = {
     "weight_transfer_config": "/update_weights",
     "checkpoint_prepare_on_startup": "/checkpoint/restore",
 }
+
+# vLLM accepts any key in `override_generation_config`, and then reads only these.
+_GENERATION_KEYS = (
+    *("temperature", "top_k", "top_p", "min_p", "max_new_tokens", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "skip_special_tokens", "attn_temperature_tuning"),
+)
+_MEANT = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_length"), "max_new_tokens")
+
+
+def notes_on(options: Mapping[str, object]) -> Iterator[str]:
+    """What the user should know of those options that do not act as they may expect."""
+    yield from (f"{key}: {note}" for key, note in (UNUSED | NOTED).items() if options.get(key))
+    overrides = options.get("override_generation_config")
+    for key in overrides if isinstance(overrides, dict) else ():
+        if key not in _GENERATION_KEYS:
+            nearest = get_close_matches(str(key), _GENERATION_KEYS, cutoff=0.75)
+            advice = "To give a request's field a default, put it under handler.defaults."
+            if meant := _MEANT.get(key, nearest[0] if nearest else None):
+                advice = f"Use '{meant}'."
+            yield f"override_generation_config: vLLM does not read '{key}'. {advice}"

@@ -30,6 +30,14 @@ class Rule:
     problem: str
 
 
+def check_version(section: Any, known: int, *at: str) -> None:
+    """Call this before any other check, since a later format may have keys that we would refuse."""
+    key = (*at, "format_version")
+    given = section.get(key[-1]) if isinstance(section, dict) else None
+    if given is not None and convert(given, int, key) != known:
+        raise ConfigError(f"this tsvllm reads format_version {known} only", key)
+
+
 def convert(value: Any, hint: Any, at: KeyPath) -> Any:
     """The value as the type `hint`. A ConfigError carries `at`, and no line yet."""
     kind, inner = get_origin(hint) or hint, get_args(hint)
@@ -68,7 +76,7 @@ def _as(kind: type, value: Any, at: KeyPath) -> Any:
 
 
 def free_form(value: Any) -> Any:
-    """Nested values mean what YAML says: only here does quoting make a number text."""
+    """For a value whose type we do not know. As in plain YAML, a quoted number stays text."""
     if isinstance(value, dict):
         return {key: free_form(item) for key, item in value.items()}
     if isinstance(value, list):

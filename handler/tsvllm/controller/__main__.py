@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import multiprocessing
 import os
 import shutil
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +19,12 @@ from tsvllm.controller.database import Database
 from tsvllm.controller.management import Management
 from tsvllm.controller.settings import Settings
 from tsvllm.controller.usage.ledger import Ledger
+from tsvllm.system.processes import call_in_child
 
 
 async def _in_child(function: Callable[..., Any], *arguments: object) -> Any:
     """So that we do not carry vLLM's memory for as long as we run."""
-    child = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    try:
-        return await asyncio.wrap_future(child.submit(function, *arguments))
-    finally:
-        child.shutdown(wait=False)
+    return await asyncio.to_thread(call_in_child, partial(function, *arguments))
 
 
 def _exit_with_the_plugin(folder: Path) -> None:

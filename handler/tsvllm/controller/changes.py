@@ -13,8 +13,7 @@ from tsvllm.controller.controller import Controller
 from tsvllm.controller.messages import Call
 from tsvllm.controller.model import AWAY, Model
 from tsvllm.controller.room import Claim, Use
-from tsvllm.deploy import conflicts
-from tsvllm.deploy.package import packaging
+from tsvllm.deploy import conflicts, packaging
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import State
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tsvllm.config import Config
+from tsvllm.config.saving import Saved
 from tsvllm.config.server_file import ServerFile
 from tsvllm.controller.change import Change
 from tsvllm.controller.changes import Changes
@@ -22,7 +23,7 @@ _LOOK_EVERY_S = 0.5
 # A running server takes these up. The other flags need a restart.
 _LIVE_FLAGS = {"on_demand", "access_log", "max_loaded", "handler", "extra_files"}
 # Writes a command's change to a server's file.
-Save = Callable[[Path], None]
+Save = Callable[[Path], Saved]
 
 
 class FileFollower:
@@ -64,11 +65,14 @@ class FileFollower:
         return await asyncio.to_thread(self._read)
 
     async def save(self, write: Save) -> Path:
-        """The change is made already. If it were followed too, it could undo a later command's."""
+        """Writes a change that a command has made, and notes it as applied.
+
+        If it were followed like a user's edit, it could undo what a later command has done.
+        """
         async with self._using_file:
-            before = _by_name(await self.read())
-            await asyncio.to_thread(write, self._file.path)
-            after = _by_name(await self.read())
+            saved = await asyncio.to_thread(write, self._file.path)
+            # With the command line's flags on top, as the models run.
+            before, after = ({c.name: c for c in map(self._file.apply, each)} for each in saved)
             for name in {*before, *after}:
                 if _same(before.get(name), self._applied.get(name)):  # no edit of it is pending
                     self._note_applied(name, after.get(name))

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,9 +15,9 @@ from tsvllm.controller.messages import Call
 from tsvllm.controller.model import AWAY, Model
 from tsvllm.controller.plugin import Plugin, PluginError
 from tsvllm.controller.settings import Settings
+from tsvllm.deploy import packaging
 from tsvllm.deploy.check import placement
 from tsvllm.deploy.check.model_source import check_model
-from tsvllm.deploy.package import packaging
 from tsvllm.engine.description import describe
 from tsvllm.engine.hosts import check_cluster
 from tsvllm.errors import ConfigError, TsvllmError
@@ -67,7 +66,7 @@ class Registrar:
             if isinstance(description, TsvllmError):
                 raise description
             if model.config.entry and model.package:
-                await self._in_fork(_check_handler, str(model.package))
+                await self._in_fork(packaging.check_hooks, model.package)
             if not model.has_served:
                 model.description = description
 
@@ -121,11 +120,3 @@ def _device_name(index: int) -> str:
     """A worker names a card as the machine does, not by its place among the visible ones."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return f"gpu{visible[index].strip() if visible[0] and index < len(visible) else index}"
-
-
-def _check_handler(package: str) -> None:
-    from tsvllm.entry import handler_in
-
-    os.chdir(package)
-    sys.path.insert(0, package)
-    handler_in(packaging.USER_MODULE)

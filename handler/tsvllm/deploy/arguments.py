@@ -1,8 +1,8 @@
-"""Turns the command line, and a `vllm serve --config` file, into configs."""
+"""Turns a command line, and the files that it names, into configs."""
 
 import argparse
 import sys
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,13 @@ from tsvllm.config import Config, load_target
 from tsvllm.config.document import read_document
 from tsvllm.config.loader import is_config_file, is_vllm_file
 from tsvllm.config.options import parse_command_line
+from tsvllm.config.server_file import ServerFile, is_server_file, read_server_file, with_folder
 from tsvllm.engine import probe
 from tsvllm.errors import ConfigError
 
 TARGET = "a YAML file, a model folder or a hub id"
+# Those of our flags that a server's file may also set, and that do not say where to listen.
+SERVER_FLAGS = ("on_demand", "access_log", "max_loaded", "verbose", "ray", "batch_quota_gb")
 
 
 def add_targets(add: Any) -> None:
@@ -24,24 +27,33 @@ def add_targets(add: Any) -> None:
 
 def load_all(args: argparse.Namespace) -> tuple[list[Config], dict[str, Any]]:
     """A config for each target, and the HTTP server's options that no flag of ours has taken."""
-    among_options, options = parse_command_line(args.vllm_options, probe.flags)
-    targets = args.targets + among_options + args.flagged
+    targets, options, own = _parse(args)
     if not targets:
         raise ConfigError(f"name a model: {TARGET}")
     server: dict[str, Any] = {}
     files = [file for file in args.flagged if _holds_vllm_options(file)]
     models = [target for target in targets if not is_config_file(target)]
-    if len(files) != 1 or not models:
-        return [_load(args, target, options, server) for target in targets], server
-    # As in `vllm serve MODEL --config FILE`, the file holds the model's options.
+    # As in `vllm serve MODEL --config FILE`, such a file holds the options of the named models.
+    shared = files[0] if len(files) == 1 and models else None
     configs = [
-        _load(args, files[0], options | {"model": target}, server)
-        if target in models
-        else _load(args, target, options, server)
+        load_target(shared, options | {"model": target}, server, probe.flags)
+        if shared and target in models
+        else load_target(target, options, server, probe.flags)
         for target in targets
-        if target != files[0]
+        if target != shared
     ]
-    return configs, server
+    _print_notes(configs)
+    return list(map(ServerFile(Path(), own).apply, configs)), server
+
+
+def load_server_file(args: argparse.Namespace) -> ServerFile | None:
+    """If the one target is a server's file, reads it with the command line's flags on top."""
+    targets, options, own = _parse(args)
+    if len(targets) != 1 or not is_server_file(targets[0]):
+        return None
+    file = read_server_file(Path(targets[0]), options | own, probe.flags)
+    _print_notes(file.configs)
+    return file
 
 
 def load_one(args: argparse.Namespace) -> Config:
@@ -57,20 +69,19 @@ def _holds_vllm_options(target: str) -> bool:
     return is_config_file(target) and is_vllm_file(read_document(Path(target).expanduser()))
 
 
-def _load(
-    args: argparse.Namespace, target: str, options: dict[str, Any], server: dict[str, Any]
-) -> Config:
-    """One target with the command line's options on top. Their paths count from here."""
+def _parse(args: argparse.Namespace) -> tuple[list[str], dict[str, Any], dict[str, Any]]:
+    """The targets, vLLM's options and our own flags. Their paths count from the current folder."""
+    among_options, options = parse_command_line(args.vllm_options, probe.flags)
     but_model = {key: value for key, value in options.items() if key != "model"}
-    options = options | Config(but_model).with_full_paths().engine
-    config = load_target(target, options, server, probe.flags)
-    for note in config.notes:
+    given = {name: getattr(args, name, None) for name in (*SERVER_FLAGS, "handler", "extra_files")}
+    own = {name: with_folder(Path.cwd(), name, value) for name, value in given.items() if value}
+    targets = args.targets + among_options + args.flagged
+    return targets, options | Config(but_model).with_full_paths().engine, own
+
+
+def _print_notes(configs: Iterable[Config]) -> None:
+    for note in dict.fromkeys(note for config in configs for note in config.notes):
         print(f"note: {note}", file=sys.stderr)
-    extra_files = (
-        str(Path(p).absolute()) for listed in args.extra_files for p in listed.split(",")
-    )
-    entry = str(Path(args.handler).absolute()) if args.handler else config.entry
-    return replace(config, entry=entry, extra_files=(*config.extra_files, *extra_files))
 
 
 def add_command(commands: Any, name: str, run: Any, summary: str, loads_model: bool = True) -> Any:
@@ -82,11 +93,5 @@ def add_command(commands: Any, name: str, run: Any, summary: str, loads_model: b
     if loads_model:
         add = parser.add_argument
         add("--handler", metavar="FILE", help="a file with your subclass of OpenAIHandler")
-        add(
-            "--extra-files",
-            action="append",
-            default=[],
-            metavar="PATHS",
-            help="comma-separated",
-        )
+        add("--extra-files", action="append", default=[], metavar="PATHS", help="comma-separated")
     return parser.add_argument

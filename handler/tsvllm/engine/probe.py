@@ -1,15 +1,17 @@
 """Asks the installed vLLM about itself in a child process, so that ours stays small."""
 
-import json
 import os
-import subprocess
 import sys
+from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tsvllm.config.options import Flag
 from tsvllm.engine import vllm_args
 from tsvllm.errors import TsvllmError
+from tsvllm.system.processes import call_in_child
+
+T = TypeVar("T")
 
 
 class Platform(NamedTuple):
@@ -22,24 +24,19 @@ class Platform(NamedTuple):
 @cache
 def flags() -> dict[str, Flag]:
     """Every flag of `vllm serve`, a vendor's included, by its name with underscores."""
-    if "vllm" in sys.modules:
-        return vllm_args.flags()
-    return {name: Flag(*flag) for name, flag in _ask("flags").items()}
+    return vllm_args.flags() if "vllm" in sys.modules else _ask(vllm_args.flags, "flags")
 
 
 @cache
 def platform() -> Platform:
-    return Platform(*_ask("platform"))
+    return _ask(_platform, "platform")
 
 
-def _ask(question: str) -> Any:
-    command = [sys.executable, "-m", __name__, question]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        cause = (result.stderr.strip().splitlines() or ["it crashed"])[-1]
-        raise TsvllmError(f"cannot ask vLLM for its {question}: {cause}")
-    # vLLM logs to standard output too.
-    return json.loads(next(line for line in result.stdout.splitlines() if line[:1] == "\0")[1:])
+def _ask(function: Callable[[], T], topic: str) -> T:
+    try:
+        return call_in_child(function)
+    except Exception as error:
+        raise TsvllmError(f"cannot ask vLLM for its {topic}: {error}") from None
 
 
 def _platform() -> Platform:
@@ -53,7 +50,3 @@ def _platform() -> Platform:
     else:
         count = current_platform.device_count() if current_platform.device_count else 0
     return Platform(current_platform.device_name, variable, count)
-
-
-if __name__ == "__main__":
-    print("\n\0" + json.dumps(vllm_args.flags() if sys.argv[1] == "flags" else _platform()))

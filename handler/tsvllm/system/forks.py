@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 _NUMBER = struct.Struct("i")
 _MAX_FILES = 250  # what the kernel takes in one message
@@ -202,18 +202,23 @@ def call(server: socket.socket, pickled: bytes, output: int | None = None) -> An
     with ours, ours.makefile("rb") as answer:
         with theirs:
             fork = Fork(
-                server, f"{__name__}:_call", pickled, files=[theirs.fileno()], output=output
+                server, f"{__name__}:write_outcome", pickled, files=[theirs.fileno()], output=output
             )
         with closing(fork):
             if not answer.peek(1):
                 raise ChildProcessError(f"the process ended with code {fork.exit_code()}")
-            result, error = pickle.load(answer)
+            return read_outcome(answer)
+
+
+def read_outcome(answer: IO[bytes]) -> Any:
+    """Returns the result that `write_outcome` wrote, or raises the exception."""
+    result, error = pickle.load(answer)
     if error:
         raise error
     return result
 
 
-def _call(pickled: bytes, files: list[int]) -> None:
+def write_outcome(pickled: bytes, files: list[int]) -> None:
     outcome: tuple[Any, Exception | None]
     try:
         outcome = pickle.loads(pickled)(), None

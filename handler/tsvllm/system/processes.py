@@ -1,15 +1,44 @@
-"""Ends processes that we started, and waits until they have let go of their memory."""
+"""Calls a function in a child, ends processes that we started, and names them for `ps`."""
 
 import importlib
 import os
+import pickle
+import subprocess
+import sys
+import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 import psutil
 
+from tsvllm.system import forks
+
+T = TypeVar("T")
 FORK_SERVER = "tsvllm fork server"
+
+
+def call_in_child(function: Callable[[], T], timeout_s: float | None = None) -> T:
+    """Runs a picklable function in a new Python, so that what it imports does not stay in ours.
+
+    Raises the function's exception, TimeoutExpired, or ChildProcessError if the child dies.
+    """
+    with tempfile.TemporaryFile() as answer:
+        child = subprocess.run(
+            [sys.executable, "-m", __name__, str(answer.fileno())],
+            input=pickle.dumps(function),
+            pass_fds=[answer.fileno()],
+            capture_output=True,
+            timeout=timeout_s,
+            check=False,
+        )
+        if not answer.tell():
+            last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise ChildProcessError(f"the process ended with code {child.returncode}. {last_words}")
+        answer.seek(0)
+        return forks.read_outcome(answer)
 
 
 def kill_all(processes: Iterable[psutil.Process]) -> None:
@@ -30,7 +59,7 @@ def end_with_parent() -> None:
 
 
 def wait_until_gone(processes: Iterable[psutil.Process], timeout_s: float) -> list[psutil.Process]:
-    """Returns those that are left. A zombie is gone: it may be another's to reap."""
+    """Returns those that are left. A zombie counts as gone, since only its parent can reap it."""
     deadline = time.monotonic() + timeout_s
     left = list(processes)
     while (left := list(filter(_is_alive, left))) and time.monotonic() < deadline:
@@ -56,7 +85,10 @@ def resident_bytes(processes: Iterable[psutil.Process]) -> int:
 
 
 def find_room_for_title() -> None:
-    """Call this before the environment changes, or neither we nor a fork can set a title."""
+    """Call this before the environment changes, or neither we nor a fork can set a title.
+
+    A title overwrites the memory of the first environment, which setproctitle can find only then.
+    """
     with suppress(ImportError):
         importlib.import_module("setproctitle").getproctitle()
 
@@ -65,3 +97,8 @@ def set_title(title: str) -> None:
     """What `ps` shows for this process. The package that can change it comes with vLLM."""
     with suppress(ImportError):
         importlib.import_module("setproctitle").setproctitle(title)
+
+
+if __name__ == "__main__":
+    forks.write_outcome(sys.stdin.buffer.read(), [int(sys.argv[1])])
+    os._exit(0)  # threads of vLLM, Ray or a user's code could hold up a plain exit

@@ -130,7 +130,8 @@ def _base_url(request: Request) -> str:
     called. The URL is then left empty, and Anthropic's clients put their base URL before the path.
     """
     headers = request.headers
-    is_proxied = "x-forwarded-for" in headers or request.scope["http_version"] == "1.0"  # nginx's
+    # With its default settings, nginx shows itself only by speaking HTTP/1.0.
+    is_proxied = "x-forwarded-for" in headers or request.scope["http_version"] == "1.0"
     is_hidden = is_proxied and request.url.hostname in _LOOPBACK_NAMES
     host = headers.get("x-forwarded-host") or ("" if is_hidden else headers.get("host", ""))
     scheme, prefix = headers.get("x-forwarded-proto", "http"), headers.get("x-forwarded-prefix", "")

@@ -5,12 +5,13 @@ A result is one appended line, so after a crash it is either whole or its reques
 
 import secrets
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
 from tsvllm.controller.batches.records import MESSAGES, Batch, Outcome, Tally
+from tsvllm.controller.messages import Answer
 from tsvllm.errors import ModelError, RequestError, anthropic_body, openai_body
 
 _NOT_RUN = {
@@ -19,18 +20,13 @@ _NOT_RUN = {
 }
 
 
-class Answer(Protocol):
-    status: int
-    body: bytes
-
-
 class _Details(Struct):
     cached_tokens: int | None = 0
     reasoning_tokens: int | None = 0
 
 
 class _Usage(Struct):
-    """Under the names of every endpoint."""
+    """A reply's `usage`, with the names that each of the routes gives its fields."""
 
     prompt_tokens: int = 0
     input_tokens: int = 0

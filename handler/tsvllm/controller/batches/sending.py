@@ -11,9 +11,10 @@ from functools import partial
 
 from tsvllm.controller.batches.input_file import Backlog, InputFile, Span
 from tsvllm.controller.batches.records import Batch
-from tsvllm.controller.batches.results import Answer, Results
+from tsvllm.controller.batches.results import Results
 from tsvllm.controller.batches.slots import Slot, Slots
 from tsvllm.controller.keys.table import KeyTable
+from tsvllm.controller.messages import Answer
 from tsvllm.errors import ModelError, TsvllmError
 from tsvllm.protocol import Header
 
@@ -140,7 +141,7 @@ class Sender:
             Header.BATCH: "due" if self.is_due else "spare",
             "content-type": content_type,
         }
-        if refusal := shared.keys.why_spent(self._batch.key):  # the plugin hears of it later
+        if refusal := shared.keys.why_spent(self._batch.key):  # the plugin may not know it yet
             queue.spans.appendleft(span)
             return queue.pause(refusal)
         slot.call = asyncio.ensure_future(shared.ask(queue.model, self._batch.key, headers, body))

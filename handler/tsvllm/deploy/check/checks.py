@@ -1,23 +1,22 @@
 """`tsvllm check`: everything that can be known about a config without loading weights."""
 
 import argparse
-import subprocess
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from tsvllm.config import ENGINE, Config
 from tsvllm.config.rbln import read_compiled
-from tsvllm.deploy import conflicts, java
+from tsvllm.deploy import conflicts, java, packaging
 from tsvllm.deploy.check import memory, model_source, npu, placement
 from tsvllm.deploy.check.report import Report
-from tsvllm.deploy.package import packaging
 from tsvllm.engine import parsers, vllm_args
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import TsvllmError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device
+from tsvllm.system.processes import call_in_child
 
 
 def check(configs: list[Config], report: Report, max_loaded: int = 0) -> None:
@@ -89,14 +88,13 @@ def _note_parsers(config: Config, args: argparse.Namespace, report: Report) -> N
 
 
 def _check_handler(config: Config) -> None:
-    """Imports it as a worker would: in a process of its own, beside the extra files."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "package")
         packaging.package(config, folder, "check")
-        command = [sys.executable, "-m", "tsvllm.entry", packaging.USER_MODULE]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise config.error(result.stderr.strip().rpartition("\n")[2], "handler", "entry")
+        try:
+            call_in_child(partial(packaging.check_hooks, folder))
+        except (TsvllmError, ChildProcessError) as error:
+            raise config.error(str(error), "handler", "entry") from None
 
 
 def _check_ram(configs: list[Config], needs: list[int], report: Report) -> None:

@@ -1,11 +1,11 @@
 """Finds what would keep a cluster from running our engines, before anything loads."""
 
 import os
-import pickle
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import tsvllm
 from tsvllm.config import Config
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import ConfigError
+from tsvllm.system.processes import call_in_child
 
 ADDRESS_VARIABLE = "TSVLLM_RAY_ADDRESS"
 _CONNECT_TIMEOUT_S = 5
@@ -73,17 +74,12 @@ def check_cluster(address: str, configs: Iterable[Config]) -> None:
 
 def in_driver(address: str, function: Callable[[], None]) -> None:
     """Runs a picklable function in a child that has joined the cluster. Raises its ConfigError."""
-    question = pickle.dumps((address, function))
-    command = [sys.executable, "-c", f"import {__name__} as check; check._main()"]
     try:
-        result = subprocess.run(
-            command, input=question, capture_output=True, timeout=_CHECK_TIMEOUT_S, check=False
-        )
+        call_in_child(partial(_as_driver, address, function), _CHECK_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise ConfigError(f"Ray at {address} did not answer in {_CHECK_TIMEOUT_S} s") from None
-    if result.returncode:
-        lines = result.stderr.decode(errors="replace").strip().splitlines()
-        raise ConfigError(lines[-1] if lines else f"the check of Ray at {address} crashed")
+    except ChildProcessError as error:
+        raise ConfigError(f"the check of Ray at {address} crashed: {error}") from None
 
 
 def connect(address: str) -> Any:
@@ -148,13 +144,6 @@ def _problems(requirements: Requirements) -> list[str]:
     return sorted(filter(None, problems))
 
 
-def _main() -> None:
-    address, function = pickle.load(sys.stdin.buffer)
-    problem = ""
-    try:
-        connect(address)
-        function()
-    except ConfigError as error:
-        problem = str(error)
-    print("\n" + problem, file=sys.stderr, flush=True)
-    os._exit(bool(problem))  # Ray may write more as it shuts down
+def _as_driver(address: str, function: Callable[[], None]) -> None:
+    connect(address)
+    function()

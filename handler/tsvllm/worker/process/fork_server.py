@@ -1,6 +1,5 @@
 """Keeps the one process of a server that imports vLLM. Its workers are forks of that process."""
 
-import multiprocessing
 import os
 import pickle
 import shlex
@@ -9,7 +8,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from signal import SIGKILL, SIGTERM
@@ -20,6 +18,7 @@ import psutil
 import tsvllm
 from tsvllm.engine.lifecycle import preload
 from tsvllm.system import forks
+from tsvllm.system.processes import call_in_child
 from tsvllm.worker.process import stand_in
 
 T = TypeVar("T")
@@ -82,8 +81,7 @@ class ForkServer:
         ):
             if not server.connect_ex(str(self._folder / stand_in.SOCKET)):
                 return forks.call(server, pickle.dumps(function), output.fileno())
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            return child.submit(function).result()
+        return call_in_child(function)
 
     def descendants(self) -> list[psutil.Process]:
         with suppress(psutil.Error):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +23,8 @@ FORMAT_VERSION = 1
 _CONFIG_FILE = "model_config.yaml"
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9](?!.*\.\.)[\w.-]{0,199}", re.ASCII)
 _STOCK_ENTRY = Path(tsvllm.__file__).parent.parent / "openai_handler.py"
-# Names such as handler.py and vllm_handler.py trip TorchServe up, so a user's file gets this one.
+# TorchServe cannot load a file with a name such as handler.py or vllm_handler.py, so a user's
+# handler file is given this name.
 USER_MODULE = "tsvllm_hooks"
 _LOADER = f'''"""Written by tsvllm. Your own handler is {USER_MODULE}.py."""
 
@@ -46,7 +48,7 @@ def with_torchserve_keys(config: Config) -> Config:
     keys = {"asyncCommunication": True, "minWorkers": 1, "startupTimeout": 1200} | config.torchserve
     keys.setdefault("maxWorkers", keys["minWorkers"])
     tries_s = keys["startupTimeout"] * (config.limits.engine_retries + 1)
-    keys.setdefault("maxRetryTimeoutInSec", min(tries_s, 2_000_000))  # Java counts it in int ms
+    keys.setdefault("maxRetryTimeoutInSec", min(tries_s, 2_000_000))  # or Java's ms overflow
     devices = config.devices_per_worker
     if keys.get("parallelLevel", devices) != devices and not config.chooses_own_devices:
         problem = f"the engine takes {devices} devices; remove parallelLevel, and it is derived"
@@ -85,7 +87,7 @@ def package(
         _write_archive(built, portable, _entry(config, built), name, version)
         for mark in marks:
             (built / mark).touch()
-        files.place(built, target, copy)
+        files.link_or_copy(built, target, copy)
         marker = {"format_version": FORMAT_VERSION, "files": sorted(_contents(built))}
         (built / MARKER).write_text(json.dumps(marker, indent=1))
         earlier = scratch / "earlier"
@@ -98,6 +100,15 @@ def package(
                 earlier.rename(target)
             raise
     return variables
+
+
+def check_hooks(package: Path) -> None:
+    """Imports the user's handler file as a worker would. Call it in a process of its own."""
+    from tsvllm.entry import handler_in
+
+    os.chdir(package)
+    sys.path.insert(0, str(package))
+    handler_in(USER_MODULE)
 
 
 def remove(folder: Path) -> None:
@@ -200,7 +211,7 @@ class _Files:
                 if is_wanted and not (is_taken or item.name.startswith(("__pycache__", ".."))):
                     self.sources[item.name] = item
 
-    def place(self, built: Path, target: Path, copy: bool) -> None:
+    def link_or_copy(self, built: Path, target: Path, copy: bool) -> None:
         for inside, source in self.sources.items():
             destination = built / inside
             if destination.exists() or inside in (MARKER, "files"):

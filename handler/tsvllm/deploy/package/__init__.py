@@ -1,1 +1,0 @@
-"""Writes model folders for TorchServe."""
