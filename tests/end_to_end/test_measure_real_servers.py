@@ -66,6 +66,18 @@ def test_our_server_vllm_and_the_bare_engine_get_the_same_work(measure, tiny, ti
     assert "times that of the best peer" in shown
 
 
+def test_a_transcript_with_tool_calls_is_replayed_from_the_prefix_cache(measure, tiny, tmp_path):
+    call = {"type": "tool_use", "id": "1", "name": "read", "input": {"path": "a.py"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "x = 1\n" * 100}
+    turn = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    messages = [{"role": "user", "content": "Mend a.py. " * 100}, *turn * 3]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, messages)))
+    results, _ = measure(f"bench --url {tiny.url} --transcript t.jsonl --output-len 8")
+    [run] = results["runs"]
+    assert (run["completed"], run["tokens_per_step"]) == (3, 1)
+    assert 0 < run["cached_tokens"] < run["input_tokens"]
+
+
 def test_the_prefix_cache_is_hit_only_where_it_is_on(measure, tiny, tiny_model, tmp_path):
     write_config(tmp_path / "c.yaml", tiny_model, load_format="dummy")
     lengths = "--input-len 1024 --output-len 4 --rounds 1"

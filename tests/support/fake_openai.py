@@ -52,14 +52,18 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             self.reply(401, {"error": {"message": "wrong key"}})
         elif self.path == "/v1/models":
-            self.reply(200, {"data": [{"id": "fake"}]})
+            self.reply(200, {"data": [{"id": "fake", "max_model_len": self.server.max_model_len}]})
+        elif self.path == "/metrics":
+            counters = self.server.metrics().items()
+            self.stream(*(f"vllm:{name}_total {value}\n".encode() for name, value in counters))
         else:
             self.reply(404, {})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
-            self.reply(404, {})
+            count = {"count": len(body["prompt"].split())}
+            self.reply(*(200, count) if self.server.max_model_len else (404, {}))
             return
         with self.server.lock:
             self.server.requests.append(body | {"path": self.path, "peer": self.client_address})
@@ -72,6 +76,10 @@ class FakeOpenAI(ThreadingHTTPServer):
     """`behave(handler, body, number)` answers each request; the first has the number 1."""
 
     request_queue_size = 128
+    max_model_len = None  # if it is set, /tokenize counts words
+
+    def metrics(self):
+        return {}
 
     def __init__(self, behave=None, key=None, order=None):
         super().__init__(("127.0.0.1", 0), _Handler)

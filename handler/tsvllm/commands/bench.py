@@ -14,10 +14,11 @@ from tsvllm.config.treatments import SERVER, TRANSLATED, UNUSED
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
 from tsvllm.measure.load import traces
+from tsvllm.measure.load.transcript import read_transcript
 from tsvllm.measure.load.workload import AGENT, TASKS, Load, Workload
 from tsvllm.measure.report.results import Report
 
-_CLIENTS, _ROUNDS, _DURATION_S = 16, 3, 120
+_CLIENTS, _ROUNDS, _DURATION_S, _TRANSCRIPT_REPLY = 16, 3, 120, 1024
 _LEAST_WAVES = 3  # with fewer requests for each client, a round is mostly its own start and end
 _LOAD_FORM = "CLIENTS,IN,OUT[,REQUESTS][,ENDPOINT]"
 
@@ -40,6 +41,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--rate", type=listed(positive), metavar="R,...", help="arrivals a second; a load for each")
     add("--tools", type=count_or_zero, default=8, metavar="N", help="that an agent defines (8)")
     add("--new-connections", action="store_true", help="open a connection for each request")
+    add("--transcript", type=Path, metavar="FILE", help="replay an agent's recorded session")
     add_many("--load", _LOAD_FORM, "a whole load", type=_options_of_load)
     add = parser.add_argument_group("agents that play traces (or --endpoint tasks)").add_argument
     add("--trace", type=Path, metavar="FILE", help="JSON Lines with one conversation a line")
@@ -62,17 +64,23 @@ def _run(args: argparse.Namespace) -> int:
         refuse(args, "--url: a running server cannot be restarted", "sweep")
     config = measuring.config_of(args) if args.config else None
     workload = measuring.workload_of(args)
+    if args.transcript:
+        others = ("prompts", "trace", "load", "input_len", "endpoint", "clients", "rate")
+        refuse(args, "--transcript", *others)
+        prompts, tools = read_transcript(args.transcript)
+        workload = Workload(args.seed, prompts, tools | args.extra_body, is_transcript=True)
+        args.clients, args.output_len = [1], args.output_len or _TRANSCRIPT_REPLY
     report = Report(args.report, "kv-cache" if args.kv_cache else "bench", config, workload)
     servers = rounds.server_names(args.url, args.against, config)
     if args.kv_cache:
         of_loads = ("clients", "rate", "load", "requests", "warmup", "prompts", "endpoint", "trace")
-        refuse(args, "--kv-cache", "against", "sweep", *of_loads)
+        refuse(args, "--kv-cache", "against", "sweep", "transcript", *of_loads)
         lengths = args.input_len or 4000, args.output_len or 64
         study = kv_cache.Study(*lengths, args.rounds or _ROUNDS, workload, report).fitted(None)
         with measuring.measuring(args, report, kv_cache.kv_cache_page) as launcher:
             return 0 if study.run(servers[0], config, launcher) else 1
     loads = _loads(args, workload)
-    is_short = any(load.endpoint != TASKS for load in loads)
+    is_short = not args.transcript and any(load.endpoint != TASKS for load in loads)
     repeats = args.rounds or (_ROUNDS if args.against and is_short else 1)
     played = traces.read_traces(args.trace) if args.trace else []
     bench = rounds.Bench(

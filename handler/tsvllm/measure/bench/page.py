@@ -92,7 +92,8 @@ def _ratios(ratios: Runs) -> Table:
 
 
 def _tables(runs: Runs, note: str) -> Iterator[Table]:
-    speeds = ("requests_per_s", "tokens_per_s", "ttft_p95_ms", "tpot_p95_ms", "queue_mean_ms")
+    speeds = ["requests_per_s", "tokens_per_s", "ttft_p95_ms", "tpot_p95_ms", "queue_mean_ms"]
+    speeds += ["tokens_per_step"] * any(run.get("tokens_per_step", 1) > 1 for run in runs)
     counts = {key: partial(total, key=key) for key in ("completed", "failed")}
     busy = {"client CPU %": lambda group: round(100 * (middle(group, "client_cpu") or 0)) or None}
     yield summary(f"Throughput (times in ms{note})", runs, _ROW, speeds, counts | busy)

@@ -16,6 +16,7 @@ from tsvllm.measure.load.client import TIMED_OUT
 from tsvllm.measure.load.driver import Work
 from tsvllm.measure.load.replay import Script
 from tsvllm.measure.load.traces import Trace, Turn, fitting_turns, made_up_traces, scale_to_fit
+from tsvllm.measure.load.transcript import turns_that_fit
 from tsvllm.measure.load.workload import AGENT, TASKS, Load, Workload
 from tsvllm.measure.report.page import run_line, setting_label
 from tsvllm.measure.report.results import Report
@@ -88,7 +89,14 @@ class Bench:
         if any(target.child is None for target in targets):
             workload = replace(workload, salt=secrets.token_hex(8))
         context = min((x.max_model_len for x in targets if x.max_model_len), default=math.inf)
-        for load in self.loads:
+        loads = self.loads
+        if workload.is_transcript:
+            # A tenth of the context is kept for the chat template and the tools.
+            room = 0.9 * context - loads[0].output_len
+            turns = turns_that_fit(workload.prompts, room, targets[0].count_tokens)
+            workload = replace(workload, prompts=turns)
+            loads = [replace(load, requests=min(load.requests, len(turns))) for load in loads]
+        for load in loads:
             taking_part = list(targets)
             for number, each, work in self._rounds(workload, load, context):
                 # Each round begins with another server, so that a drift in speed favours none.

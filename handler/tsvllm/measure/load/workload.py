@@ -128,6 +128,7 @@ class Workload:
     words: Words = Words()
     # Keeps a running server from answering out of what it cached in an earlier command.
     salt: str = field(default="", repr=False)
+    is_transcript: bool = field(default=False, repr=False)  # each prompt extends the one before
 
     def fitted_to(self, count_tokens: Callable[[str], int | None]) -> "Workload":
         return self if self.prompts else replace(self, words=Words.fitted(count_tokens))

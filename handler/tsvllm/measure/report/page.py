@@ -114,5 +114,6 @@ def run_line(run: Figures) -> str:
     keys = ["tokens_per_s", "ttft_p95_ms", "tpot_p95_ms"]
     if "turns_per_s" in run:
         keys = ["turns_per_s", "cached_percent", "ttft_p50_ms", "ttft_p95_ms", "still_waiting"]
+    keys += ["tokens_per_step"] * (run.get("tokens_per_step", 1) > 1)
     parts = [f"{name_of(key)} {cell(run[key])}" + " ms" * key.endswith("_ms") for key in keys]
     return ", ".join(parts + [f"{run['failed']} FAILED"] * bool(run["failed"]))

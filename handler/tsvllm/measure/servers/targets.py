@@ -21,7 +21,10 @@ from tsvllm.measure.servers.child import Child
 from tsvllm.measure.servers.usage import server_on_port
 
 _QUEUE = "vllm:request_queue_time_seconds"
-_COUNTERS = (f"{_QUEUE}_sum", f"{_QUEUE}_count", "vllm:num_preemptions_total")
+_COUNTERS = (
+    *(f"{_QUEUE}_sum", f"{_QUEUE}_count", "vllm:num_preemptions_total"),
+    *("vllm:generation_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"),
+)
 
 
 class Target:
@@ -64,7 +67,10 @@ class Target:
             front_end_us = sum(used_us.values()) - used_us.get("engine", 0)
             figures["front_end_us_per_request"] = front_end_us / figures["completed"]
             figures["memory_mb"] = self.tree.memory_mb()
-        queue_s, queued, preempted = (now - counted[name] for name, now in self.counters().items())
+        added = (now - counted[name] for name, now in self.counters().items())
+        queue_s, queued, preempted, generated, drafted = added
+        if generated > drafted:  # each step gives a request one token, besides the accepted drafts
+            figures["tokens_per_step"] = generated / (generated - drafted)
         if queued > 0:
             figures |= {"queue_mean_ms": queue_s * 1000 / queued, "preemptions": round(preempted)}
         return figures
