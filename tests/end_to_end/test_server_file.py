@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 import pytest
 
 import grpc_client
+from hub import Hub
 from models import make_adapter
 from servers import (
     BIN,
@@ -48,9 +50,11 @@ def server(tmp_path_factory, long_model):
     damaged.write_text(json.dumps(json.loads(damaged.read_text()) | {"intermediate_size": 4096}))
     (folder / "server.yaml").write_text(FILE)
     make_adapter(folder / "adapter", width=64, layers=1)
-    with Server(folder, folder / "server.yaml", env={"TSVLLM_TEST_FAULTS": str(folder)}) as server:
-        server.model = long_model
-        yield server.wait_ready()
+    with Hub(long_model, stalls="model.safetensors") as hub:
+        env = {"TSVLLM_TEST_FAULTS": str(folder), "HF_HOME": str(folder), "HF_ENDPOINT": hub.url}
+        with Server(folder, folder / "server.yaml", env=env) as server:
+            server.model, server.hub = long_model, hub
+            yield server.wait_ready()
 
 
 @pytest.fixture(autouse=True)
@@ -210,28 +214,27 @@ def test_a_load_that_nobody_waits_for_gives_way(server):
     assert models(server)["first"]["state"] == "unloaded"
 
 
-def test_the_held_requests_of_a_batch_take_none_of_max_in_flight_from_a_person(server):
+def test_a_download_is_shown_while_people_and_a_batch_wait_and_are_counted_apart(server):
     handler = {"on_demand": True, "limits": {"max_in_flight": 2}}
-    run(
-        server,
-        "add",
-        write_config(server.folder / "few.yaml", server.model, "few", handler=handler),
-    )
+    run(server, "add", write_config(server.folder / "few.yaml", "org/m", "few", handler=handler))
     body = {"model": "few", "prompt": "Hi", "max_tokens": 1}
     lines = "\n".join(json.dumps({"custom_id": name, "body": body}) for name in "ab")
     file = server.openai.files.create(file=lines.encode(), purpose="batch")
-    (server.folder / "hold").touch()
+    server.openai.batches.create(
+        input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
+    )
     with ThreadPoolExecutor(2) as pool:
         try:
-            server.openai.batches.create(
-                input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
-            )
             wait_for(lambda: models(server)["few"]["open"] == 2)
             people = [pool.submit(server.complete, model="few") for _ in "ab"]
             wait_for(lambda: models(server)["few"]["open"] == 4 or any(p.done() for p in people))
             assert server.complete(model="few").status_code == 429
+            bar = re.compile(r"downloading org/m: █*░+ \d+ of \d+ MB")
+            wait_for(lambda: bar.search(server.output), what=lambda: server.output)
+            wait_for(lambda: bar.search(run(server, "status").stdout))
+            assert bar.search(str(server.get("/ui/api/models").json()))
         finally:
-            (server.folder / "hold").unlink()
+            server.hub.goes_on.set()
         assert [each.result().status_code for each in people] == [200, 200]
 
 
