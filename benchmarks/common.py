@@ -37,21 +37,23 @@ class Lab(ExitStack):
     def serve(self, *configs, flags=(), env=None, key=None):
         """Starts `tsvllm serve`, and waits until it is ready. A second call finds its state."""
         folder = self.folder / "-".join(["tsvllm", *map(str, flags)]).replace(":", "-")
-        files = [self._write(config) for config in configs or [self.config]]
+        files = [write(folder, config) for config in configs or [self.config]]
         command, env = (sys.executable, "-m", "tsvllm", "serve"), self.env | (env or {})
         return self._ready(Server(folder, *files, *flags, command=command, env=env, key=key))
 
     def vllm_serve(self, config=None):
-        return self._ready(Peer(self.folder / "vllm", self._write(config or self.config), self.env))
-
-    def _write(self, config):
-        file = self.folder / f"{config.name}.yaml"
-        file.write_text(dump_config(config))
-        return file
+        folder = self.folder / "vllm"
+        return self._ready(Peer(folder, write(folder, config or self.config), self.env))
 
     def _ready(self, server):
         self.enter_context(server).http.timeout = START_TIMEOUT_S
         return server.wait_ready()
+
+
+def write(folder, config):
+    folder.mkdir(exist_ok=True)
+    (file := folder / f"{config.name}.yaml").write_text(dump_config(config))
+    return file
 
 
 def seconds_of(function, *arguments, **options):

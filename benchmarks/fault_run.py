@@ -60,7 +60,8 @@ class Service:
             self.server = self._lab.serve(self._config, **self._options)
             return
         if fault in OF_MACHINES:
-            getattr(machine := self._machine_of(self._ready()), OF_MACHINES[fault])()
+            machine = self._cluster.machines[self._rng.choice(self._ready())["host"]]
+            getattr(machine, OF_MACHINES[fault])()
         elif fault == "worker":
             self._rng.choice(server.workers).kill()
         else:  # the busiest is one that serves, and not a standby
@@ -69,9 +70,6 @@ class Service:
         wait_for(lambda: len(self._ready()) < self._config.workers)
         if fault in OF_MACHINES:
             self._replace(machine)
-
-    def _machine_of(self, replicas):
-        return self._cluster.machines[self._rng.choice(replicas)["host"]]
 
     def _replace(self, machine):
         """The lost machine first comes back, since whatever it still says must be ignored."""
@@ -152,12 +150,10 @@ def main(
     seed=0,
 ):
     kinds, rng, gaps, pauses = faults.split(","), random.Random(seed), [], defaultdict(list)
-    limits = (
-        replace(lab.config.limits, engine_stall_s=STALL_S) if lab.is_tiny else lab.config.limits
-    )
-    config = replace(
-        lab.config, torchserve={"minWorkers": replicas}, standby=standby, limits=limits
-    )
+    workers = lab.config.torchserve | {"minWorkers": replicas, "maxWorkers": replicas}
+    config = replace(lab.config, torchserve=workers, standby=standby)
+    if lab.is_tiny:
+        config = replace(config, limits=replace(config.limits, engine_stall_s=STALL_S))
     service = Service(lab, config, any(kind in OF_MACHINES for kind in kinds), rng)
 
     def strike_all():

@@ -22,7 +22,7 @@ MACHINE_TIMEOUT_S = 60
 
 
 class Requirements(NamedTuple):
-    """What a machine must have, like the head."""
+    """The packages' versions and the folders that every machine must share with the head."""
 
     versions: dict[str, str | None]
     folders: list[str]
@@ -103,7 +103,7 @@ def connect(address: str) -> Any:
 
 
 def _reach(address: str) -> None:
-    """Ray would try for minutes."""
+    """Fails at once on a wrong address, which Ray itself would go on trying for minutes."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdigit() or int(port) > 65535 or "/" in host:
         raise ConfigError(

@@ -11,7 +11,7 @@ COMPARED = (*THROUGHPUTS, *_TIMES, "front_end_us_per_request")
 
 
 def ratios(runs: Sequence[Figures], ours: str) -> list[Figures]:
-    """Ours over each peer's, round by round. A round with a failed request gives no ratio."""
+    """Our figures divided by each peer's, for each round in which no request failed."""
     found = []
     for (setting, load), group in grouped(runs, "setting", "load").items():
         by_server = grouped((run for run in group if not run["failed"]), "server")

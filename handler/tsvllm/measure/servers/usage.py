@@ -23,14 +23,14 @@ class ProcessTree:
         self._seen = {root}
 
     def members(self) -> list[psutil.Process]:
-        """Remembers them, so that one whose parent has died is still found."""
+        """The root and its descendants. They are remembered, so that an orphan is still found."""
         self._seen = {process for process in self._seen if process.is_running()}
         with suppress(psutil.Error):
             self._seen.update(self._root.children(recursive=True))
         return list(self._seen)
 
     def cpu_seconds(self) -> dict[str, float]:
-        """A child that has ended counts for its parent."""
+        """By part. The time of a child that has ended is counted with its parent's."""
         return self._total(lambda process: sum(process.cpu_times()[:4]))
 
     def memory_mb(self) -> dict[str, float]:

@@ -115,7 +115,7 @@ class TextEngine:
                 raise RequestError("Request was cancelled", host.CANCELLED)
 
     async def _is_pending(self, work: "asyncio.Task[Any]") -> bool:
-        """Waits a moment. vLLM itself would wait for ever for a dead engine to answer a call."""
+        """Waits a moment for `work`. Raises if the engine has died, as vLLM would wait for ever."""
         await asyncio.wait([work], timeout=_POLL_S)
         if self._engine.errored and not work.done():
             raise RequestError(_ENGINE_DIED, 503)
@@ -175,7 +175,7 @@ class TokenEngine(TextEngine):
 
     def __init__(self, args: Mapping[str, str]) -> None:
         super().__init__(args)
-        # The postprocessing of an older export cannot take a probe.
+        # An export without this parameter has a postprocessing model that fails on a probe.
         self._probes = tensors.PROBES in json.loads(args["model_config"])["parameters"]
         self._probed: dict[str, asyncio.Task[Any]] = {}
         self._inbox = cancellation.Inbox()
@@ -231,6 +231,6 @@ def _to_postprocessing(progress: Progress, token_ids: Sequence[int] = ()) -> Val
 
 
 def _visible_device(number: str) -> str:
-    """Triton counts among the devices that it was allowed to see."""
+    """Triton's number of a GPU is an index into CUDA_VISIBLE_DEVICES, if that is set."""
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return allowed.split(",")[int(number)] if allowed else number

@@ -42,7 +42,8 @@ def export(config: Config, root: Path, form: str, name: str) -> list[str]:
         if secrets.HUB_VARIABLE in variables:
             notes.append("hf_token is left out; start Triton with HF_TOKEN set")
         engine, others = _model_json(portable, args)
-        # The model is there only because a config needs one; `enable_lora`, only if it was set.
+        # Besides what model.json cannot hold, an import needs two options: `model`, without which
+        # no config loads, and `enable_lora`, to tell whether the user set it or adapters did.
         kept = {k: v for k, v in portable.engine.items() if k in {*others, "model", "enable_lora"}}
         settings = dump_config(replace(portable, engine=kept, adapters={}))
         adapters = {module.name: module.path for module in args.lora_modules or ()}
@@ -73,18 +74,18 @@ def _without_engine_secrets(config: Config, portable: Config) -> Config:
 
 
 def _paths_in(config: Config) -> list[str]:
-    """Those that Triton's models would read."""
+    """The files and folders of a config that the exported models would read."""
     found: dict[str, str] = {}
     replace(config, entry=None, extra_files=()).map_paths(lambda path: found.setdefault(path, path))
     return list(found)
 
 
 def _model_json(config: Config, args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
-    """The keywords for Triton's backend, and the options that are none."""
+    """The engine's keywords for model.json, and the options that only an API server takes."""
     engine, others = {}, []
     for option, value in config.engine.items():
         if keyword := engine_keyword(option):
-            # No parser reads these values, so they must be final: 4000, not "4k".
+            # Triton passes these to vLLM unparsed, so they must be as parsed: 4000, and not "4k".
             parsed = getattr(args, keyword)
             engine[keyword] = parsed if _is_json(parsed) and not isinstance(value, dict) else value
         elif option != "lora_modules":

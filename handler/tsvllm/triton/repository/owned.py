@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 def write_owned(root: Path, name: str, files: Mapping[str, str]) -> None:
-    """Makes `files`, by path under `root`, the export called `name`; or else changes nothing."""
+    """Replaces the export `name` with `files`, given by path under `root`, or changes nothing."""
     try:
         _write(root, f"{name}/{MANIFEST}", {path: text.encode() for path, text in files.items()})
     except OSError as error:
@@ -43,7 +43,7 @@ def _write(root: Path, manifest: str, files: Mapping[str, bytes]) -> None:
     for path, content in {**files, manifest: record.encode()}.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(content)
-    # What another form left behind would load as a second engine.
+    # If the last export had another form, Triton would load its files as a second engine.
     for path in before.keys() - files.keys():
         _remove(root, path)
 

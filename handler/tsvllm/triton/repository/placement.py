@@ -10,7 +10,7 @@ KEYS = ("minWorkers", "maxWorkers", "deviceIds", "deviceType")
 
 
 def instance_groups(config: Config) -> tuple[list[Group], list[str]]:
-    """One instance for each worker, and what is lost on the way."""
+    """One instance for each worker, and notes on the settings that Triton cannot express."""
     settings, workers, notes = config.torchserve, config.workers, []
     if settings.get("maxWorkers", workers) != workers:
         notes.append(f"maxWorkers: Triton runs a fixed number of instances, here {workers}")
@@ -33,7 +33,7 @@ def instance_groups(config: Config) -> tuple[list[Group], list[str]]:
 
 
 def worker_settings(groups: list[Group]) -> tuple[dict[str, Any], list[str]]:
-    """TorchServe's keys for these groups, and what is lost on the way."""
+    """TorchServe's keys for these groups, and notes on what those keys cannot express."""
     workers, notes = 0, []
     pinned: Counter[int] = Counter()
     kinds = set()
