@@ -85,6 +85,8 @@ def _pages(model: Model, is_healthy: bool) -> dict[str, str]:
         **{f"/v1/models/{card['id']}": card for card in listed},
         "/version": {"version": model.description.vllm_version},
     }
+    if model.version == "v1":
+        pages |= {route.removeprefix("/v1"): page for route, page in pages.items()}
     probes = ["/live"]
     if is_healthy:
         probes += ["/health", *(f"/v2/models/{name}/ready" for name in model.own_names)]

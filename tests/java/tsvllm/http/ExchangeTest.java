@@ -46,7 +46,7 @@ public class ExchangeTest {
     @Test
     public void aStreamFollowsItsComments() {
         Exchange exchange = post("/v1/completions");
-        exchange.keepWaiting();
+        exchange.sendComment();
         assertFalse(exchange.hasBegun());
         exchange.receive(part(200, "text/event-stream", "data: 1\n\n"), false);
         assertTrue(exchange.hasBegun());
@@ -57,7 +57,7 @@ public class ExchangeTest {
     @Test
     public void anErrorAfterCommentsBecomesOneEvent() {
         Exchange exchange = post("/v1/messages");
-        exchange.keepWaiting();
+        exchange.sendComment();
         exchange.receive(part(400, "application/json", "{\"error\":\n"), false);
         exchange.receive(part(200, "", "1}"), true);
         assertEquals("HTTP/1.1 200", sent().substring(0, 12));

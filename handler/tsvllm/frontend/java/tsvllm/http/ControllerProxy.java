@@ -19,7 +19,7 @@ import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.auth.Access;
 import tsvllm.controller.Link;
-import tsvllm.torchserve.VllmSwitch;
+import tsvllm.torchserve.Jvm;
 import tsvllm.workers.Registry;
 
 /**
@@ -31,7 +31,7 @@ final class ControllerProxy extends SimpleChannelInboundHandler<HttpObject> {
             Pattern.compile("/(ui|v1/files|v1/batches|v1/messages/batches)(/.*)?|/metrics/?");
     /** With this set, vLLM lets its clients change adapters. */
     private static final boolean ADAPTERS_OPEN =
-            VllmSwitch.isOn("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
+            Jvm.isSwitchedOn("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
 
     private final Exchange exchange;
     private final Channel controller;

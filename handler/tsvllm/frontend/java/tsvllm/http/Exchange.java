@@ -22,6 +22,8 @@ import java.util.Locale;
 import java.util.Map;
 import java.util.concurrent.Executor;
 import java.util.concurrent.atomic.AtomicInteger;
+import java.util.function.BooleanSupplier;
+import java.util.function.Supplier;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.messages.Predictions;
@@ -32,13 +34,14 @@ import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 import tsvllm.torchserve.StockMetrics;
 import tsvllm.workers.Registry;
+import tsvllm.workers.Sender;
 import tsvllm.workers.WorkerChannel;
 
 /**
  * One HTTP request, and the reply to it. Everything here runs on `executor()`, the client's network
  * thread.
  */
-public final class Exchange {
+public final class Exchange implements Sender {
     static final String EVENT_STREAM = "text/event-stream";
 
     private static final AtomicInteger UNSENT = new AtomicInteger();
@@ -51,6 +54,10 @@ public final class Exchange {
     /** The id in the reply and the logs: the client's own, if it sent a plain one. */
     public final String id;
     public Caller caller = Caller.VISITOR;
+    /** This reads the body, so it is asked only once the request has had to wait. */
+    public BooleanSupplier asksForStream;
+    /** Gives an error that says more than a worker's 404 does, or null. */
+    public Supplier<Refusal> betterNotFound = () -> null;
     final HttpRequest request;
     boolean hasWholeRequest;
     boolean keepAlive;
@@ -94,11 +101,13 @@ public final class Exchange {
         }
     }
 
+    @Override
     public Executor executor() {
         return channel.eventLoop();
     }
 
     /** Sets headers for the reply, whoever gives it. */
+    @Override
     public void addHeaders(Map<String, String> headers) {
         addedHeaders = headers;
     }
@@ -120,17 +129,20 @@ public final class Exchange {
     }
 
     /** False while the client has had nothing but comments, so that any worker can still answer. */
+    @Override
     public boolean hasBegun() {
         return begun;
     }
 
     /** Whether the reply has ended, or the client has left. */
-    public boolean isDone() {
+    @Override
+    public boolean hasLeft() {
         return done;
     }
 
     /** Whether the client will send no more. Unlike the other methods, any thread may ask. */
-    public boolean hasClosedItsSide() {
+    @Override
+    public boolean mayHaveLeft() {
         return !channel.isActive() || ((DuplexChannel) channel).isInputShutdown();
     }
 
@@ -145,8 +157,17 @@ public final class Exchange {
         onClientLeft.run();
     }
 
-    /** Sends a comment, so that proxies keep the connection. Only for a request for a stream. */
+    /** Sends a comment if the request is for a stream, so that proxies keep the connection. */
+    @Override
     public void keepWaiting() {
+        Pipeline.SLOW_WORK.execute(() -> {
+            if (asksForStream.getAsBoolean()) {
+                executor().execute(this::sendComment);
+            }
+        });
+    }
+
+    void sendComment() {
         if (!headSent) {
             sendHead(head(200, EVENT_STREAM + "; charset=utf-8", Map.of()));
         }
@@ -156,10 +177,14 @@ public final class Exchange {
     }
 
     /** Passes on one part of a worker's reply. */
+    @Override
     public void receive(Predictions part, boolean last) {
         Map<String, String> headers = part.getHeaders();
-        if (headers.containsKey(Header.KEEP_ALIVE)) {
-            keepWaiting();
+        Refusal notFound = last && part.getStatusCode() == 404 ? betterNotFound.get() : null;
+        if (notFound != null) {
+            fail(notFound);
+        } else if (headers.containsKey(Header.KEEP_ALIVE)) {
+            sendComment();
         } else if (headers.containsKey(Header.CUT_SHORT)) {
             channel.close();
         } else {
@@ -257,6 +282,7 @@ public final class Exchange {
     }
 
     /** Ends the request with an error, in whatever way the client can still be told. */
+    @Override
     public void fail(Refusal refusal) {
         if (done) {
             return;

@@ -41,7 +41,7 @@ final class HalfClose extends ChannelDuplexHandler {
             return;
         }
         if (exchange != null && exchange.headSent) {
-            exchange.keepWaiting(); // a stream gets a comment in place of those bytes
+            exchange.sendComment(); // a stream gets a comment in place of those bytes
         } else if (exchange != null && sentEarly < START_OF_REPLY.length) {
             ctx.writeAndFlush(
                     Unpooled.wrappedBuffer(START_OF_REPLY, sentEarly++, 1), ctx.voidPromise());

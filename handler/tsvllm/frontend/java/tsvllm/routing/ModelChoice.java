@@ -9,7 +9,7 @@ import java.util.function.Predicate;
 import java.util.stream.IntStream;
 import tsvllm.auth.Caller;
 import tsvllm.http.Refusal;
-import tsvllm.torchserve.VllmSwitch;
+import tsvllm.torchserve.Jvm;
 import tsvllm.workers.Deployment;
 import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
@@ -17,7 +17,7 @@ import tsvllm.workers.Registry;
 /** Chooses among the models for a request to a root route. */
 public final class ModelChoice {
     /** As in vLLM, this lets a request name any model. */
-    private static final boolean ANY_NAME = VllmSwitch.isOn("VLLM_SKIP_MODEL_NAME_VALIDATION");
+    private static final boolean ANY_NAME = Jvm.isSwitchedOn("VLLM_SKIP_MODEL_NAME_VALIDATION");
     private static final int SHOWN_CHARS = 200;
 
     private ModelChoice() {}
@@ -62,8 +62,14 @@ public final class ModelChoice {
                 404, "unknown_model", "The model `" + shown + "` does not exist." + hint);
     }
 
+    /** Null unless the name is near one that we know. vLLM's own 404 would give no hint. */
+    static Refusal misspelt(String name, Caller caller) {
+        boolean isNear = name != null && !nearest(name, caller).orElse(name).equals(name);
+        return isNear ? unknown(name, caller) : null;
+    }
+
     /** Of the names that the caller may use, the one most like this, if any is like it. */
-    static Optional<String> nearest(String name, Caller caller) {
+    private static Optional<String> nearest(String name, Caller caller) {
         return Registry.serving.stream()
                 .filter(each
                         -> caller.mayUse(each.listing.ownNames) && name.length() <= SHOWN_CHARS)

@@ -2,6 +2,7 @@ package tsvllm.routing;
 
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
 
+import com.google.common.base.Suppliers;
 import io.netty.buffer.ByteBuf;
 import io.netty.buffer.ByteBufUtil;
 import io.netty.handler.codec.http.FullHttpRequest;
@@ -11,6 +12,7 @@ import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.concurrent.Executor;
+import java.util.function.Supplier;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.InputParameter;
@@ -26,7 +28,6 @@ import tsvllm.workers.Deployment;
 import tsvllm.workers.Forwarding;
 import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
-import tsvllm.workers.Sender;
 import tsvllm.workers.StoredResponses;
 import tsvllm.workers.WorkerChannel;
 
@@ -199,9 +200,7 @@ public final class Router {
             WorkerChannel home = StoredResponses.makerOf(
                     response.matches() ? response.group(1) : fields.previousResponseId);
             Deployment chosen = choose(candidates, fields, home);
-            // A version may be named v1, and then the route lacks that prefix.
-            String page = chosen.listing.pages.getOrDefault(
-                    route, chosen.listing.pages.get("/v1" + route));
+            String page = chosen.listing.pages.get(route);
             if (page != null && request.method() == HttpMethod.GET) {
                 Access.authorize(exchange.caller, route, chosen.listing);
                 exchange.reply(200, "application/json", page);
@@ -212,9 +211,10 @@ public final class Router {
             input.getHeaders().put(
                     stock == null ? Header.PATH : Header.REST, stock == null ? path : stock.rest);
             input.addParameter(new InputParameter("body", body));
-            Sender sender = new HttpSender(exchange,
-                    () -> new BodyFields(body, multipart), path.endsWith("/generate_stream"));
-            Forwarding forwarding = new Forwarding(sender, exchange.caller, input, chosen);
+            Supplier<BodyFields> read = Suppliers.memoize(() -> new BodyFields(body, multipart));
+            exchange.asksForStream = () -> path.endsWith("/generate_stream") || read.get().stream;
+            exchange.betterNotFound = () -> ModelChoice.misspelt(read.get().model, exchange.caller);
+            Forwarding forwarding = new Forwarding(exchange, exchange.caller, input, chosen);
             forwarding.namesVersion = stock != null && stock.version != null;
             forwarding.conversation = fields.conversation();
             forwarding.home = home;

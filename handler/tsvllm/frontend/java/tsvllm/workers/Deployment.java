@@ -37,7 +37,7 @@ public final class Deployment {
     volatile boolean isDefault;
     volatile boolean isRegistered = true;
     /** When a person's request last ended, and last gave up waiting. */
-    volatile double usedAt = Clock.now();
+    volatile double usedAt = Jvm.now();
     volatile double timedOutAt;
     final Balancer balancer = new Balancer();
     final FatalRequests fatalRequests = new FatalRequests(Ticker.systemTicker());
@@ -71,7 +71,7 @@ public final class Deployment {
             }
         }
         setHasWorkers(listing.hasWorkers || model.getPendingRequestsInJobQueue() > 0
-                || Clock.now() < queueNeedsWorkersUntil);
+                || Jvm.now() < queueNeedsWorkersUntil);
         List<WorkerThread> threads =
                 ModelManager.getInstance().getWorkers(model.getModelVersionName());
         replicas.removeIf(replica -> !threads.contains(replica.thread));
@@ -86,7 +86,7 @@ public final class Deployment {
 
     /** For a request on its way to TorchServe's own queue, which takes none without a worker. */
     public void startWorkersForQueue() {
-        queueNeedsWorkersUntil = Clock.now() + 1;
+        queueNeedsWorkersUntil = Jvm.now() + 1;
         setHasWorkers(true);
         Registry.reportSoon();
     }
@@ -153,14 +153,14 @@ public final class Deployment {
     }
 
     void retryHeldIfDue() {
-        if (Clock.now() > retryAt) {
+        if (Jvm.now() > retryAt) {
             retryHeld();
         }
     }
 
     /** People's requests go first, and otherwise the oldest. */
     synchronized void retryHeld() {
-        retryAt = Clock.now() + RETRY_HELD_EVERY_S;
+        retryAt = Jvm.now() + RETRY_HELD_EVERY_S;
         held.stream().sorted(Comparator.comparing(each -> each.isBatch)).forEach(Forwarding::retry);
     }
 
@@ -187,7 +187,7 @@ public final class Deployment {
         json.put("open", open);
         json.put("waiting", waiting());
         json.put("queued", model.getPendingRequestsInJobQueue());
-        json.put("idle_s", open.people > 0 ? 0 : Clock.now() - usedAt);
+        json.put("idle_s", open.people > 0 ? 0 : Jvm.now() - usedAt);
         json.put("timed_out_at", timedOutAt);
         json.put("workers", replicas.stream().map(Replica::report).toArray());
         return json;

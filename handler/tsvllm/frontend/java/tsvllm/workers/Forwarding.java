@@ -112,7 +112,7 @@ public final class Forwarding implements Receiver {
             admission.release();
             stopHolding();
             leaveWorker();
-            deployment.usedAt = isBatch ? deployment.usedAt : Clock.now();
+            deployment.usedAt = isBatch ? deployment.usedAt : Jvm.now();
             deployment.open.add(isBatch, -1);
         }
     }
@@ -187,7 +187,7 @@ public final class Forwarding implements Receiver {
     /** `hold_s` limits the wait for a worker, but not a suspect's wait for its turn. */
     private void hold(boolean isTimed) throws Refusal {
         Listing model = deployment.listing;
-        double now = Clock.now();
+        double now = Jvm.now();
         if (isTimed && model.refuses || PROBE.matcher(path).matches()) {
             throw Refusals.notReady(model);
         }
@@ -220,7 +220,7 @@ public final class Forwarding implements Receiver {
     private void stopHolding() {
         if (isHeld) {
             isHeld = false;
-            heldS += Clock.now() - checkedAt;
+            heldS += Jvm.now() - checkedAt;
             deployment.release(this);
         }
     }

@@ -89,14 +89,14 @@ public final class Registry {
         }
         ours.forEach(Deployment::retryHeldIfDue);
         boolean isUrgent = ours.stream().anyMatch(each -> each.waiting().people > 0);
-        double quietS = Clock.now() - reportedAt;
+        double quietS = Jvm.now() - reportedAt;
         if (reports || Link.isReading() && quietS > (isUrgent ? QUICK_HEARTBEAT_S : HEARTBEAT_S)) {
             report();
         }
     }
 
     private static void report() {
-        reportedAt = Clock.now();
+        reportedAt = Jvm.now();
         Object[] models = ours.stream().map(Deployment::report).toArray();
         Link.send(Map.of("report",
                 Map.of("healthy", healthy(), "unsent", Exchange.unsent(), "models", models, "usage",

@@ -9,6 +9,7 @@ import org.pytorch.serve.wlm.WorkerState;
 import org.pytorch.serve.wlm.WorkerThread;
 import tsvllm.protocol.Message;
 import tsvllm.torchserve.Counters;
+import tsvllm.torchserve.Jvm;
 
 /** One of TorchServe's workers, through all the processes that it starts. */
 final class Replica {
@@ -63,7 +64,7 @@ final class Replica {
 
     /** Counts only the time that we were there to listen, as the machine may have been paused. */
     private void killIfHung(Process process) {
-        double now = Clock.now();
+        double now = Jvm.now();
         silentS = Math.min(silentS + Math.min(now - refreshedAt, 1), now - worker.heardAt);
         refreshedAt = now;
         if (silentS > deployment.listing.workerStallS && process != null) {

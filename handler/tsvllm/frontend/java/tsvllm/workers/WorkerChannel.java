@@ -51,7 +51,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     final AtomicReference<Forwarding> suspect = new AtomicReference<>();
     volatile Status status = new Status();
     volatile List<Slot> slots = List.of();
-    volatile double heardAt = Clock.now();
+    volatile double heardAt = Jvm.now();
 
     private final Replica replica;
     private final Map<String, Receiver> jobs = new ConcurrentHashMap<>();
@@ -89,7 +89,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     }
 
     boolean isResponsive() {
-        return Clock.now() - heardAt < RESPONSIVE_S;
+        return Jvm.now() - heardAt < RESPONSIVE_S;
     }
 
     /** Passes on a new order from the table, and has each open request check that it may go on. */
@@ -193,7 +193,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     public void channelRead(ChannelHandlerContext ctx, Object frame) {
         ModelWorkerResponse response = (ModelWorkerResponse) frame;
         boolean isLoadReply = slots.isEmpty();
-        heardAt = Clock.now();
+        heardAt = Jvm.now();
         Message message = Message.parse(response.getMessage());
         if (message instanceof Status) {
             onStatus((Status) message, response.getCode() == 200);
