@@ -1,5 +1,6 @@
 """What a request is charged, where its time went, and what a preset adds to it."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ TEXT = {"prompt": "Once upon", "max_tokens": 9, "temperature": 0, "ignore_eos": 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 TEMPLATE = "{{ mood }} {{ name }} {{ messages[0].content }}"
+TEMPLATE += "{% if enable_thinking %} Think.{% endif %}"
 BRIEF = {"max_completion_tokens": 3, "ignore_eos": True, "chat_template_kwargs": {"mood": "calm"}}
 PLACES = 4
 
@@ -20,6 +22,9 @@ PLACES = 4
 def server(tmp_path_factory, long_model):
     folder = tmp_path_factory.mktemp("accounts")
     handler = {"access_log": True, "chat_template": TEMPLATE, "presets": {"brief": BRIEF}}
+    handler["presets"] |= {"plain": {"chat_template_kwargs": {"enable_thinking": False}}}
+    handler["presets"] |= {"deep": {"reasoning_effort": "high"}}
+    handler["presets"] |= {"terse": {"structured_outputs": {"choice": ["Yes. No"]}, "stop": "."}}
     handler["defaults"] = {"max_tokens": 5, "ignore_eos": True}
     config = write_config(folder / "tiny.yaml", long_model, handler=handler, max_num_seqs=PLACES)
     with Server(folder, config, "--api-key", "secret", key="secret") as server:
@@ -95,7 +100,8 @@ def test_the_log_tells_a_wait_in_the_queue_from_a_long_output(server):
 
 
 def test_a_preset_is_listed_as_its_model_is(server):
-    model, preset = server.get("/v1/models").json()["data"]
+    model, *presets = server.get("/v1/models").json()["data"]
+    [preset] = (each for each in presets if each["id"] == "brief")
     assert (model["id"], preset["id"]) == ("tiny", "brief")
     assert (preset["root"], preset["max_model_len"]) == (model["root"], model["max_model_len"])
 
@@ -127,3 +133,42 @@ def test_a_preset_holds_on_the_other_routes(server):
     body = CHAT | {"model": "brief", "chat_template_kwargs": {"name": "Ann"}}
     tokens = server.post("/tokenize", body).json()["tokens"]
     assert server.post("/detokenize", {"tokens": tokens}).json()["prompt"] == "calm Ann Hi"
+
+
+ROUTES = {
+    "/v1/chat/completions": (CHAT, {"reasoning_effort": "high"}),
+    "/v1/responses": ({"input": "Hi"}, {"reasoning": {"effort": "high"}}),
+    "/v1/messages": (CHAT | {"max_tokens": 9}, {"output_config": {"effort": "high"}}),
+}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_preset_means_the_same_on_each_route_and_the_request_wins(server, path):
+    def prompt_tokens(model, **fields):
+        before = charged(server)[0]
+        server.post(path, body | {"model": model, "max_tokens": 1} | fields).raise_for_status()
+        return charged(server)[0] - before
+
+    body, effort = ROUTES[path]
+    body |= {"max_output_tokens": 9}
+    without, thinking = prompt_tokens("plain"), prompt_tokens("deep")
+    assert without < thinking == prompt_tokens("plain", **effort)
+    assert prompt_tokens("deep", chat_template_kwargs={"enable_thinking": False}) == without
+    assert '"Yes"' in server.post(path, body | {"model": "terse"}).text
+
+
+def test_a_preset_holds_on_tritons_route(server):
+    def generate(model, **body):
+        body |= {"messages": json.dumps(CHAT["messages"]), "return_num_input_tokens": True}
+        return server.post(f"/v2/models/{model}/generate", body).json()
+
+    assert generate("terse")["text_output"] == "Yes"
+    assert generate("terse", stop="N")["text_output"] == "Yes. "
+    assert generate("deep")["num_input_tokens"] > generate("plain")["num_input_tokens"]
+
+
+@pytest.mark.parametrize("fields", [{"tools": []}, {"tools": [], "tool_choice": {"type": "auto"}}])
+def test_an_empty_list_of_tools_needs_no_parser(server, fields):
+    body = CHAT | {"model": "tiny", "max_tokens": 2} | fields
+    for path in ("/v1/messages", "/v1/messages/count_tokens"):
+        assert server.post(path, body).status_code == 200

@@ -10,7 +10,9 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.routing import Match, Route
 
+from tsvllm.engine.cache_scopes import scope_media
 from tsvllm.engine.exchange import CHAT, COMPLETIONS
+from tsvllm.engine.requests.owner import OWNER
 
 AsgiApp = Callable[..., Awaitable[None]]
 
@@ -38,6 +40,8 @@ _FOR_CLIENTS = re.compile(
 )
 # The plugin does CORS, and our own series replace `http_*`, which would miss the fast path.
 _DONE_BY_US = ("CORSMiddleware", "PrometheusInstrumentatorMiddleware")
+# These change the form of a chat's reply, from which vLLM could then make no Anthropic message.
+_ONLY_IN_CHATS = {"n", "stream_options", "logprobs", "top_logprobs", "echo", "use_beam_search"}
 
 
 class App:
@@ -77,6 +81,8 @@ class App:
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 
         app = self.fastapi
+        if self._llm.model_config.is_multimodal_model:
+            scope_media(self._llm.renderer)
         await init_app_state(self._llm, app.state, app.state.args, self.tasks)
         # vLLM's error handler tells uvicorn to exit when the engine dies.
         app.state.server = SimpleNamespace(should_exit=False)
@@ -87,6 +93,30 @@ class App:
     def models(self) -> Any:
         """vLLM's list of the names that a request's `model` may have."""
         return self.fastapi.state.openai_serving_models
+
+    def honour_presets(self) -> None:
+        """The worker writes a preset's fields into the body. This does what cannot go there."""
+        from vllm.entrypoints.anthropic.serving import AnthropicServingMessages as Messages
+
+        usual_name, to_chat = self.models.model_name, Messages.to_chat_completion_request
+
+        def model_name(*args: Any, **kwargs: Any) -> str:
+            """vLLM takes a preset for an alias, and would reply with the model's first name."""
+            owner = OWNER.get()
+            return owner.preset if owner and owner.preset else usual_name(*args, **kwargs)
+
+        def to_chat_with_preset(request: Any, *args: Any, **kwargs: Any) -> Any:
+            """Anthropic's API lacks many fields, so they go into the chat that vLLM makes of it."""
+            chat, owner = to_chat(request, *args, **kwargs), OWNER.get()
+            preset = owner.preset_fields if owner else {}
+            names = type(chat).model_fields.keys() - type(request).model_fields - _ONLY_IN_CHATS
+            if fields := {name: preset[name] for name in names & preset.keys()}:
+                validated = vars(chat.model_validate({"messages": [], **fields}))
+                return chat.model_copy(update={name: validated[name] for name in fields})
+            return chat
+
+        self.models.model_name = model_name
+        Messages.to_chat_completion_request = staticmethod(to_chat_with_preset)
 
     def is_for_admins(self, path: str) -> bool:
         return bool(re.fullmatch(self.admin_routes, path))

@@ -15,6 +15,7 @@ import msgspec
 from cachetools import LRUCache
 from prometheus_client import Counter
 
+from tsvllm.engine.cache_scopes import scoped
 from tsvllm.engine.fast_path.chat_template import ChatTemplate, Messages
 from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Generation
 from tsvllm.engine.fast_path.renderer import CHAT_PARAMS, PromptTokenizer
@@ -102,7 +103,7 @@ class Planner:
             if type(value := options.get(name)) is str and value.isascii():
                 del options[name]
         try:
-            key = msgspec.msgpack.encode(options)
+            key = msgspec.msgpack.encode((scoped(None), options))
         except (ValueError, TypeError, OverflowError):
             return None
         # One plan never displaces most of the others.
@@ -199,7 +200,7 @@ class Planner:
 
     async def _token_ids(self, plan: Plan, request: Any, prompt: Any) -> list[int]:
         assert self._tokenizer is not None
-        params, salt = plan.length_limits, request.cache_salt
+        params, salt = plan.length_limits, scoped(request.cache_salt)
         if params is None or (params.max_output_tokens or 0) != (
             self._endpoint.max_tokens(request) or 0
         ):

@@ -6,6 +6,7 @@ from typing import Any
 
 from prometheus_client import Counter
 
+from tsvllm.engine.cache_scopes import scoped
 from tsvllm.engine.fast_path.token_cache import SHORT_CHARS, make_token_cache
 
 _CACHED = Counter(
@@ -82,7 +83,8 @@ def _is_plain(params: Any) -> bool:
 
 def _noting_salt(render: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     async def render_with_salt(*args: Any, **kwargs: Any) -> Any:
-        noted = _SALT.set(((kwargs.get("prompt_extras") or {}).get("cache_salt"),))
+        salt = (kwargs.get("prompt_extras") or {}).get("cache_salt")
+        noted = _SALT.set((scoped(salt),))
         try:
             return await render(*args, **kwargs)
         finally:

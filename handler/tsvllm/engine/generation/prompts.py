@@ -1,9 +1,11 @@
 """From a request's text or chat to token ids, through vLLM's own renderer."""
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
 from tsvllm.engine.generation.request import Request
+from tsvllm.engine.requests.owner import OWNER
 
 
 def load_renderer(arguments: argparse.Namespace) -> Any:
@@ -40,8 +42,20 @@ class Prompts:
         if request.messages is None:
             prompt, params = {"prompt": request.text}, renderer.default_cmpl_tok_params
         else:
-            _, prompt = await renderer.render_messages_async(request.messages, self._chat)
+            chat = replace(self._chat, chat_template_kwargs=self._variables())
+            _, prompt = await renderer.render_messages_async(request.messages, chat)
             # The template has written the special tokens already.
             params = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
         (tokens,) = await renderer.tokenize_prompts_async([prompt], params)
         return tokens["prompt_token_ids"]
+
+    def _variables(self) -> dict[str, Any]:
+        """The server's variables for the template, under those of the request's preset."""
+        owner, variables = OWNER.get(), dict(self._chat.chat_template_kwargs)
+        preset = owner.preset_fields if owner else {}
+        if effort := preset.get("reasoning_effort"):
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        for name, value in preset.items():
+            if name.startswith("chat_template_kwargs."):
+                variables[name.partition(".")[2]] = value
+        return variables

@@ -11,6 +11,7 @@ import msgspec
 from tsvllm.config import Limits
 from tsvllm.config.text import nearest
 from tsvllm.engine.generation.request import read_packed
+from tsvllm.engine.requests.owner import OWNER
 from tsvllm.errors import RequestError
 
 # vLLM's bookkeeping, or options for outputs that Triton's protocol does not have.
@@ -37,6 +38,9 @@ def sampling_params(parameters: Mapping[str, Any], limits: Limits) -> Any:
     """SamplingParams checks few types, and a wrong one would fail in the engine's process."""
     from vllm.sampling_params import SamplingParams
 
+    if owner := OWNER.get():
+        preset = {name: value for name, value in owner.preset_fields.items() if name in _types()}
+        parameters = {**preset, **parameters}
     values = {
         name: _value(name, value, limits)
         for name, value in parameters.items()

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from tsvllm.engine.cache_scopes import scope_request
 from tsvllm.engine.features import Features
 from tsvllm.engine.inside import notes
 from tsvllm.engine.requests.owner import OWNER, Owner
@@ -59,6 +60,7 @@ class StableClient:
             engine.outputs_queue.put_nowait(EngineCoreOutputs())  # wakes get_output_async
 
     async def add_request_async(self, request: Any) -> None:
+        scope_request(request)  # here, since no route can reach an engine in another way
         if request.request_id in self._records.sent:  # more input for a request that streams it
             await self.latest.add_request_async(request)
         else:

@@ -50,8 +50,8 @@ class Backend:
         }
         with replica.service.features.checking("usage"):
             self.meter.watch(replica.service.llm)
-        if self._config.presets:
-            presets.name_replies(app.models)
+        if self._config.presets or self._config.defaults:
+            app.honour_presets()
         state = app.fastapi.state
         triton = triton_routes.Routes(state, replica.name, replica.version, self._limits)
         app.add_routes(["/v2", "/v2/models/{rest:path}"], asgi.InsideVllm(triton))
@@ -82,10 +82,14 @@ class Backend:
             if self._config.presets or self._config.defaults:
                 self._fill_in(call)
             guards.check_work(call.payload, call.path, self._limits)
+        elif route.served_by == "triton" and route.body == "json":
+            name = call.path.split("/")[3]
+            fields = presets.fields_for(self._config, None if name == self._replica.name else name)
+            call.owner.preset_fields = presets.left_to_preset({}, fields)
 
     def _fill_in(self, call: Call) -> None:
         if fields := presets.fields_for(self._config, call.payload.get("model")):
-            presets.fill_in(call.payload, fields, call.path)
+            call.owner.preset_fields = presets.fill_in(call.payload, fields, call.path)
             call.body = dumps(call.payload)
 
     async def run(self, call: Call, reply: Outgoing) -> None:
@@ -156,7 +160,7 @@ class Backend:
     def _note_names(self, payload: dict[str, Any], owner: Owner) -> None:
         owner.conversation_wait_s = self._limits.conversation_wait_s
         if type(name := payload.get("prompt_cache_key")) is str:
-            owner.conversation = name[:200].encode(errors="replace").decode()
+            owner.conversation = owner.cache_scope + name[:200].encode(errors="replace").decode()
         if self._config.presets:
             model = payload.get("model")
             owner.preset = model if type(model) is str and model in self._config.presets else ""

@@ -103,7 +103,7 @@ def find(path: str) -> Route:
 def by_body(payload: object, served: Collection[str]) -> Route:
     """`served` is empty for a model that has never been loaded."""
     for field, paths in _FIELDS_TO_PATHS.items():
-        if isinstance(payload, dict) and field in payload:
+        if isinstance(payload, dict) and payload.get(field) is not None:
             return FIXED[next((path for path in paths if path in served), paths[0])]
     raise RequestError("A request with no path needs a JSON object with 'messages' or 'prompt'.")
 

@@ -1,9 +1,9 @@
-"""Keeps each stored Response to the key that made it."""
+"""Keeps each stored Response to the key that made it, and to that key's team."""
 
-import re
 import uuid
 
 from tsvllm.engine.app import App
+from tsvllm.engine.requests.owner import Owner
 from tsvllm.errors import RequestError
 from tsvllm.worker.pipeline import routes
 from tsvllm.worker.pipeline.call import Call
@@ -17,8 +17,8 @@ _STORE_IS_OFF = (
 
 class StoredResponses:
     def __init__(self) -> None:
-        # It grows only while vLLM stores the Responses themselves, which it never drops either.
-        self._makers: dict[str, str] = {}
+        # The key and the scope that made each. vLLM never drops a Response, so neither does this.
+        self._makers: dict[str, tuple[str, str]] = {}
 
     def check(self, call: Call, app: App) -> None:
         """Raises for another key's Response, as vLLM does for one that does not exist."""
@@ -31,17 +31,20 @@ class StoredResponses:
             if "previous_response_id" in payload and wanted:
                 raise RequestError(f"{_not_found(wanted)} {_STORE_IS_OFF}", 404)
             return
-        key = call.owner.key
-        # The keys of VLLM_API_KEY may do everything.
-        is_unnamed = re.fullmatch(r"api-key-\d+", key)
-        if wanted and not is_unnamed and self._makers.get(str(wanted), key) != key:
+        if wanted and not self._is_for(str(wanted), call.owner):
             raise RequestError(_not_found(wanted), 404)
-        if key and payload and call.path == "/v1/responses":
+        if call.owner.key and payload and call.path == "/v1/responses":
             if "request_id" not in payload:  # it becomes the Response's id
                 payload["request_id"] = f"resp_{uuid.uuid4().hex}"
                 call.body = dumps(payload)
-            if self._makers.setdefault(str(payload["request_id"]), key) != key:
+            if not self._is_for(new := str(payload["request_id"]), call.owner):
                 raise RequestError("Another key has used this request_id. Choose a new one.", 409)
+            self._makers[new] = call.owner.key, call.owner.cache_scope
+
+    def _is_for(self, response_id: str, owner: Owner) -> bool:
+        """The name counts too, since a key gets a new scope when it is rotated."""
+        key, scope = self._makers.get(response_id, (owner.key, ""))
+        return key == owner.key or scope == owner.cache_scope
 
 
 def _not_found(response_id: object) -> str:
