@@ -1,4 +1,4 @@
-"""Refuses a model that is certain not to load, before any other model steps aside for it."""
+"""Refuses a model that is certain not to load, before any other model is evicted for it."""
 
 import os
 from difflib import get_close_matches

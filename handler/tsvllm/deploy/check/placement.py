@@ -119,7 +119,7 @@ def _check_shares(
     resident = [config for config in engines if not config.on_demand]
     for count, config in enumerate(resident):
         _check_start(device, in_use, resident[:count], config, warn, is_gpu)
-    # These take turns, and what is in use now may be one of them, which would step aside.
+    # These take turns, and what is in use now may be one of them, which would be evicted.
     for config in engines:
         if config.on_demand:
             _check_start(device, 0, resident, config, warn, is_gpu)

@@ -5,7 +5,7 @@ import tsvllm.torchserve.Jvm;
 
 /** All that the controller has decided. `controller/models/messages.py` explains each field. */
 public final class Table {
-    public boolean opening = Jvm.SUPERVISED;
+    public boolean opening = !Jvm.CONTROLLER.isEmpty();
     public boolean started;
     public boolean draining;
     public boolean cutting;
