@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -45,7 +45,7 @@ class Store:
             path.unlink()
         for path in folder.glob("*.json"):
             try:
-                kind = File if path.name.startswith("file-") else Batch
+                kind: Any = File if path.name.startswith("file-") else Batch
                 self.add(msgspec.json.decode(path.read_bytes(), type=kind))
             except (OSError, ValueError) as error:
                 log.error("%s cannot be read, so it and its files are left alone: %s", path, error)
@@ -100,7 +100,11 @@ class Store:
         return set(file_ids) - running - self._records.keys()
 
     async def _unlink(self, names: Iterable[str]) -> None:
-        await asyncio.to_thread(lambda: [self.path(name).unlink(missing_ok=True) for name in names])
+        def unlink() -> None:
+            for name in names:
+                self.path(name).unlink(missing_ok=True)
+
+        await asyncio.to_thread(unlink)
 
     @contextmanager
     def new_file(self) -> Iterator[Path]:
