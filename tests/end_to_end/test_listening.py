@@ -2,17 +2,19 @@
 
 import argparse
 import os
+import shlex
 import socket
 import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
 from certificates import KEY_KINDS, make_certificate
 from raw_http import Connection, request
-from servers import PATIENCE_S, free_ports, wait_for
+from servers import PATIENCE_S, Stock, free_ports, tsvllm, wait_for
 from tsvllm.controller import listen
 from tsvllm.controller.torchserve import TorchServe
 from tsvllm.errors import TsvllmError
@@ -194,3 +196,23 @@ def test_a_socket_file_in_use_and_any_other_file_are_left_alone(tmp_path_factory
                 listen.Listen(uds=str(taken), port=free_ports()).properties()
         assert pasted(where, "/live") == b"200"
     assert (path.exists(), notes.read_text()) == (False, "mine")
+
+
+def test_torchserves_own_tls_works_and_its_settings_admit_web_pages(tmp_path):
+    certificate, key = make_certificate(tmp_path, "server", "rsa")
+    flags = shlex.split(tsvllm("flags").stdout)
+    properties, flags[1] = Path(flags[1]).read_text(), "config.properties"
+    properties += f"certificate_file={certificate}\nprivate_key_file={key}\n"
+    # TorchServe takes its variables over its file, where the test's own address is plain HTTP.
+    port = free_ports(1)
+    properties += "enable_envvars_config=true\ntsvllm_allowed_hosts=llm.example\n"
+    env = {"TS_INFERENCE_ADDRESS": f"https://127.0.0.1:{port}"}
+    start = ["--ncs", "--model-store", tmp_path, "--disable-token-auth", *flags]
+    with Stock(tmp_path, *start, properties=properties, env=env) as server:
+        wait_for(lambda: handshake(port, certificate), what=lambda: server.output)
+        with httpx.Client(verify=ssl.create_default_context(cafile=certificate)) as client:
+            ping = f"https://127.0.0.1:{port}/ping"
+            assert client.get(ping, headers={"host": "llm.example"}).status_code == 200
+            assert "tsvllm_allowed_hosts" in client.get(ping, headers={"host": "a.example"}).text
+            assert "cors_allowed_origin" in client.get(ping, headers={"origin": "null"}).text
+        server.stop()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import subprocess
 import threading
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from config_map import update_config_map
+from mixed_traffic import MOST_OUTPUT, MOST_TOKENS, Person, random_body
 from models import make_tiny_model
 from servers import (
     START_TIMEOUT_S,
@@ -23,6 +25,7 @@ from servers import (
     wait_for,
     write_config,
 )
+from teams import add_key
 
 KEYS = {"VLLM_API_KEY": "first,second"}
 
@@ -34,8 +37,10 @@ def server(tmp_path_factory):
         write_config(folder / f"{name}.yaml", make_tiny_model(folder / name, 32768, seed), name)
         for seed, name in enumerate("abc")
     ]
-    flags = ["--on-demand", "--max-loaded", 2]
+    add_key(keys_file := folder / "keys.yaml", "idle")
+    flags = ["--on-demand", "--max-loaded", 2, "--keys", keys_file]
     with Server(folder, *configs, *flags, env=KEYS, key="first") as server:
+        server.keys_file = keys_file
         server.first_list = wait_for(lambda: server.health() and listed(server))
         wait_for(lambda: "Ready: " in server.wait_ready().output, START_TIMEOUT_S)
         # What needs no engine is asked here, before any test can have loaded one.
@@ -121,6 +126,57 @@ def test_the_least_recently_used_is_evicted(server):
     table = run(server, "status").stdout
     assert re.search(r"^a +ready +cpu +[\d.]+ GiB +0 +0 +\S+ +\d+ s", table, re.MULTILINE), table
     assert re.search(r"^b +unloaded +cpu +- +0", table, re.MULTILINE), table
+
+
+def test_random_people_batches_and_swaps_keep_every_limit_and_add_up(server):
+    """The models a and c are loaded when this begins, and then people want b as well."""
+    rng, budget = random.Random(28), 2000
+    people = single, hasty, thrifty, mixed, quitter = [
+        Person.join(server, "single", "--max-in-flight", 1, "--team", "red"),
+        Person.join(server, "hasty", "--tokens-per-minute", 7 * MOST_TOKENS, "--team", "red"),
+        Person.join(server, "thrifty", "--tokens-per-month", budget),
+        Person.join(server, "mixed", "--tokens-per-month", budget),
+        Person.join(server, "quitter"),
+    ]
+    quitter.wait_until_known()
+    for person, model in [(single, "a"), (hasty, "c")]:
+        # The first requests of each batch outlast the test, so nobody may wait for them.
+        person.submit([endless(model=model)] * 2 + [random_body(rng, model) for _ in range(200)])
+    mixed.submit([random_body(rng, rng.choice("ac")) for _ in range(100)])
+    wait_for(lambda: hasty.batch().usage.total_tokens > 14 * MOST_TOKENS)
+
+    # Each entry is one client: its person, how often it asks, and how often it hangs up.
+    clients = [(single, 8, 0.5), (hasty, 3, 0), *[(thrifty, 2, 0)] * 8, *[(mixed, 2, 0)] * 3]
+    clients += [(quitter, 4, 0.5)] * 3
+    for models in ("ac", "bc"):
+        with ThreadPoolExecutor(len(clients)) as pool:
+            asking = [
+                pool.submit(person.ask, rng.random(), models, *habits)
+                for person, *habits in clients
+            ]
+            for each in asking:
+                each.result()
+        single.rotate_key(server)
+    assert [person.batch().status for person in (single, hasty, mixed)] == ["in_progress"] * 3
+    assert [person.batch().request_counts.failed for person in (single, hasty, mixed)] == [0] * 3
+    assert single.refusals == hasty.refusals == quitter.refusals == []
+    assert set(thrifty.refusals) == set(mixed.refusals) == {"insufficient_quota"}
+    for person in people:
+        person.cancel_batches()
+
+    def usage(by):
+        rows = json.loads(run(server, "usage", "--by", by, "--json").stdout)["rows"]
+        return {row[by]: row for row in rows}
+
+    used = usage("key")
+    for person in people:
+        row, seen = used[person.name], person.tokens_seen()
+        assert (row["requests"], row["prompt"]) == (seen["requests"], seen["prompt"]), person.name
+        assert 0 <= row["output"] - seen["output"] <= len(person.hang_ups) * MOST_OUTPUT
+    assert usage("team")["red"]["output"] == used["single"]["output"] + used["hasty"]["output"]
+    # A batch keeps half of what is left in flight, beside the one request that ends the budget.
+    for name, running in [("thrifty", MOST_TOKENS), ("mixed", budget // 2 + MOST_TOKENS)]:
+        assert budget <= used[name]["prompt"] + used[name]["output"] < budget + running
 
 
 def test_two_busy_models_take_turns_in_batches(server, large):
