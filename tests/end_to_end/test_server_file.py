@@ -229,7 +229,7 @@ def test_a_download_is_shown_while_people_and_a_batch_wait_and_are_counted_apart
             people = [pool.submit(server.complete, model="few") for _ in "ab"]
             wait_for(lambda: models(server)["few"]["open"] == 4 or any(p.done() for p in people))
             assert server.complete(model="few").status_code == 429
-            bar = re.compile(r"downloading org/m: █*░+ \d+ of \d+ MB")
+            bar = re.compile(r"downloading org/m: █+░+ [1-9]\d of \d\d MB")  # the weights
             wait_for(lambda: bar.search(server.output), what=lambda: server.output)
             wait_for(lambda: bar.search(run(server, "status").stdout))
             assert bar.search(str(server.get("/ui/api/models").json()))
