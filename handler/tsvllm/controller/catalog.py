@@ -58,8 +58,8 @@ class Catalog:
                 self.drop(model)
         adopted = list(filter(None, map(self._adopt, reported.values())))
         # Under the stock `torchserve`, the server has started when each model's worker has.
-        if self._models and not any(model.package or model.keeps_workers for model in self):
-            self.stage.started = True
+        are_up = self._models and not any(model.package or model.keeps_workers for model in self)
+        self.stage.started |= bool(are_up) or report.started
         return adopted
 
     def publish(self) -> None:

@@ -61,6 +61,7 @@ class Report(Struct):
     """The plugin sends this at each change, ahead of each answer, and twice a second."""
 
     healthy: bool = False
+    started: bool = False  # from the last table, which an earlier controller may have sent
     unsent: int = 0  # requests whose replies have not yet left
     models: list[ModelReport] = []
     usage: NewUsage = msgspec.field(default_factory=NewUsage)

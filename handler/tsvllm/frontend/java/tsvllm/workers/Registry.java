@@ -99,8 +99,8 @@ public final class Registry {
         reportedAt = Jvm.now();
         Object[] models = ours.stream().map(Deployment::report).toArray();
         Link.send(Map.of("report",
-                Map.of("healthy", healthy(), "unsent", Exchange.unsent(), "models", models, "usage",
-                        KeyUsage.takeNew(), "counters", Counters.ALL)));
+                Map.of("healthy", healthy(), "started", table.started, "unsent", Exchange.unsent(),
+                        "models", models, "usage", KeyUsage.takeNew(), "counters", Counters.ALL)));
     }
 
     /** Null unless the model is among these. */
