@@ -118,6 +118,7 @@ class Status(Message):
     cache_hit_rate: float | None = None  # the part of recent prompts' tokens that was cached
     conversations_resident: int = 0
     conversations_waiting: int = 0
+    tokens_per_step: float | None = None  # of one reply; None with no speculative decoding
     idle_s: float = 0
     shares: dict[str, float] = field(default_factory=dict)  # of each device, when loaded
     memory_bytes: int = 0

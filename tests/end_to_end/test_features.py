@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from models import make_tiny_model
 from parity import comparable
 from servers import ROOT, Server, tsvllm, wait_for, write_config
 
@@ -19,7 +20,7 @@ CHAT = {"messages": [{"role": "user", "content": "안녕"}], "max_tokens": 5, "t
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 
-def serve(folder, model, path, **env):
+def serve(folder, model, path, options=(), **env):
     file = folder / "keys.yaml"
     admin, user = (
         tsvllm("keys", "add", role, "--keys", file, "--role", role).stdout.strip()
@@ -27,7 +28,7 @@ def serve(folder, model, path, **env):
     )
     env |= {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{path}", "XDG_CACHE_HOME": str(folder)}
     env |= {"TSVLLM_TEST_CHANGE": str(folder / "change"), "TSVLLM_TEST_FAULTS": str(folder)}
-    config = write_config(folder / "tiny.yaml", model)
+    config = write_config(folder / "tiny.yaml", model, **dict(options))
     server = Server(folder, config, "--keys", file, env=env, key=admin)
     server.user = {"authorization": f"Bearer {user}"}
     return server
@@ -143,15 +144,43 @@ def test_checks_that_have_passed_are_not_run_again(server):
     assert off(server) == {}
 
 
-def test_the_newest_release_has_every_feature(tmp_path, tiny_model):
+def test_the_newest_release_has_every_feature(tmp_path):
     # These make the CUDA build choose the CPU, and run its Triton kernels in their interpreter.
     env = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    with serve(tmp_path, tiny_model, ROOT / f".venv-vllm-{NEWEST}", **env) as server:
+    options = {"handler": {"drafts": True}, "kv_offloading_size": 0.1, "max_num_seqs": 4}
+    model = make_tiny_model(tmp_path / "model", max_length=1024, vocabulary=1024)
+    with serve(tmp_path, model, ROOT / f".venv-vllm-{NEWEST}", options, **env) as server:
         assert server.wait_ready().get("/version").json()["version"] == NEWEST, "run scripts/test"
         assert off(server) == {} and " is off: " not in server.output
         fast = comparable(server.post("/v1/chat/completions", CHAT | STREAM))
-        slow = comparable(server.post("/v1/chat/completions", CHAT | STREAM | {"unheard_of": 1}))
+        slow = comparable(
+            server.post("/v1/chat/completions", CHAT | STREAM | {"bad_words": ["zzz"]})
+        )
         assert fast == slow and fast.status == 200
         assert server.metric("tsvllm_fast_path_requests_total") == 1
         assert_a_reply_outlives_a_kill(server)
         assert server.metric("tsvllm_resumed_total") == 1 and off(server) == {}
+        [model] = server.status()["models"]
+        assert model["features"]["drafts"] is model["features"]["host_cache"] is True
+        assert_drafts_change_no_reply(server)
+
+
+def assert_drafts_change_no_reply(server):
+    """With two tokens to choose from, a reply soon repeats itself. A seeded one has no drafts."""
+
+    def reply(**fields):
+        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+        body = TEXT | {"allowed_token_ids": [500, 501], "return_token_ids": True, "logprobs": 1}
+        answer = server.post("/v1/completions", body | fields).json()
+        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total") - accepted
+        [choice] = answer["choices"]
+        assert answer["usage"]["completion_tokens"] == len(choice["token_ids"]) == 24
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"], accepted
+
+    tokens, logprobs, accepted = reply(seed=1)
+    assert not accepted
+    (server.folder / "kill-12").touch()
+    drafted_tokens, drafted_logprobs, accepted = reply()
+    assert drafted_tokens == tokens and drafted_logprobs == pytest.approx(logprobs, abs=1e-3)
+    wait_for(lambda: server.metric("tsvllm_tokens_per_step") > 1)
+    assert accepted and not (server.folder / "kill-12").exists()

@@ -23,7 +23,8 @@ def server(tmp_path_factory, tiny_model):
     (folder / "numactl").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done; exec "$@"')
     (folder / "numactl").chmod(0o755)
     env["PATH"] = f"{folder}:{os.environ['PATH']}"
-    config = write_config(folder / "tiny.yaml", tiny_model, numa_bind=True, numa_bind_nodes=[0])
+    options = {"numa_bind": True, "numa_bind_nodes": [0], "kv_offloading_size": 0.1}
+    config = write_config(folder / "tiny.yaml", tiny_model, **options)
     with Server(folder, config, env=env) as server:
         server.expected = text(server.wait_ready())
         yield server
@@ -51,6 +52,14 @@ def test_a_start_a_rebuild_and_a_new_worker_import_vllm_once_in_all(server):
     assert imports(server) == 1
     assert "not forked" not in server.log
     assert " bind:0 " in Path(f"/proc/{server.engine.pid}/numa_maps").read_text()
+
+
+def test_a_killed_engine_leaves_no_shared_memory_and_the_next_has_a_host_cache(server):
+    files = [Path(each.path) for each in server.engine.open_files() if "/dev/shm/" in each.path]
+    assert files
+    kill_and_serve(server, server.engine, server.engine.children(recursive=True))
+    assert not any(map(Path.exists, files))
+    assert server.describe("tiny")["features"]["host_cache"] is True
 
 
 def test_a_frozen_worker_dies_with_its_stand_in(server):

@@ -10,11 +10,24 @@ from dataclasses import dataclass
 from functools import cache
 
 from tsvllm.engine.inside import notes
+from tsvllm.engine.inside.host_cache import HostCache
 from tsvllm.engine.inside.scheduler import Additions
 
-BLOCK = 16
 VOCABULARY = 512
 _BLOCK_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A model's kinds of layer, in vLLM's groups. One group has full attention."""
+
+    block: int = 16
+    windows: int = 0
+    window: int = 128
+    states: int = 0
+
+
+DENSE, WINDOWED, HYBRID = Layers(), Layers(windows=2), Layers(block=128, states=3)
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,7 @@ class Device:
 def _config(model):
     from vllm import EngineArgs
 
-    arguments = {"block_size": BLOCK, "enable_lora": True, "max_loras": 2}
+    arguments = {"block_size": DENSE.block, "enable_lora": True, "max_loras": 2}
     return EngineArgs(model=str(model), **arguments).create_engine_config()
 
 
@@ -48,36 +61,52 @@ def _grammars(model):
     return StructuredOutputManager(_config(model))
 
 
-def _cache_layout(blocks):
+def _groups(layers):
     import torch
     from vllm.v1 import kv_cache_interface as kv
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+    from vllm.v1.core import single_type_kv_cache_manager as managers
 
-    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 64, "dtype": torch.half}
-    if hasattr(FullAttentionManager, "layer_config"):
-        spec = kv.AttentionSpec(**shape)
-        group = kv.KVCacheGroup.from_layers({"layer": FullAttentionManager.layer_config(spec)})
-    else:
-        group = kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
-    tensor = kv.KVCacheTensor(blocks * _BLOCK_BYTES, ["layer"], blocks * _BLOCK_BYTES, _BLOCK_BYTES)
-    layout = kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[tensor], kv_cache_groups=[group])
+    attention = {"block_size": layers.block, "num_kv_heads": 1, "head_size": 64}
+    attention["dtype"] = torch.half
+    state = {"block_size": layers.block, "shapes": ((1,),), "dtypes": (torch.half,)}
+    if hasattr(kv, "KVCacheGroupSpec"):
+        full = kv.FullAttentionSpec(**attention)
+        window = kv.SlidingWindowSpec(**attention, sliding_window=layers.window)
+        state = kv.MambaSpec(**state, mamba_cache_mode="align")
+    else:  # later releases keep a layer's kind apart from its shape
+        spec = kv.AttentionSpec(**attention)
+        full = managers.FullAttentionManager.layer_config(spec)
+        window = managers.SlidingWindowManager.layer_config(spec, sliding_window=layers.window)
+        state = managers.MambaManager.layer_config(
+            kv.MambaSpec(**state), enable_prefix_caching=True
+        )
+    for number, kind in enumerate([full, *[window] * layers.windows, *[state] * layers.states]):
+        if hasattr(kv, "KVCacheGroupSpec"):
+            yield kv.KVCacheGroupSpec([str(number)], kind)
+        else:
+            yield kv.KVCacheGroup.from_layers({str(number): kind})
+
+
+def _cache_layout(blocks, layers):
+    from vllm.v1 import kv_cache_interface as kv
+
+    groups = list(_groups(layers))
+    names = [name for group in groups for name in group.layer_names]
+    tensor = kv.KVCacheTensor(blocks * _BLOCK_BYTES, names, blocks * _BLOCK_BYTES, _BLOCK_BYTES)
+    layout = kv.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[tensor], kv_cache_groups=groups)
     if hasattr(kv, "KVCacheStage"):
-        layout.global_kv_cache_groups = [group]
-        layout.pipeline_stages = [kv.KVCacheStage(_BLOCK_BYTES, frozenset(["layer"]))]
+        layout.global_kv_cache_groups = groups
+        layout.pipeline_stages = [kv.KVCacheStage(_BLOCK_BYTES, frozenset(names))]
     return layout
 
 
-def _host_cache(tokens):
+def offloading_connector(blocks, **settings):
     from vllm.config import KVTransferConfig
 
-    size = {"cpu_bytes_to_use": tokens // BLOCK * _BLOCK_BYTES}
+    settings["cpu_bytes_to_use"] = blocks * _BLOCK_BYTES
     return KVTransferConfig(
-        kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=size
+        kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=settings
     )
-
-
-def _blocks(spec):
-    return spec.block_ids if hasattr(spec, "block_ids") else spec.chunk_ids
 
 
 def _indexes(names):
@@ -98,6 +127,8 @@ class Engine:
         cache_tokens,
         *,
         host_tokens=0,
+        layers=DENSE,
+        connector=None,
         is_async=False,
         computes=False,
         device=Device(),
@@ -115,24 +146,37 @@ class Engine:
         options["max_num_scheduled_tokens"] = options["max_num_batched_tokens"]
         vars(config.scheduler_config).update(options, async_scheduling=is_async)
         config.observability_config.enable_logging_iteration_details = logs_iterations
-        config.cache_config.num_gpu_blocks = cache_tokens // BLOCK
-        config.kv_transfer_config = _host_cache(host_tokens) if host_tokens else None
+        config.cache_config.num_gpu_blocks = cache_tokens // layers.block
+        config.cache_config.block_size = self._block = block = layers.block
+        if layers.states:
+            vars(config.cache_config).update(mamba_cache_mode="align", mamba_block_size=block)
+        config.kv_transfer_config = connector
         kv_cache_utils.init_none_hash(sha256)
-        self._hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        self._hasher = kv_cache_utils.get_request_block_hasher(block, sha256)
         self.now = 1.0
         bases = (additions, AsyncScheduler if is_async else Scheduler)
         kind = type("Scheduler", tuple(filter(None, bases)), {"clock": lambda _: self.now})
         self._grammars = _grammars(model)
-        arguments = (config, _cache_layout(cache_tokens // BLOCK), self._grammars, BLOCK, BLOCK)
+        arguments = (
+            config,
+            _cache_layout(cache_tokens // block, layers),
+            self._grammars,
+            block,
+            block,
+        )
         self.scheduler = kind(*arguments)
         for name in ("log_stats", "collect_stats"):  # one name in each release
             if logs_iterations and name in vars(self.scheduler):
                 self.scheduler = kind(*arguments, **{name: True})
+        if host_tokens:
+            manager, size = self.scheduler.kv_cache_manager, host_tokens // block * _BLOCK_BYTES
+            self.scheduler.host_cache = HostCache(manager, _BLOCK_BYTES, size, self.scheduler.clock)
+        self._window = layers.window
         self._device, self._is_async, self._computes = device, is_async, computes
         self._under_way = deque()
         self._free_at = self.now
         self._kv, self._host_kv = {}, {}
-        self._unstored, self.loads = None, 0
+        self._loading, self.loads, self.stores = {}, 0, 0
 
     def add(self, name, prompt, note=None, adapter=0, priority=0, regex=None, **sampling):
         from vllm import SamplingParams
@@ -186,14 +230,15 @@ class Engine:
 
     def _work(self, name, count):
         request = self.scheduler.requests[name]
-        blocks = self._computes and self.scheduler.kv_cache_manager.get_block_ids(name)[0]
+        blocks = self._computes and self.scheduler.kv_cache_manager.get_block_ids(name)
         end = request.num_computed_tokens
         return request, end - count, end, blocks
 
     def _run(self, plan, work):
         from vllm.v1.outputs import ModelRunnerOutput
 
-        masks, copied = {}, self._copy_blocks(plan.kv_connector_metadata)
+        masks, copies = {}, getattr(plan, "tsvllm_copies", None)
+        late_stores = self._begin_copies(copies) if copies else {}
         if grammars := self.scheduler.get_grammar_bitmask(plan):
             names = grammars.structured_output_request_ids
             masks = dict(zip(names, grammars.grammar_bitmask, strict=False))
@@ -201,41 +246,46 @@ class Engine:
             for request, start, end, blocks in work.values():
                 adapter = request.lora_request.lora_int_id if request.lora_request else 0
                 for at in range(start, min(end, request.num_tokens)):
-                    slot = blocks[at // BLOCK], at % BLOCK
-                    self._kv[slot] = request.all_token_ids[at] + adapter * VOCABULARY
+                    for group, table in enumerate(blocks):
+                        slot = table[at // self._block], at % self._block
+                        self._kv[slot] = request.all_token_ids[at], adapter, group
+        self._copy(late_stores, to_host=True)
         sampled = [
             [self._sample(request, end, blocks, masks.get(name))] * (end >= request.num_tokens)
             for name, (request, _, end, blocks) in work.items()
         ]
         output = ModelRunnerOutput(req_ids=list(work), **_indexes(work))
-        output.sampled_token_ids, output.kv_connector_output = sampled, copied
-        self._unstored = plan.kv_connector_metadata and plan.kv_connector_metadata.store_jobs
+        output.sampled_token_ids = sampled
         return output
 
-    def _copy_blocks(self, orders):
-        """The model's side of the host cache. As in vLLM, a step's stores follow its tokens."""
-        from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
-        from vllm.v1.outputs import KVConnectorOutput
+    def _begin_copies(self, copies):
+        """Each copy happens as late as its orders allow. Gives the stores that may still wait."""
+        for number in copies.awaited_loads:
+            self._copy(self._loading.pop(number), to_host=False)
+        self._loading |= copies.loads
+        self.loads += len(copies.loads)
+        self.stores += len(copies.stores)
+        if not copies.step_reuses_stored_blocks:
+            return copies.stores
+        self._copy(copies.stores, to_host=True)
+        return {}
 
-        if orders is None:
-            return None
-        stores, loads = self._unstored or {}, orders.load_jobs
-        for jobs, source, target in (
-            (stores, self._kv, self._host_kv),
-            (loads, self._host_kv, self._kv),
-        ):
-            for job in jobs.values() if self._computes else ():
-                for old, new in zip(_blocks(job.src_spec), _blocks(job.dst_spec), strict=True):
-                    target.update({(new, at): source.get((old, at)) for at in range(BLOCK)})
-        self.loads += len(loads)
-        done = common.OffloadingWorkerMetadata(dict.fromkeys([*stores, *loads], 1))
-        loaded = {job.req_id for job in loads.values()}
-        return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
+    def _copy(self, pairs, to_host):
+        for slot, block in pairs.items() if self._computes else ():
+            for at in range(self._block):
+                if to_host:
+                    self._host_kv[slot, at] = self._kv.get((block, at))
+                else:
+                    self._kv[block, at] = self._host_kv.get((slot, at))
 
     def _sample(self, request, end, blocks, mask):
         if not self._computes:
             return 7
-        held = [self._kv.get((blocks[at // BLOCK], at % BLOCK)) for at in range(end)]
+        held = [
+            self._kv.get((table[at // self._block], at % self._block))
+            for group, table in enumerate(blocks)
+            for at in range(max(0, end - self._window) if group else 0, end)
+        ]
         # A seed shows only after some tokens, so that the choices of one request start alike.
         seed = request.num_output_tokens >= 20 and request.sampling_params.seed
         allowed = range(VOCABULARY)

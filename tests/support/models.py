@@ -163,6 +163,43 @@ def make_compiled_folder(folder: Path, files=("prefill", "decoder_batch_4"), **c
     return folder
 
 
+_TINY_SHAPES = {
+    # Three layers with a state and one with full attention, each with experts.
+    "qwen3_5_moe_text": {
+        "num_hidden_layers": 4,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+        "dtype": "bfloat16",
+    },
+    # Two layers with a window and one with full attention.
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 64,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def make_tiny_of_family(folder: Path, model_type) -> Path:
+    """A few narrow layers of one of today's families, with seeded weights."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    make_tiny_model(folder, vocabulary=2048)
+    shape = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "vocab_size": 2048}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    shape |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.1}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **shape | _TINY_SHAPES[model_type])
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def make_tiny_vision_model(folder: Path) -> Path:
     """SmolVLM's architecture and processor, with one narrow layer each and seeded weights."""
     import torch
@@ -175,7 +212,7 @@ def make_tiny_vision_model(folder: Path) -> Path:
         part.hidden_size = part.intermediate_size = 64
         part.num_hidden_layers, part.num_attention_heads, part.initializer_range = 1, 2, 0.2
     config.text_config.update({"head_dim": 32, "num_key_value_heads": 2})
-    config.text_config.max_position_embeddings = 512
+    config.text_config.max_position_embeddings = 2048
     processor = json.loads((folder / "preprocessor_config.json").read_text())
     processor |= {"size": {"longest_edge": 512}, "do_image_splitting": False}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))

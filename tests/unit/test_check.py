@@ -65,6 +65,12 @@ def test_llamas_sizes(check, cards, llama):
     assert short["memory"]["full_length_requests"] == 113
 
 
+def test_it_names_the_flag_for_a_checkpoints_mtp_heads(check, llama):
+    assert "MTP" not in str(check()["notes"])
+    (llama / "config.json").write_text(json.dumps(LLAMA_3_8B | {"num_nextn_predict_layers": 1}))
+    assert '{"method": "mtp"' in " ".join(check()["notes"])
+
+
 def test_an_estimate_warns_and_says_what_to_change(check, cards, llama):
     cards(A10)
     write_header(llama / "model.safetensors", BF16=15 * GIB)

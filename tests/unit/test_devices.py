@@ -195,7 +195,9 @@ def test_a_containers_limit_is_its_ram(tmp_path, monkeypatch, line, folder, limi
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     (tmp_path / "own").write_text(f"{line}\n")
     (tmp_path / folder).mkdir()
-    (tmp_path / folder / "memory.stat").write_text(f"file {GIB // 2}\n{key} {GIB // 4}\n")
+    (tmp_path / folder / "memory.stat").write_text(
+        f"file {GIB // 2}\n{key} {GIB // 8}\nshmem {GIB // 8}\ntotal_shmem {GIB // 8}\n"
+    )
     (tmp_path / folder / limit_file).write_text("max\n")
     assert machine.cpu().total_bytes > GIB
     (tmp_path / folder / limit_file).write_text(f"{GIB}\n")

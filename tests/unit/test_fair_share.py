@@ -6,7 +6,7 @@ import pytest
 
 from tsvllm.engine.inside import notes
 from tsvllm.engine.inside.queue.fair_share import FairShare
-from tsvllm.engine.inside.queue.ticket import Ticket
+from tsvllm.engine.inside.queue.inputs import Ticket
 
 
 class Engine:

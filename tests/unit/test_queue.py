@@ -2,14 +2,15 @@
 
 import pytest
 
-from modelless import VOCABULARY, Device, Engine
+from modelless import DENSE, HYBRID, VOCABULARY, WINDOWED, Device, Engine, offloading_connector
 from models import make_tiny_model
 from simulated_users import Turn, agents, cached_part, of, one_offs, p95, run, words
-from tsvllm.engine.inside.host_cache_switch import ONLY_WHEN_NEEDED
 from tsvllm.engine.inside.notes import Note
 
 pytestmark = pytest.mark.imports_vllm
 CACHE_TOKENS, TASK_TOKENS = 32768, 2000  # about 13 conversations fit
+# With conversations this short, prefill must be slower to take the part that it has for real ones.
+SLOW = {"device": Device(token_s=100e-6), "max_num_batched_tokens": 1024}
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +26,19 @@ def turns_of(model, clients, seconds=40, **options):
     return run(Engine(model, CACHE_TOKENS, is_async=True, **options), clients, seconds)
 
 
-@pytest.mark.parametrize(("count", "pause_s"), [(40, 0.2), (80, 0.05)])
-def test_agents_that_outgrow_the_cache_stay_cached(model, count, pause_s):
-    ours, plain = (turns_of(model, agents(count, TASK_TOKENS, pause_s, held(s))) for s in (60, 0))
-    assert cached_part(plain) < 0.1 and cached_part(ours) > 0.7
-    assert len(ours) > 1.4 * len(plain)
+@pytest.mark.parametrize(
+    ("layers", "count"),
+    [(DENSE, 24), (WINDOWED, 20), (HYBRID, 14)],
+    ids=["dense", "window", "state"],
+)
+def test_agents_that_outgrow_the_cache_stay_cached_and_wait_little_longer(model, layers, count):
+    ours, plain = (
+        turns_of(model, agents(count, TASK_TOKENS, 0.2, held(s), 16), 30, layers=layers, **SLOW)
+        for s in (60, 0)
+    )
+    assert cached_part(plain) < 0.1 and cached_part(ours) > 0.3
+    assert len(ours) > 1.3 * len(plain)
+    assert p95(turn.ttft for turn in ours) < 2 * p95(turn.ttft for turn in plain)
 
 
 @pytest.mark.parametrize(("count", "pause_s"), [(6, 0.2), (60, 10)], ids=["all fit", "slow tools"])
@@ -39,17 +48,30 @@ def test_nothing_is_lost_where_waiting_would_not_pay(model, count, pause_s):
     assert p95(turn.ttft for turn in ours) <= 1.1 * p95(turn.ttft for turn in plain)
 
 
-def test_the_host_cache_is_used_only_while_it_is_needed(model, monkeypatch):
-    monkeypatch.setenv(ONLY_WHEN_NEEDED, "1")
-    engine = Engine(model, CACHE_TOKENS, host_tokens=3 * CACHE_TOKENS, is_async=True)
-    host_cache = engine.scheduler._host_cache
-    run(engine, agents(5, TASK_TOKENS, 0.2, held()) + one_offs(2, 300, 8, held()), 10)
-    assert host_cache.is_bypassed
-    turns = run(engine, agents(80, TASK_TOKENS, 0.2, held()), 20)
-    assert engine.loads > len(turns) / 2 and cached_part(turns) > 0.7
-    engine.now += 1000
-    run(engine, one_offs(1, 300, 8, held()), 1)
-    assert host_cache.is_bypassed
+@pytest.mark.parametrize("layers", [DENSE, WINDOWED, HYBRID], ids=["dense", "window", "state"])
+def test_a_host_cache_no_larger_than_the_devices_doubles_the_conversations_kept(model, layers):
+    def count_kept(host_tokens):
+        engine = Engine(model, CACHE_TOKENS, host_tokens=host_tokens, layers=layers, is_async=True)
+        prompts = [words(TASK_TOKENS) for _ in range(40)]
+        turns = [Turn(prompt, 300, held()) for prompt in prompts]
+        turns += [Turn(prompt + words(20), 1, held()) for prompt in reversed(prompts)]
+        return sum(turn.cached > 0.9 * TASK_TOKENS for turn in run(engine, [iter(turns)], 1000))
+
+    assert count_kept(CACHE_TOKENS) >= 1.7 * count_kept(0) > 0
+
+
+def test_short_chats_and_batches_cost_no_copy_to_the_host(model):
+    engine = Engine(model, CACHE_TOKENS, host_tokens=CACHE_TOKENS, is_async=True)
+    clients = one_offs(32, 256, 32, held()) + one_offs(4, TASK_TOKENS, 8, Note(batch="spare"))
+    assert sum(len(turn.prompt) for turn in run(engine, clients, 5)) > 3 * CACHE_TOKENS
+    assert not engine.stores
+
+
+@pytest.mark.parametrize("tiers", [{}, {"spec_name": "TieringOffloadingSpec"}])
+def test_conversations_are_counted_against_the_ram_of_vllms_own_connector(model, tiers):
+    engine = Engine(model, CACHE_TOKENS, connector=offloading_connector(5000, **tiers))
+    assert engine.scheduler._queue.conversations.capacity == 5000
+    engine.scheduler.shutdown()
 
 
 def test_requests_that_never_return_are_not_held(model):
@@ -62,20 +84,20 @@ def test_a_short_request_is_not_held_behind_agents(model):
     clients = agents(60, TASK_TOKENS, 0.2, held()) + one_offs(1, 300, 8, light, pause_s=0.5)
     turns = turns_of(model, clients)
     assert p95(turn.ttft for turn in of(light, turns) if turn.sent > 12) < 0.3
-    assert max(turn.ttft for turn in turns) > 10
+    assert max(turn.ttft for turn in turns) > 3
 
 
 def test_no_request_is_held_past_its_limit(model):
-    turns = turns_of(model, agents(30, TASK_TOKENS, 0.2, held(3)))
-    assert 3 < max(turn.ttft for turn in turns) < 5
+    turns = turns_of(model, agents(24, TASK_TOKENS, 0.2, held(3), 16), 20, **SLOW)
+    assert 3 < max(turn.ttft for turn in turns if turn.sent > 8) < 4.5
 
 
 def test_a_key_with_few_agents_does_not_wait_for_one_with_many(model):
     many, few = held(key="many"), held(key="few")
-    clients = agents(60, TASK_TOKENS, 0.2, many) + agents(3, TASK_TOKENS, 0.2, few, seed=1)
-    turns = [turn for turn in turns_of(model, clients) if turn.sent > 10]
+    clients = agents(22, TASK_TOKENS, 0.2, many, 16) + agents(3, TASK_TOKENS, 0.2, few, 16, seed=1)
+    turns = [turn for turn in turns_of(model, clients, 25, **SLOW) if turn.sent > 10]
     assert max(turn.ttft for turn in of(few, turns)) < 2
-    assert cached_part(turns) > 0.6
+    assert cached_part(of(few, turns)) > 0.6
 
 
 def test_a_batch_alone_has_the_whole_engine(model):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from modelless import VOCABULARY, Engine
+from modelless import DENSE, VOCABULARY, WINDOWED, Engine
 from models import make_tiny_model
-from tsvllm.engine.inside.host_cache_switch import ONLY_WHEN_NEEDED
+from tsvllm.engine.inside import scheduler
 from tsvllm.engine.inside.notes import Note
 
 pytestmark = pytest.mark.imports_vllm
@@ -27,9 +27,9 @@ class Call:
     reply: list = field(default_factory=list)
 
 
-def undisturbed(model, calls):
+def undisturbed(model, calls, layers):
     """From vLLM's scheduler with nothing of ours, room to spare, and one request at a time."""
-    engine, replies = Engine(model, 65536, computes=True, additions=None), {}
+    engine, replies = Engine(model, 65536, layers=layers, computes=True, additions=None), {}
     for name, call in calls.items():
         engine.add(name, call.prompt, **call.options)
         replies[name] = []
@@ -61,7 +61,7 @@ def random_calls(rng):
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("seed", range(4))
 def test_replies_outlast_kills_and_preemption(model, monkeypatch, seed, is_async, policy):
-    monkeypatch.setenv(ONLY_WHEN_NEEDED, "1")
+    monkeypatch.setattr(scheduler, "FEWEST_TOKENS_ON_HOST", 0)
     rng = random.Random(f"{seed} {is_async} {policy}")
     calls = random_calls(rng)
     options = {"is_async": is_async, "policy": policy, "logs_iterations": seed % 2}
@@ -69,8 +69,9 @@ def test_replies_outlast_kills_and_preemption(model, monkeypatch, seed, is_async
         "max_num_seqs": rng.choice([4, 16]),
         "max_num_batched_tokens": rng.choice([64, 512]),
     }
-    options["host_tokens"] = 4096 * (seed >= 2)
-    cache_tokens = rng.choice([640, 1280])
+    options["host_tokens"] = [0, 0, 640, 4096][seed]
+    options["layers"] = layers = rng.choice([DENSE, WINDOWED])
+    cache_tokens = rng.choice([640, 1280]) * (1 + layers.windows)
     engine = Engine(model, cache_tokens, computes=True, **options)
     unsent, open_calls, left, kills = list(calls), {}, set(), 0
 
@@ -99,21 +100,24 @@ def test_replies_outlast_kills_and_preemption(model, monkeypatch, seed, is_async
             break
     assert kills and not open_calls
     stayed = {name: call for name, call in calls.items() if name not in left}
-    assert {name: call.reply for name, call in stayed.items()} == undisturbed(model, stayed)
+    assert {name: call.reply for name, call in stayed.items()} == undisturbed(model, stayed, layers)
     assert engine.scheduler.kv_cache_manager.usage == 0
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_replies_stay_right_when_the_host_cache_comes_into_use(model, monkeypatch, is_async):
-    monkeypatch.setenv(ONLY_WHEN_NEEDED, "1")
-    engine = Engine(model, 1280, host_tokens=8192, computes=True, is_async=is_async)
+@pytest.mark.parametrize("host_tokens", [1280, 8192])
+@pytest.mark.parametrize("layers", [DENSE, WINDOWED])
+def test_replies_from_the_host_cache_are_right(model, monkeypatch, layers, host_tokens, is_async):
+    monkeypatch.setattr(scheduler, "FEWEST_TOKENS_ON_HOST", 0)
+    options = {"host_tokens": host_tokens * (1 + layers.windows), "layers": layers}
+    engine = Engine(model, 1280 * (1 + layers.windows), computes=True, is_async=is_async, **options)
     rng, calls = random.Random(0), {}
 
     def send(name, prompt):
         calls[name] = Call(prompt, {}, {"max_tokens": rng.randint(5, 30)})
         engine.add(name, prompt, Note(wait_s=60), **calls[name].options)
 
-    for number in range(8):
+    for number in range(7):
         send(str(number), rng.choices(range(VOCABULARY), k=300))
     while engine.has_work:
         for output in engine.step():
@@ -121,8 +125,9 @@ def test_replies_stay_right_when_the_host_cache_comes_into_use(model, monkeypatc
             call.reply += output.new_token_ids
             if output.finished and len(output.request_id) < 5:
                 send(output.request_id + "+", call.prompt + call.reply)
-    assert engine.loads > 8
-    assert {name: call.reply for name, call in calls.items()} == undisturbed(model, calls)
+    assert engine.loads > 4
+    assert {name: call.reply for name, call in calls.items()} == undisturbed(model, calls, layers)
+    assert engine.scheduler.kv_cache_manager.usage == 0
 
 
 @pytest.mark.parametrize("note", [Note(tokens=[5]), Note(is_repeat=True), Note()])

@@ -68,6 +68,7 @@ def _replica(replica: ReplicaStatus) -> dict[str, Any]:
         "running": running,
         "waiting": waiting,
         "cache_hit_rate": replica.cache_hit_rate,
+        "tokens_per_step": replica.tokens_per_step,
         "conversations_resident": replica.conversations_resident,
         "conversations_waiting": replica.conversations_waiting,
         "idle_s": round(replica.idle_s, 1),
@@ -122,6 +123,8 @@ def _notes(name: str, model: ModelStatus) -> Iterator[str]:
             yield f"{name}: {replica.step}"
         if replica.standby:
             yield f"Standby of {name}: {replica.standby}"
+        if replica.tokens_per_step:
+            yield f"Drafts of {name}: {replica.tokens_per_step:.1f} tokens a step"
         if replica.conversations_waiting:
             counts = replica.conversations_resident, replica.conversations_waiting
             yield f"Conversations of {name}: {counts[0]} resident, {counts[1]} waiting"

@@ -23,6 +23,7 @@ class ReplicaStatus(Struct):
     standby: str = ""
     host: str = ""
     cache_hit_rate: float | None = None
+    tokens_per_step: float | None = None
     conversations_resident: int = 0
     conversations_waiting: int = 0
 
@@ -113,6 +114,7 @@ def _replica_status(model: Model, replica: Replica | None) -> ReplicaStatus:
         standby=now.standby,
         host=now.host,
         cache_hit_rate=now.cache_hit_rate,
+        tokens_per_step=now.tokens_per_step,
         conversations_resident=now.conversations_resident,
         conversations_waiting=now.conversations_waiting,
     )

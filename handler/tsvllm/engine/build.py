@@ -65,8 +65,6 @@ def engine_config(args: argparse.Namespace) -> Any:
         config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
     if (transfer := config.kv_transfer_config) and hasattr(args, "kv_engine_id"):
         transfer.engine_id = args.kv_engine_id  # see lifecycle/connector.py
-        if getattr(args, "pins_in_background", False):  # see lifecycle/host_cache.py
-            transfer.kv_connector_extra_config["async_init"] = True
     return config
 
 

@@ -8,11 +8,17 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tsvllm.errors import TsvllmError
+
 log = logging.getLogger("tsvllm")
 
 
 class Broken(Exception):
     """A check has failed. The message says how, to follow the words "X is off:"."""
+
+
+class EngineLost(TsvllmError):
+    """The engine was killed or froze, and gave no reason of its own. Another may do better."""
 
 
 def reason_of(error: Exception) -> str:
@@ -53,10 +59,17 @@ class Features:
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
         """Any exception in the block turns the feature off. With none, it is on."""
+        with self.trying(name):
+            yield
+            self.turn_on(name)
+
+    @contextmanager
+    def trying(self, name: str) -> Iterator[None]:
+        """Any exception in the block turns the feature off."""
         try:
             yield
+        except EngineLost:
+            raise
         except Exception as error:
             log.debug("the check of %s failed", name, exc_info=True)
             self.turn_off(name, reason_of(error))
-        else:
-            self.turn_on(name)

@@ -10,8 +10,7 @@ from tsvllm.config.schema import ENGINE
 from tsvllm.engine.builder import NeedsNewWorker
 from tsvllm.engine.hosts.base import Cause, Host, Place
 from tsvllm.engine.lifecycle.connector import EngineIds
-from tsvllm.engine.lifecycle.host_cache import HostCache
-from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess, off_the_loop, summary
+from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess, summary
 from tsvllm.engine.lifecycle.sleep import Sleep
 from tsvllm.engine.service import Service
 from tsvllm.errors import ConfigError, TsvllmError
@@ -31,7 +30,6 @@ class Launcher:
         queue: DeviceQueue,
         sleep: Sleep,
         ids: EngineIds,
-        host_cache: HostCache,
     ) -> None:
         self.step = ""  # what a start is doing now
         self._config = config
@@ -40,7 +38,6 @@ class Launcher:
         self._queue = queue
         self._sleep = sleep
         self._ids = ids
-        self._host_cache = host_cache
         self._timeout_s = config.torchserve.get("startupTimeout", 1200)
 
     async def start(self) -> EngineProcess:
@@ -51,9 +48,10 @@ class Launcher:
                 await self._load(engine)
         except BaseException as error:
             engine.place.close()
-            if type(error) is not TsvllmError or not self._host_cache.is_our_choice:
+            may_be_ours = isinstance(error, TsvllmError) and not isinstance(error, EngineLost)
+            if not (may_be_ours and self._service.drafts.are_tried):
                 raise
-            self._host_cache.give_up(f"the engine did not start with it: {error}")
+            self._service.drafts.give_up(f"the engine did not start with them: {error}")
             return await self.start()
         await engine.place.started(engine.processes)
         if self._config.on_demand and not await self._sleep.rehearse(engine):
@@ -75,7 +73,6 @@ class Launcher:
     async def _load(self, engine: EngineProcess) -> None:
         self.step = f"starting the engine on {engine.place.host_name}"
         log.info(self.step)
-        await off_the_loop(self._host_cache.size_for, engine.place)
         try:
             await engine.start(self._service.start_engine, self._timeout_s)
             if self._service.app is None:

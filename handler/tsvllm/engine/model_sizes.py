@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tsvllm.errors import ConfigError
 
+_MTP_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+
 
 @dataclass(frozen=True)
 class ModelSizes:
@@ -15,10 +17,10 @@ class ModelSizes:
     kv_bytes_per_token: int
     # Whether other layers keep a window or a state, which that figure leaves out.
     has_other_layers: bool
-    generates: bool
     is_moe: bool
     is_multimodal: bool
     is_quantized: bool
+    has_mtp_heads: bool
 
 
 def model_sizes(args: argparse.Namespace) -> ModelSizes:
@@ -50,8 +52,8 @@ def model_sizes(args: argparse.Namespace) -> ModelSizes:
         bytes_per_value=model.dtype.itemsize,
         kv_bytes_per_token=0 if model.attn_type == "encoder_only" else per_token,
         has_other_layers=layers != total or model.is_hybrid,
-        generates=model.runner_type == "generate" and not model.is_encoder_decoder,
         is_moe=model.is_moe,
         is_multimodal=model.is_multimodal_model,
         is_quantized=model.quantization is not None,
+        has_mtp_heads=any(getattr(model.hf_text_config, key, 0) for key in _MTP_LAYERS),
     )

@@ -15,6 +15,8 @@ from tsvllm.engine.checks import usage as usage_check
 from tsvllm.engine.checks.memory import PassedChecks
 from tsvllm.engine.fast_path.service import FastPath, why_not_for
 from tsvllm.engine.features import Features
+from tsvllm.engine.lifecycle.drafts import Drafts
+from tsvllm.engine.lifecycle.host_cache import HostCache
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 from tsvllm.engine.parsers import reasoning, tools
 from tsvllm.engine.parsers.app import Paths, WithTools, may_call_tools
@@ -28,6 +30,8 @@ class Service:
         self.app: App | None = None
         self.fast: FastPath | None = None
         self.features = Features()
+        self.host_cache = HostCache(args, self.features)
+        self.drafts = Drafts(config, self.features)
         self.requests = Keeper(config.served_names[0], self.features)
         self.records = self.requests.records
         self.adapters = Adapters(args, self.records)
@@ -53,6 +57,7 @@ class Service:
         if self.app is None and reasoning.is_left_to_us(self._config, self._args):
             self._found_reasoning_parser = reasoning.add_parser(self._args)
         args = copy.deepcopy(self._args)
+        self.drafts.add_to(args)
         if self.app is None:
             self._app_args = args  # an engine's config fills in some that the app then reads
             self.llm = self._builder.first(args)
@@ -103,6 +108,8 @@ class Service:
         self.requests.client.latest = engine.client
         with suppress(EngineLost):  # the supervisor will see that too
             await engine_checks.ask_engine(self.features, engine)
+            await self.host_cache.start(engine, self.llm.vllm_config)
+            await self.drafts.start(engine)
             await engine_checks.run_trials(self.features, engine, self.llm, self._passed)
             await engine_checks.ask_engine(self.features, engine)  # it hears of their outcome
         await self.adapters.attach(engine, self.app.models)

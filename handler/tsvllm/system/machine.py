@@ -33,7 +33,6 @@ class Ram(NamedTuple):
 
     total: int = 0
     free: int = 0
-    free_shared: int = 0  # in /dev/shm
 
 
 def runs_on_cpu() -> bool:
@@ -93,20 +92,24 @@ def cpu() -> Device:
 
 def ram() -> Ram:
     device = cpu()
-    return Ram(device.total_bytes, device.free_bytes, shutil.disk_usage("/dev/shm").free)
+    return Ram(device.total_bytes, device.free_bytes)
 
 
 def _cgroup_limits() -> list[tuple[int, int]]:
-    """The limit and the use of our cgroup and of each above it, without files that are cached."""
+    """The limit and the use of our cgroup and of each above it, without files that are cached.
+
+    Shared memory counts as used, though the kernel lists it among those files.
+    """
     limits = []
     with suppress(OSError):
         for kind, path in re.findall(r"^\d+:(memory|):/(.*)", _OWN_CGROUPS.read_text(), re.M):
             # Version 1 has a folder for each kind of resource.
-            file, key = ("limit_in_bytes", "total_rss") if kind else ("max", "anon")
+            file = "limit_in_bytes" if kind else "max"
+            keys = ("total_rss", "total_shmem") if kind else ("anon", "shmem")
             for group in (Path(path), *Path(path).parents):
                 with suppress(OSError, ValueError):  # "max" is no limit
                     folder = _CGROUPS / kind / group
                     limit = int((folder / f"memory.{file}").read_text())
                     stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    limits.append((limit, int(stats.get(key, 0))))
+                    limits.append((limit, sum(int(stats.get(key, 0)) for key in keys)))
     return limits

@@ -12,7 +12,6 @@ from tsvllm.engine.inside.figures import Figures
 from tsvllm.engine.launcher import Launcher
 from tsvllm.engine.lifecycle import startup_plan
 from tsvllm.engine.lifecycle.connector import EngineIds
-from tsvllm.engine.lifecycle.host_cache import HostCache
 from tsvllm.engine.lifecycle.sleep import Sleep, choose_sleep_mode
 from tsvllm.engine.lifecycle.supervisor import Supervisor
 from tsvllm.engine.service import Service
@@ -34,16 +33,13 @@ class Replica:
         plugin.register()  # vLLM loaded its plugins before the mailbox was there
         args = build.engine_arguments(config)
         self.service = Service(config, args)
-        self.host_cache = HostCache(config, args, self.service.features)
         choose_sleep_mode(config, args, self.service.features)
         startup_plan.note_options(config, args)
         self.host = choose_host(config, Needs.of(config, args), mailbox, lock_folder)
         queue = DeviceQueue(lock_folder)
         sleep = Sleep(config, args, self.service.features, queue)
         ids = EngineIds(config, args)
-        self.launcher = Launcher(
-            config, self.service, self.host, queue, sleep, ids, self.host_cache
-        )
+        self.launcher = Launcher(config, self.service, self.host, queue, sleep, ids)
         self.supervisor = Supervisor(config, self.launcher, sleep, self.service)
         self.metrics.follow(lambda: self.figures)
         self.rebuilds = 0
@@ -64,7 +60,7 @@ class Replica:
 
     def _state_changed(self) -> None:
         previous, self._previous = self._previous, self.supervisor.state
-        self.host_cache.note_death(self.supervisor.lifecycle.cause)
+        self.service.host_cache.note_death(self.supervisor.lifecycle.cause)
         if previous is State.REBUILDING and self.supervisor.state is not State.FAILED:
             self.rebuilds += 1
             self.metrics.rebuilds.inc()

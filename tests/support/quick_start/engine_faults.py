@@ -17,11 +17,28 @@ from pathlib import Path
 POISON = 666
 
 
+def _mend_triton_interpreter():
+    """It gives a comparison the type of its operands, which vLLM's kernel for drafts trips over."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed(*args):
+        result = binary_op(*args)
+        result.dtype = tl.int1 if result.data.dtype == bool else result.dtype
+        return result
+
+    InterpreterBuilder.binary_op = typed
+
+
 def install():
     if not (folder := os.environ.get("TSVLLM_TEST_FAULTS")):
         return
     with Path(folder, "imports").open("a") as imports:
         print(os.getpid(), file=imports)
+    if os.environ.get("TRITON_INTERPRET"):
+        _mend_triton_interpreter()
     from vllm.v1.core.sched.scheduler import Scheduler
 
     schedule, initialize = Scheduler.schedule, Scheduler.__init__

@@ -20,6 +20,7 @@ def model_rows(status: ServerStatus, caller: Caller) -> list[dict[str, Any]]:
 def _for_everyone(model: ModelStatus) -> dict[str, Any]:
     replicas = model.workers
     rates = [each.cache_hit_rate for each in replicas if each.cache_hit_rate is not None]
+    per_step = [each.tokens_per_step for each in replicas if each.tokens_per_step]
     with_no_replica_yet = max(0, model.open - sum(each.open for each in replicas))
     return {
         "name": model.served_name,
@@ -29,6 +30,7 @@ def _for_everyone(model: ModelStatus) -> dict[str, Any]:
         "running": sum(max(0, each.running - each.queued) for each in replicas),
         "waiting": sum(each.waiting + each.queued for each in replicas) + with_no_replica_yet,
         "cache_hit_rate": fmean(rates) if rates else None,
+        "tokens_per_step": fmean(per_step) if per_step else None,
     }
 
 

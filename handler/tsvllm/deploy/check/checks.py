@@ -11,6 +11,7 @@ from tsvllm.deploy import conflicts, java, packaging
 from tsvllm.deploy.check import memory, model_source, npu, placement
 from tsvllm.deploy.check.report import Report
 from tsvllm.engine import parsers, vllm_args
+from tsvllm.engine.lifecycle.drafts import has_own_speculation
 from tsvllm.engine.model_sizes import model_sizes
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import TsvllmError
@@ -74,6 +75,9 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
                 report.warnings.append(f"vLLM could not describe the model: {error}"[:600])
                 return 0
             _note_parsers(config, args, report)
+            if sizes.has_mtp_heads and not has_own_speculation(args):
+                flag = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'"""
+                report.notes.append(f"the model has MTP heads; to draft with them, pass {flag}")
             if device:
                 return memory.assess(config, sizes, device, report)
             report.notes.append("no memory estimate: only whole NVIDIA GPUs and RAM can be read")

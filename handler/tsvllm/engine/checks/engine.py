@@ -9,22 +9,23 @@ from tsvllm.engine.features import Broken, Features, reason_of
 from tsvllm.engine.inside import verdicts
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 
-IN_ENGINE = ("resume", "fair_share", "hash_cache", "sleep")
+IN_ENGINE = ("resume", "fair_share", "hash_cache", "sleep", "host_cache", "drafts")
 _TIMEOUT_S = 300
 _TRIALS: dict[str, Callable[[trials.Sender], Awaitable[None]]] = {
+    "drafts": trials.drafts,  # first, so that no other is blamed if drafts kill the engine
     "resume": trials.resume,
     "fair_share": trials.fair_share,
+    "host_cache": trials.host_cache,
 }
 
 
 async def ask_engine(features: Features, engine: EngineProcess) -> None:
     """The engine itself says which of our additions it has, on whichever machine it is."""
-    asking = engine.client.call_utility_async("tsvllm_report", features.off)
     try:
-        off = await engine.unless_lost(asking, _TIMEOUT_S)
+        off = await engine.call("tsvllm_report", features.off)
+    except EngineLost:
+        raise
     except Exception as error:
-        if isinstance(error, EngineLost) or engine.client.resources.engine_dead:
-            raise EngineLost("the engine died as it was checked") from error
         reason = f"the engine has not loaded our vLLM plugin ({reason_of(error)})"
         off = dict.fromkeys((*IN_ENGINE, verdicts.NOTES), reason)
     features.engine_reads_notes = engine.has_figures = off.pop(verdicts.NOTES, None) is None

@@ -1,30 +1,48 @@
-"""Small requests whose outcome is forced, whatever the weights are.
+"""Small requests whose right outcome is known, whatever the weights are.
 
 They go straight to the engine, past AsyncLLM and our records, so no metric or usage counts them.
 """
 
 import logging
 import uuid
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from tsvllm.engine.features import Broken
 from tsvllm.engine.inside import notes
+from tsvllm.engine.inside.scheduler import FEWEST_TOKENS_ON_HOST
 
 log = logging.getLogger("tsvllm")
 
-_REPLY_TOKENS = 5
 _SHRINK = 10_000.0
+_TOP_LOGPROBS = 5
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)
+    top_logprobs: list[float] = field(default_factory=list)  # a few for each token, if asked for
+    cached_tokens: int = 0
+    steps: int = 0
+
+    def distance_to(self, other: "Reply") -> float:
+        pairs = zip(self.top_logprobs, other.top_logprobs, strict=True)
+        return fmean(abs(ours - theirs) for ours, theirs in pairs)
 
 
 class Sender:
     def __init__(self, llm: Any, client: Any) -> None:
         self.client = client
+        self.config = llm.vllm_config
         self._llm = llm
         # Two tokens in the middle of the vocabulary, where the special ones are not.
         first = llm.model_config.get_vocab_size() // 2
         self.prompt = [first, first + 1]
 
-    def make(self, note: notes.Note, **sampling: Any) -> Any:
+    def make(
+        self, note: notes.Note, tokens: list[int] | None = None, salt: str = "", **sampling: Any
+    ) -> Any:
         """The engine's request, or None for a model that does not take such a one."""
         from vllm import SamplingParams
         from vllm.exceptions import VLLMValidationError
@@ -33,8 +51,9 @@ class Sender:
         if config.runner_type != "generate" or config.is_encoder_decoder:
             return None
         name = f"tsvllm-check-{uuid.uuid4().hex}"
-        prompt = {"type": "token", "prompt_token_ids": self.prompt, "cache_salt": name}
-        params = SamplingParams(temperature=0, ignore_eos=True, **sampling)
+        prompt = {"type": "token", "prompt_token_ids": tokens or self.prompt}
+        prompt["cache_salt"] = salt or name
+        params = SamplingParams(ignore_eos=True, **{"temperature": 0} | sampling)
         try:
             request = self._llm.input_processor.process_inputs(
                 name, prompt, params, supported_tasks=("generate",), data_parallel_rank=0
@@ -50,40 +69,66 @@ class Sender:
         for request in requests:
             await self.client.add_request_async(request)
 
-    async def replies(self, requests: list[Any]) -> dict[str, list[int]]:
-        """Each request's new tokens by its id, in the order in which they ended."""
-        unfinished: dict[str, list[int]] = {request.request_id: [] for request in requests}
+    async def replies(self, requests: list[Any]) -> dict[str, Reply]:
+        """Each request's reply by its id, in the order in which they ended."""
+        unfinished = {request.request_id: Reply() for request in requests}
         finished = {}
         while unfinished:
-            for output in (await self.client.get_output_async()).outputs:
-                unfinished[output.request_id] += output.new_token_ids
+            outputs = await self.client.get_output_async()
+            for index, output in enumerate(outputs.outputs):
+                reply = unfinished[output.request_id]
+                reply.tokens += output.new_token_ids
+                reply.top_logprobs += _top_logprobs(outputs, index)
+                reply.steps += 1
+                if output.prefill_stats:
+                    reply.cached_tokens = output.prefill_stats.num_cached_tokens
                 if output.finish_reason is not None:
                     finished[output.request_id] = unfinished.pop(output.request_id)
         return finished
 
+    async def reply_with_logprobs(self, request: Any) -> Reply:
+        request.sampling_params.logprobs = _TOP_LOGPROBS  # only now, since max_logprobs may be 0
+        await self.send([request])
+        return (await self.replies([request]))[request.request_id]
+
+    def make_forced(self, note: notes.Note, **sampling: Any) -> Any:
+        """A request whose reply is the prompt's two tokens, as a, a, b, a, b, a, b and so on.
+
+        The repetition penalty shrinks the model's own say in those tokens to nothing, and leaves
+        them at 1003 and 1000. Each use then costs a token 2, so every choice is won by 1.
+        """
+        a, b = self.prompt
+        sampling |= {"repetition_penalty": _SHRINK, "frequency_penalty": 2.0}
+        if request := self.make(note, logit_bias={a: 1, b: 1}, **sampling):
+            # Only now, since vLLM would hold a bias to 100.
+            request.sampling_params.logit_bias = {a: 1003 * _SHRINK, b: 1000 * _SHRINK}
+        return request
+
+
+def _top_logprobs(outputs: Any, index: int) -> list[float]:
+    """Sorted values are the same whichever way a near tie between two tokens falls."""
+    output = outputs.outputs[index]
+    lists = getattr(output, "new_logprobs", None)
+    if packed := getattr(outputs, "packed_logprobs", None):  # where later releases put them
+        lists = packed.slice_request(index, len(output.new_token_ids))
+    return [
+        value for row in (lists.logprobs.tolist() if lists else ()) for value in sorted(row[1:])
+    ]
+
 
 async def resume(sender: Sender) -> None:
-    """A resumed reply must go on as the whole one does, which takes its penalties and its count.
-
-    The repetition penalty shrinks the model's own say in the prompt's two tokens to nothing, and
-    leaves them at 1003 and 1000. Each use then costs a token 2, so every choice is won by 1.
-    """
+    """A resumed reply must go on as the whole one does, which takes its penalties and its count."""
     a, b = sender.prompt
     whole, cut = [a, a, b, a, b], 2
-    sampling = {
-        "logit_bias": {a: 1, b: 1},
-        "repetition_penalty": _SHRINK,
-        "frequency_penalty": 2.0,
-        "max_tokens": _REPLY_TOKENS,
-    }
-    requests = [sender.make(notes.Note(tokens=so_far), **sampling) for so_far in ([], whole[:cut])]
+    requests = [
+        sender.make_forced(notes.Note(tokens=so_far), max_tokens=len(whole))
+        for so_far in ([], whole[:cut])
+    ]
     if None in requests:
         return
-    for request in requests:  # only now, since vLLM would hold a bias to 100
-        request.sampling_params.logit_bias = {a: 1003 * _SHRINK, b: 1000 * _SHRINK}
     await sender.send(requests)
     replies = await sender.replies(requests)
-    undisturbed, resumed = (replies[request.request_id] for request in requests)
+    undisturbed, resumed = (replies[request.request_id].tokens for request in requests)
     if undisturbed != whole:
         log.info("resumption is checked only by its count, since this sampler cannot be forced")
     if len(resumed) != len(undisturbed) - cut:
@@ -92,8 +137,40 @@ async def resume(sender: Sender) -> None:
         raise Broken("a resumed reply lost the penalties of its earlier tokens")
 
 
+async def host_cache(sender: Sender) -> None:
+    """A reply from the host's cache must be as near to one computed anew as the device's is."""
+    length = max(FEWEST_TOKENS_ON_HOST, 2 * sender.config.cache_config.block_size) + 8
+    quarter = sender.config.model_config.get_vocab_size() // 4
+    prompt = [quarter + index * 7919 % (2 * quarter) for index in range(length)]
+    salt = uuid.uuid4().hex
+    requests = [sender.make(notes.Note(), prompt, salt, max_tokens=1) for _ in range(3)]
+    if None in requests:
+        raise Broken(f"the model refuses the prompt of {length} tokens that would check it")
+    anew, from_device = [await sender.reply_with_logprobs(each) for each in requests[:2]]
+    await sender.client.call_utility_async("tsvllm_evict_to_host")
+    from_host = await sender.reply_with_logprobs(requests[2])
+    await sender.client.call_utility_async("tsvllm_empty_host_cache")
+    if not 0 < from_host.cached_tokens == from_device.cached_tokens:
+        counts = f"{from_host.cached_tokens} tokens, and the device's {from_device.cached_tokens}"
+        raise Broken(f"the host's cache gave back {counts}")
+    if not from_host.distance_to(anew) <= from_device.distance_to(anew) + 0.02:
+        raise Broken("a reply from the host's cache differed from one computed anew")
+
+
+async def drafts(sender: Sender) -> None:
+    """A reply that repeats itself must be the same in fewer steps. One with a seed has none."""
+    requests = [sender.make_forced(notes.Note(), max_tokens=24, seed=seed) for seed in (0, None)]
+    if None in requests:
+        raise Broken("the model refuses the request that would check them")
+    plain, drafted = [await sender.reply_with_logprobs(each) for each in requests]
+    if drafted.tokens != plain.tokens or not drafted.distance_to(plain) <= 0.25:
+        raise Broken("a reply with drafts differed from one without")
+    if drafted.steps >= plain.steps:
+        raise Broken("no draft was accepted in a reply that repeats itself")
+
+
 async def fair_share(sender: Sender) -> None:
-    """With one place in the engine, a key's only request must not wait for all of another's."""
+    """With one slot in the engine, a key's only request must not wait for all of another's."""
     requests = [sender.make(notes.Note(key=key), max_tokens=1) for key in "aaab"]
     if None in requests:
         return

@@ -14,7 +14,7 @@ IN_HOST_CACHE = "in the host cache, "
 _MAX_BYTES = 1024
 # vLLM raises these in one process after the true cause in another.
 _ONLY_A_CONSEQUENCE = re.compile(r"[Ss]ee (the )?(root cause|stack trace)|: cancelled$")
-_HOST_CACHE_CODE = re.compile(r"/kv_offload/|/kv_connector/v1/offloading")
+_HOST_CACHE_CODE = re.compile(r"/tsvllm/.*/(host_cache|block_copies)\.py$")
 _SURVIVED = "Invocation of "  # a call such as the load of an adapter failed, and no more
 
 

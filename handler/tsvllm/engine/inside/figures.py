@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-_MEMORY = 0.995  # each new prompt leaves this much of the earlier ones' weight
-_FEWEST_TOKENS = 16  # more than our own checks send
+_MEMORY = 0.995  # each new observation leaves this much of the earlier ones' weight
 
 
 @dataclass
@@ -12,16 +11,17 @@ class Figures:
     cache_hit_rate: float | None = None
     conversations_resident: int = 0
     conversations_waiting: int = 0
+    tokens_per_step: float | None = None  # of one reply; None with no speculative decoding
 
 
-class HitRate:
+class RecentRatio:
     def __init__(self) -> None:
-        self._cached = self._tokens = 0.0
+        self._part = self._whole = 0.0
 
-    def note(self, cached: int, tokens: int) -> None:
-        self._cached = _MEMORY * self._cached + min(cached, tokens)
-        self._tokens = _MEMORY * self._tokens + tokens
+    def note(self, part: int, whole: int) -> None:
+        self._part = _MEMORY * self._part + part
+        self._whole = _MEMORY * self._whole + whole
 
     @property
-    def recent(self) -> float | None:
-        return round(self._cached / self._tokens, 3) if self._tokens > _FEWEST_TOKENS else None
+    def value(self) -> float | None:
+        return round(self._part / self._whole, 3) if self._whole else None

@@ -1,11 +1,12 @@
-"""Our changes to the engine's processes. Outside a tsvllm worker, this plugin does nothing."""
+"""Our changes to the engine's processes. Outside a tsvllm worker, vLLM stays as it is."""
 
 import os
 from functools import cache, partial, partialmethod
 from importlib import import_module
 from typing import Any
 
-from tsvllm.engine.inside import faults, report, verdicts
+from tsvllm.engine import vllm_serve
+from tsvllm.engine.inside import drafts, faults, report, verdicts
 from tsvllm.engine.inside.block_hashes import RememberingHasher
 from tsvllm.engine.inside.resumption import RESUMED_TOKENS
 from tsvllm.engine.inside.scheduler import Additions
@@ -17,6 +18,8 @@ def register() -> None:
     """vLLM calls this in each of its processes, through the entry point in pyproject.toml."""
     if faults.VARIABLE in os.environ:
         _change_vllm()
+    else:
+        vllm_serve.keep_choice_of_front_end()
 
 
 @cache
@@ -26,7 +29,8 @@ def _change_vllm() -> None:
         (report.answer_the_worker, ()),  # with no answer, the worker turns all of these off
         (extend_scheduler, report.IN_SCHEDULER),
         (resume_in_v1_runner, ["resume"]),
-        (tell_size_of_weights, ["sleep"]),
+        (answer_in_model_processes, ["sleep", "drafts"]),
+        (copy_blocks_for_host_cache, ["host_cache"]),
         (remember_block_hashes, ["hash_cache"]),
         (mend_adapters_on_cpu, ()),
         (send_media_with_each_request, ()),  # `report` looks at the outcome
@@ -73,19 +77,40 @@ def resume_in_v1_runner() -> None:
 
 
 def _catch_up(state: Any, post_init: Any) -> None:
-    import torch
-
     post_init(state)
     extra = state.sampling_params and state.sampling_params.extra_args
-    if not extra or state.output_token_ids or not (tokens := extra.get(RESUMED_TOKENS)):
+    if extra and not state.output_token_ids:
+        state.output_token_ids.extend(extra.get(RESUMED_TOKENS, ()))
+    if state.generator is None:
         return
-    state.output_token_ids.extend(tokens)
-    # A seeded request draws once for each token.
-    if (generator := state.generator) is not None and generator.device.type == "cuda":
-        generator.set_offset(4 * len(tokens))
-    elif generator is not None and generator.device.type == "cpu":
-        for _ in tokens:
-            torch.randint(0, 2**31, (1,), generator=generator)
+    if state.generator.device.type == "cpu":
+        state.generator = _cpu_generator_with_offset()(state)
+    if state.output_token_ids:  # a seeded request draws once for each token
+        state.generator.set_offset(4 * len(state.output_token_ids))
+
+
+@cache
+def _cpu_generator_with_offset() -> type:
+    """vLLM takes back the draw of each unfinished prefill by an offset, which a CPU's lacks."""
+    import torch
+
+    class Generator(torch.Generator):
+        def __new__(cls, state: Any) -> Any:
+            return super().__new__(cls)
+
+        def __init__(self, state: Any) -> None:
+            self._reply = state.output_token_ids
+            self.manual_seed(state.generator.initial_seed())
+
+        def get_offset(self) -> int:
+            return 4 * (len(self._reply) + 1)
+
+        def set_offset(self, offset: int) -> None:
+            self.manual_seed(self.initial_seed())
+            for _ in range(offset // 4):
+                torch.randint(0, 2**31, (1,), generator=self)
+
+    return Generator
 
 
 def send_media_with_each_request() -> None:
@@ -130,13 +155,37 @@ def _without_base_tokens(
     operation(inputs, weights, output, indices, *args, **kwargs)
 
 
-def tell_size_of_weights() -> None:
-    """Lets the worker ask how much host memory a sleep will take."""
+def answer_in_model_processes() -> None:
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+    WorkerWrapperBase.tsvllm_skip_unwanted_proposals = drafts.skip_unwanted_proposals
     WorkerWrapperBase.tsvllm_weight_bytes = lambda worker: int(
         getattr(worker.model_runner, "model_memory_usage", 0)
     )
+
+
+def copy_blocks_for_host_cache() -> None:
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    execute_model = WorkerWrapperBase.execute_model
+
+    def open_copier(worker: Any) -> int:
+        from tsvllm.engine.inside.block_copies import CpuCopier, CudaCopier
+
+        runner = worker.model_runner
+        kind = CudaCopier if runner.kv_caches[0].is_cuda else CpuCopier
+        worker.tsvllm_copier = kind(runner.kv_caches, runner.kv_cache_config.num_blocks)
+        return worker.tsvllm_copier.block_bytes
+
+    def copy_and_execute(worker: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+        if worker.tsvllm_copier:
+            worker.tsvllm_copier.before_step(getattr(step, "tsvllm_copies", None))
+        return execute_model(worker, step, *args, **kwargs)
+
+    WorkerWrapperBase.tsvllm_copier = None
+    WorkerWrapperBase.tsvllm_open_copier = open_copier
+    WorkerWrapperBase.tsvllm_free_copies = lambda worker: worker.tsvllm_copier.free()
+    WorkerWrapperBase.execute_model = copy_and_execute
 
 
 def remember_block_hashes() -> None:

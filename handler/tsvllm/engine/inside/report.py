@@ -8,6 +8,7 @@ from typing import Any
 from tsvllm.engine.features import Broken
 from tsvllm.engine.inside import verdicts
 from tsvllm.engine.inside.block_hashes import RememberingHasher
+from tsvllm.engine.inside.host_cache import HostCache
 from tsvllm.engine.inside.scheduler import Additions
 
 IN_SCHEDULER = (verdicts.NOTES, "resume", "fair_share")
@@ -19,6 +20,10 @@ def answer_the_worker() -> None:
 
     EngineCore.tsvllm_report = _report
     EngineCore.tsvllm_limit_running = _limit_running
+    EngineCore.tsvllm_start_host_cache = _start_host_cache
+    EngineCore.tsvllm_evict_to_host = lambda core: core.scheduler.host_cache.evict_from_device()
+    EngineCore.tsvllm_empty_host_cache = _empty_host_cache
+    EngineCore.tsvllm_start_drafts = _start_drafts
     EngineCore.tsvllm_figures = lambda core: core.scheduler.tsvllm_figures()
 
 
@@ -28,6 +33,7 @@ def _report(core: Any, off_in_worker: dict[str, str]) -> dict[str, str]:
     with verdicts.checking(*IN_SCHEDULER):
         if not isinstance(core.scheduler, Additions):
             raise Broken("vLLM made its scheduler without our additions")
+        core.scheduler.forget_figures()
     with verdicts.checking("resume"):
         if getattr(core, "mm_receiver_cache", None) is not None:
             raise Broken("the engine alone keeps a request's media, which would die with it")
@@ -36,7 +42,31 @@ def _report(core: Any, off_in_worker: dict[str, str]) -> dict[str, str]:
     with verdicts.checking("sleep"):
         if missing := [name for name in ("sleep", "wake_up") if not hasattr(core, name)]:
             raise Broken(f"vLLM's engine has no method {missing[0]}")
+    if not verdicts.is_on("host_cache") and getattr(core.scheduler, "host_cache", None):
+        _empty_host_cache(core)
+        core.scheduler.host_cache = None
+    if not verdicts.is_on("drafts") and (drafts := getattr(core.scheduler, "drafts", None)):
+        drafts.stop()
     return verdicts.OFF
+
+
+def _start_drafts(core: Any) -> None:
+    core.collective_rpc("tsvllm_skip_unwanted_proposals")
+    core.scheduler.drafts.start_rule()
+
+
+def _start_host_cache(core: Any, max_bytes: int | None) -> int:
+    """Returns about how many bytes it may grow to."""
+    scheduler = core.scheduler
+    block_bytes = sum(core.collective_rpc("tsvllm_open_copier"))
+    cache = HostCache(scheduler.kv_cache_manager, block_bytes, max_bytes, scheduler.clock)
+    scheduler.host_cache = cache
+    return cache.capacity * block_bytes
+
+
+def _empty_host_cache(core: Any) -> None:
+    core.scheduler.host_cache.clear()
+    core.collective_rpc("tsvllm_free_copies")
 
 
 def _check_hasher(core: Any) -> None:

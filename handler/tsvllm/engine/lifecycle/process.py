@@ -6,19 +6,23 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 
+from tsvllm.engine.features import EngineLost as EngineLost
 from tsvllm.engine.hosts.base import Place
 from tsvllm.engine.inside.figures import Figures
 from tsvllm.engine.lifecycle import connector
-from tsvllm.errors import TsvllmError
 from tsvllm.system.processes import kill_all, wait_until_gone
 
 T = TypeVar("T")
 _STOP_TIMEOUT_S = 30
+_CALL_TIMEOUT_S = 300
 _LOOK_EVERY_S = 0.25
+# The queues between an engine and its ranks, which a killed engine leaves in shared memory.
+_QUEUE_FILES = "/dev/shm/psm_*"
 _PROCESS_NAMES = ("EngineCore", "VLLM_DP_Coordinator")
 # Threads of our own, since stuck hooks can fill the default pool. The builder's thread never
 # ends, because the kernel can tie a child's life to the thread that started it.
@@ -35,6 +39,8 @@ class EngineProcess:
         self.has_slept = self.has_figures = False
         self.figures = Figures()
         self.adapter_ids: set[int] = set()
+        self._earlier_shared_files = set(Path("/").glob(_QUEUE_FILES[1:]))
+        self._shared_files: set[Path] = set()
         self._probe: asyncio.Future[Any] | None = None
         self._silent_s = 0.0
         self._last_look = self._last_probe = time.monotonic()
@@ -75,10 +81,12 @@ class EngineProcess:
             await asyncio.wait([building], timeout=_LOOK_EVERY_S)
 
     def _note_descendants(self) -> None:
-        """Once a process is dead, its children can no longer be found from it."""
+        """Once a process is dead, its children and its files can no longer be found from it."""
         for process in list(self.processes):
             with suppress(psutil.Error):
                 self.processes.update(process.children(recursive=True))
+                opened = (Path(file.path) for file in process.open_files())
+                self._shared_files.update(each for each in opened if each.match(_QUEUE_FILES))
 
     @property
     def is_silent(self) -> bool:
@@ -122,6 +130,16 @@ class EngineProcess:
         finally:
             answer.cancel()
 
+    async def call(self, method: str, *args: Any) -> Any:
+        """Calls one of the methods that `inside/report.py` adds to the engine."""
+        try:
+            answer = self.client.call_utility_async(method, *args)
+            return await self.unless_lost(answer, _CALL_TIMEOUT_S)
+        except Exception as error:
+            if self.client.resources.engine_dead:
+                raise EngineLost("the engine died") from error
+            raise
+
     def memory_bytes(self, is_asleep: bool) -> int:
         return self.place.memory_bytes(self.processes, is_asleep)
 
@@ -139,6 +157,8 @@ class EngineProcess:
             _CHORES.submit(self.client.shutdown)
         await off_the_loop(wait_until_gone, set(self.processes), _STOP_TIMEOUT_S)
         connector.remove_files(self._id)
+        for file in self._shared_files - self._earlier_shared_files:
+            file.unlink(missing_ok=True)
 
 
 async def off_the_loop(function: Callable[..., T], *args: Any) -> T:
@@ -152,7 +172,3 @@ def summary(error: Exception) -> str:
             for each in errors()
         )
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
-
-
-class EngineLost(TsvllmError):
-    """The engine was killed or froze, and gave no reason of its own. Another may do better."""

@@ -16,7 +16,7 @@ log = logging.getLogger("tsvllm")
 # A sleeping engine keeps 1 to 3 GiB of its card, so whoever may sit beside one leaves that free.
 _SHARE_BESIDE_SLEEPERS = 0.9
 # PyTorch rounds pinned memory up, and the machine needs some for itself.
-HOST_BYTES_PER_WEIGHT_BYTE = 1.5
+_HOST_BYTES_PER_WEIGHT_BYTE = 1.5
 _KEEP_CONNECTOR = {"reset_connector": False}
 
 
@@ -105,6 +105,8 @@ class Sleep:
             if not engine.has_slept and not await self._fits_in_host_memory(engine):
                 log.info("the weights do not fit in host memory, so the engine cannot sleep")
                 return False
+            if self._features.is_on("host_cache"):  # a sleep empties it, so its RAM can go too
+                await engine.call("tsvllm_empty_host_cache")
             options = _KEEP_CONNECTOR if _can_keep_connector() else {}
             await engine.unless_lost(engine.client.sleep_async(1, **options), self._timeout_s)
             engine.has_slept = True
@@ -120,4 +122,4 @@ class Sleep:
         sizes = await engine.unless_lost(asking, self._timeout_s)
         # Only the first data-parallel engine answers, and the others are like it.
         weight_bytes = sum(sizes) * max(1, self._ranks // len(sizes))
-        return weight_bytes * HOST_BYTES_PER_WEIGHT_BYTE < engine.place.ram().free
+        return weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < engine.place.ram().free

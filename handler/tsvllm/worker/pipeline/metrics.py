@@ -15,8 +15,9 @@ _REBUILDS = Counter("tsvllm_engine_rebuilds", "Engines built to replace a dead o
 _HELD = Counter("tsvllm_held", "New requests that had to wait for an engine.", [_MODEL])
 _IN_FLIGHT = Gauge("tsvllm_in_flight", "Requests that count against max_in_flight.", [_MODEL])
 _HIT_RATE = Gauge("tsvllm_cache_hit_rate", "The part of recent prompts that was cached.", [_MODEL])
+_PER_STEP = Gauge("tsvllm_tokens_per_step", "What a recent step added to each reply.", [_MODEL])
 _CONVERSATIONS = Gauge(
-    "tsvllm_conversations", "Conversations that have or await a place.", [_MODEL, "state"]
+    "tsvllm_conversations", "Conversations in the cache, or held for others.", [_MODEL, "state"]
 )
 
 
@@ -35,6 +36,7 @@ class Metrics:
         resident.set_function(lambda: figures().conversations_resident)
         waiting.set_function(lambda: figures().conversations_waiting)
         _HIT_RATE.labels(self._model).set_function(lambda: figures().cache_hit_rate or 0)
+        _PER_STEP.labels(self._model).set_function(lambda: figures().tokens_per_step or 1)
 
     def finished(self, route: str, status: int) -> None:
         self._requests(route, status).inc()

@@ -1,12 +1,12 @@
 """Decides, within one step, which requests must wait so that resident conversations stay cached."""
 
-from collections import Counter
+from collections import defaultdict
 from functools import cached_property
 
 from tsvllm.engine.inside.queue.conversations import FILL, Conversations
-from tsvllm.engine.inside.queue.ticket import Ticket
+from tsvllm.engine.inside.queue.inputs import Ticket
 
-# A request that adds no more than this to the cache is never held.
+# A request is never held if it adds no more than these tokens, and this part of the cache.
 _SHORT_TOKENS = 1024
 _SHORT_PART = 1 / 16
 
@@ -16,47 +16,70 @@ class Admission:
         self.held: list[Ticket] = []
         self._conversations = conversations
         self._now = now
-        self._is_worth_waiting = conversations.patience.seconds(now) > 0
-        self._short_tokens = min(_SHORT_TOKENS, _SHORT_PART * conversations.cache_tokens)
-        self._admitted: Counter[str] = Counter()  # tokens, by key
+        self._do_turns_return = conversations.patience_s(now) > 0
+        self._does_holding_help = now >= conversations.patience.rests_until
+        self._admitted: defaultdict[str, float] = defaultdict(float)  # blocks, by key
         self._keys_held: set[str] = set()
+
+    def in_order(self, tickets: list[Ticket]) -> list[Ticket]:
+        """Where nobody is held, cached turns still go first, or they would be evicted meanwhile."""
+        if self._do_turns_return and not self._does_holding_help:
+            return sorted(tickets, key=self._may_wait)
+        return tickets
 
     def may_start(self, ticket: Ticket) -> bool:
         """Ask in the order in which the requests should start."""
-        if not (self._is_worth_waiting and self._conversations.is_newcomer(ticket)):
+        conversations = self._conversations
+        is_holding = self._do_turns_return and self._does_holding_help
+        if not (is_holding and conversations.is_newcomer(ticket)):
             return True
         is_next = ticket.key not in self._keys_held
-        if is_next or ticket.uncached_tokens <= self._short_tokens:
-            ticket.uncached_tokens = self._conversations.uncached_tokens(ticket.request)
-        if (
-            self._now >= ticket.held_until
-            or ticket.uncached_tokens <= self._short_tokens
-            or (is_next and (self._fits(ticket) or self._is_within_share(ticket)))
-        ):
-            self._admitted[ticket.key] += ticket.uncached_tokens
+        if is_next or ticket.uncached_tokens <= _SHORT_TOKENS:
+            ticket.uncached_tokens = conversations.uncached_tokens(ticket.request)
+        blocks = conversations.blocks(ticket.request.num_tokens, ticket.uncached_tokens)
+        has_room = is_next and (self._fits(blocks) or self._is_within_share(ticket, blocks))
+        if has_room or not self._may_wait(ticket):
+            self._admitted[ticket.key] += blocks
             return True
         self._keys_held.add(ticket.key)
         self.held.append(ticket)
+        conversations.last_held_at = self._now
         return False
 
-    def _fits(self, ticket: Ticket) -> bool:
-        # Once one is held, smaller ones must not take each bit of room that comes free.
-        tokens = self._admitted.total() + ticket.uncached_tokens
-        return not self.held and self._conversations.has_room(tokens, self._now)
-
-    def _is_within_share(self, ticket: Ticket) -> bool:
-        """A key that has less than its share of the cache pushes out those of other keys."""
-        tokens, weights = self._by_key
-        others = sum(weights.values()) - weights.get(ticket.key, 0)
-        share = FILL * ticket.weight / (ticket.weight + others)
-        wanted = tokens[ticket.key] + self._admitted[ticket.key] + ticket.uncached_tokens
-        return others > 0 and wanted <= share * self._conversations.cache_tokens
+    def _may_wait(self, ticket: Ticket) -> bool:
+        conversations, tokens = self._conversations, ticket.uncached_tokens
+        if not conversations.is_newcomer(ticket):
+            return False
+        if self._now - ticket.arrived_at >= min(ticket.longest_hold_s, self._longest_hold_s):
+            return False
+        blocks = conversations.blocks(ticket.request.num_tokens, tokens)
+        is_short = tokens <= _SHORT_TOKENS and blocks <= _SHORT_PART * conversations.capacity
+        return not is_short and conversations.confirm_newcomer(ticket)
 
     @cached_property
-    def _by_key(self) -> tuple[Counter[str], dict[str, float]]:
-        tokens: Counter[str] = Counter()
+    def _longest_hold_s(self) -> float:
+        """Longer holds would give more turns, but starve those who are held."""
+        return self._conversations.wait_without_admission_s(self._now)
+
+    def _fits(self, blocks: float) -> bool:
+        # Once one is held, smaller ones must not take each block that comes free.
+        wanted = sum(self._admitted.values()) + blocks
+        return not self.held and self._conversations.has_room(wanted, self._now)
+
+    def _is_within_share(self, ticket: Ticket, blocks: float) -> bool:
+        """A key that has less than its share of the cache pushes out those of other keys."""
+        resident, weights = self._by_key
+        others = sum(weights.values()) - weights.get(ticket.key, 0)
+        share = FILL * ticket.weight / (ticket.weight + others)
+        wanted = resident[ticket.key] + self._admitted[ticket.key] + blocks
+        return others > 0 and wanted <= share * self._conversations.capacity
+
+    @cached_property
+    def _by_key(self) -> tuple[defaultdict[str, float], dict[str, float]]:
+        """The blocks of each key's resident conversations, and each such key's weight."""
+        blocks: defaultdict[str, float] = defaultdict(float)
         weights = {}
         for conversation in self._conversations.residents(self._now):
-            tokens[conversation.key] += conversation.tokens
+            blocks[conversation.key] += conversation.blocks
             weights[conversation.key] = conversation.weight
-        return tokens, weights
+        return blocks, weights

@@ -1,22 +1,29 @@
 """Follows which conversations are in the KV cache, and what a newcomer would push out of it.
 
-vLLM evicts what was used longest ago. This keeps the same order, a conversation at a time.
+vLLM evicts what was used longest ago, and so does the host cache behind it. This keeps the same
+order, a conversation at a time, and counts in vLLM's blocks.
 """
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from tsvllm.engine.inside.queue.inputs import Request, Sizes, Ticket
 from tsvllm.engine.inside.queue.patience import Patience, Pause
-from tsvllm.engine.inside.queue.ticket import Request, Ticket
 
 _FEWEST_TOKENS = 256  # a shorter conversation is not worth following
 _CHUNK_TOKENS = 128  # what conversations share is counted in chunks of about this size
 _REWRITTEN_TOKENS = 32  # a chat template may word the end of a prompt anew in the next turn
 _REMEMBERED = 8192
+# A conversation leaves the checkpoint that its turn started from, and the one at which it ended.
+_CHECKPOINTS = 2
+# Older checkpoints, the windows of a prefill and other requests take blocks that we do not count.
+# So the part of the cache that is usable falls each time a conversation was evicted unexpectedly.
+_AFTER_A_MISS, _AFTER_A_HIT, _LEAST_USABLE = 0.95, 1.002, 0.4
 # Newcomers may fill this much of the cache. The rest is for the others to grow into.
 FILL = 0.9
 
@@ -25,39 +32,49 @@ FILL = 0.9
 class Conversation:
     key: str
     weight: float
-    tokens: int = 0  # a chunk that several share counts for the one that used it last
+    tokens: int = 0
+    blocks: float = 0  # a chunk that several share counts for the one that used it last
     chunks: Sequence[Hashable] = ()
-    pause: Pause | None = None  # None while it has an open request
+    pause: Pause | None = None  # its latest
+    is_open: bool = False  # one of its requests waits or runs
     has_returned: bool = False
 
 
 class Conversations:
-    def __init__(self, cache_tokens: int, block_tokens: int) -> None:
-        self.cache_tokens = cache_tokens
-        self.patience = Patience(cache_tokens)
-        self.has_lost_one = False  # a conversation came back, and had been evicted
-        self._block_tokens = block_tokens
-        self._chunk_blocks = max(1, _CHUNK_TOKENS // block_tokens)
-        self._chunk_tokens = self._chunk_blocks * block_tokens
+    def __init__(
+        self, sizes: Sizes, capacity: int, cached_tokens: Callable[[Request], int]
+    ) -> None:
+        self.capacity = capacity  # the blocks of the device's cache and the host's
+        self.patience = Patience()
+        self.last_held_at = -math.inf
+        self._usable = 1.0
+        self._sizes = sizes
+        self._cached_tokens = cached_tokens
+        self._chunk_hashes = max(1, _CHUNK_TOKENS // sizes.hash_tokens)
+        self._chunk_tokens = self._chunk_hashes * sizes.hash_tokens
         self._open: dict[Ticket, Conversation] = {}
         self._running: set[Conversation] = set()
         self._cached: OrderedDict[Conversation, None] = OrderedDict()  # the others, oldest first
-        self._tokens = 0
+        self._blocks = 0.0
         self._last_user: dict[Hashable, Conversation] = {}  # by chunk
         self._by_last_block: OrderedDict[Hashable, Conversation] = OrderedDict()
         self._by_label: LRUCache[Hashable, Conversation | None] = LRUCache(_REMEMBERED)
 
-    def resize(self, cache_tokens: int) -> None:
-        self.cache_tokens = self.patience.cache_tokens = cache_tokens
-        self.has_lost_one = False
+    def blocks(self, tokens: int, uncached_tokens: int) -> float:
+        """What a conversation of this length adds to the cache."""
+        checkpoints = _CHECKPOINTS * self._sizes.checkpoint_blocks(tokens)
+        return uncached_tokens * self._sizes.blocks_per_token + checkpoints
+
+    def patience_s(self, now: float) -> float:
+        return self.patience.seconds(self.capacity, now) if self.capacity else 0
 
     def arrive(self, ticket: Ticket, now: float) -> None:
         if ticket.request.num_tokens < _FEWEST_TOKENS:
             return
         conversation = self._recognize(ticket) or Conversation(ticket.key, ticket.weight)
         if conversation.pause:
-            conversation.pause.ended, conversation.pause = now, None
-            conversation.has_returned = True
+            conversation.pause.ended, conversation.has_returned = now, True
+        conversation.is_open = True
         self._open[ticket] = conversation
         ticket.uncached_tokens = self.uncached_tokens(ticket.request)
         label = (ticket.key, ticket.label)
@@ -70,93 +87,119 @@ class Conversations:
         last_block = next(filter(known.__contains__, reversed(ticket.request.block_hashes)), None)
         by_prefix = known.pop(last_block, None)
         by_label = self._by_label.get((ticket.key, ticket.label))
-        if by_label and not by_label.pause:  # the client gives several conversations this label
+        if by_label and by_label.is_open:  # the client gives several conversations this label
             by_label = self._by_label[ticket.key, ticket.label] = None
-        return by_prefix if by_prefix and by_prefix.pause else by_label
+        return by_prefix if by_prefix and not by_prefix.is_open else by_label
 
-    def start(self, ticket: Ticket) -> None:
+    def start(self, ticket: Ticket, cached_tokens: int, now: float) -> None:
         if conversation := self._open.get(ticket):
-            self.has_lost_one |= conversation.has_returned and conversation not in self._cached
+            has_hit = cached_tokens > conversation.tokens / 2
+            if conversation in self._cached:
+                change = _AFTER_A_HIT if has_hit else _AFTER_A_MISS
+                self._usable = min(max(_LEAST_USABLE, self._usable * change), 1)
+            if conversation.pause and conversation.pause.began < self.last_held_at:
+                self.patience.note_turn_while_holding(has_hit, now)
             self._use(conversation, ticket.request)
             self._running.add(conversation)
 
     def leave(self, ticket: Ticket, now: float) -> None:
         request, conversation = ticket.request, self._open.pop(ticket, None)
-        if not ticket.has_started:
-            if conversation:
-                conversation.pause = Pause(0, 0)  # its client has left, so nobody waits for it
-            return
-        if request.num_tokens < _FEWEST_TOKENS:
+        if conversation:
+            conversation.is_open, conversation.pause = False, None
+        if not ticket.has_started or request.num_tokens < _FEWEST_TOKENS:
             return
         conversation = conversation or Conversation(ticket.key, ticket.weight)
         self._running.discard(conversation)
         self._use(conversation, request)
         self._cached[conversation] = None
-        conversation.pause = self.patience.note_pause(request.num_tokens, now)
-        blocks = (request.num_prompt_tokens - _REWRITTEN_TOKENS) // self._block_tokens
-        if 0 < blocks <= len(request.block_hashes):
-            self._by_last_block[request.block_hashes[blocks - 1]] = conversation
+        conversation.pause = Pause(now, request.num_tokens, conversation.blocks)
+        self.patience.note_pause(conversation.pause)
+        hashes = (request.num_prompt_tokens - _REWRITTEN_TOKENS) // self._sizes.hash_tokens
+        if 0 < hashes <= len(request.block_hashes):
+            self._by_last_block[request.block_hashes[hashes - 1]] = conversation
             if len(self._by_last_block) > _REMEMBERED:
                 self._by_last_block.popitem(last=False)
 
     def _use(self, conversation: Conversation, request: Request) -> None:
         self._drop(conversation)
-        conversation.chunks = request.block_hashes[self._chunk_blocks - 1 :: self._chunk_blocks]
+        conversation.chunks = request.block_hashes[self._chunk_hashes - 1 :: self._chunk_hashes]
         conversation.tokens = request.num_tokens
-        self._tokens += conversation.tokens
+        conversation.blocks = self.blocks(request.num_tokens, request.num_tokens)
+        self._blocks += conversation.blocks
+        chunk_blocks = self._chunk_tokens * self._sizes.blocks_per_token
         for chunk in conversation.chunks:
             if other := self._last_user.get(chunk):
-                other.tokens -= self._chunk_tokens
-                self._tokens -= self._chunk_tokens
+                other.blocks -= chunk_blocks
+                self._blocks -= chunk_blocks
             self._last_user[chunk] = conversation
-        while self._cached and (self._tokens > self.cache_tokens or self._is_crowded()):
+        # Those that share all their tokens take no blocks, so their number is bounded too.
+        most = self._usable * self.capacity
+        while self._cached and (self._blocks > most or len(self._cached) > _REMEMBERED):
             self._drop(next(iter(self._cached)))
-
-    def _is_crowded(self) -> bool:
-        """Those that share all their tokens take no room, so nothing else would drop them."""
-        return len(self._cached) > _REMEMBERED
 
     def _drop(self, conversation: Conversation) -> None:
         self._cached.pop(conversation, None)
         for chunk in conversation.chunks:
             if self._last_user.get(chunk) is conversation:
                 del self._last_user[chunk]
-        self._tokens -= conversation.tokens
-        conversation.tokens, conversation.chunks = 0, ()
+        self._blocks -= conversation.blocks
+        conversation.blocks, conversation.chunks = 0, ()
 
     def uncached_tokens(self, request: Request) -> int:
         hashes, known = request.block_hashes, self._last_user
-        ends = range(self._chunk_blocks - 1, len(hashes), self._chunk_blocks)
+        ends = range(self._chunk_hashes - 1, len(hashes), self._chunk_hashes)
         cached_chunks = bisect_left(ends, True, key=lambda end: hashes[end] not in known)
         return request.num_tokens - cached_chunks * self._chunk_tokens
 
     def is_newcomer(self, ticket: Ticket) -> bool:
-        """Whether it has no place in the cache: it is new, or was evicted while it paused."""
+        """Whether it is not in the cache: it is new, or was evicted while it paused."""
         conversation = self._open.get(ticket)
         return bool(conversation and conversation not in self._cached and not ticket.has_started)
 
-    def has_room(self, tokens: int, now: float) -> bool:
+    def confirm_newcomer(self, ticket: Ticket) -> bool:
+        """Our picture is not exact, and a conversation that is held in error is soon evicted."""
+        if not ticket.was_looked_up:
+            ticket.was_looked_up = True
+            conversation = self._open[ticket]
+            if (
+                conversation.has_returned
+                and self._cached_tokens(ticket.request) > conversation.tokens / 2
+            ):
+                self._use(conversation, ticket.request)
+                self._cached[conversation] = None
+        return self.is_newcomer(ticket)
+
+    def has_room(self, blocks: float, now: float) -> bool:
         """Whether these would push out only conversations that are not worth waiting for."""
-        missing = self._tokens + tokens - FILL * self.cache_tokens
+        missing = self._blocks + blocks - FILL * self._usable * self.capacity
         for conversation in self._cached:
             if missing <= 0:
                 break
             if self._is_awaited(conversation, now):
                 return False
-            missing -= conversation.tokens
+            missing -= conversation.blocks
         return True
 
     def _is_awaited(self, conversation: Conversation, now: float) -> bool:
         pause = conversation.pause
-        return pause is None or now - pause.began < self.patience.seconds(now)
+        return conversation.is_open or bool(pause and now - pause.began < self.patience_s(now))
 
     def residents(self, now: float) -> Iterator[Conversation]:
         yield from self._running
         yield from (each for each in self._cached if self._is_awaited(each, now))
 
+    def wait_without_admission_s(self, now: float) -> float:
+        """About how long each turn would wait if nobody were held.
+
+        Conversations would then push each other out, and each would be prefilled once in a round.
+        """
+        tokens = sum(each.tokens for each in self.residents(now))
+        tokens += sum(each.uncached_tokens for each in self._open if self.is_newcomer(each))
+        return tokens / self.patience.prefill_tokens_per_s
+
     def used_since(self, time: float) -> Iterator[Conversation]:
         """Those that are cached and do not run now."""
         for conversation in reversed(self._cached):
-            if conversation.pause and 0 < conversation.pause.began < time:
+            if not conversation.is_open and conversation.pause and conversation.pause.began < time:
                 return
             yield conversation

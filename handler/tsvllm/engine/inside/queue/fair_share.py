@@ -1,4 +1,4 @@
-"""Decides whose request gets the engine's next free place: the key that has been served least.
+"""Decides whose request gets the engine's next free slot: the key that has been served least.
 
 This is the virtual token counter of Sheng et al., "Fairness in Serving Large Language Models".
 """
@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tsvllm.engine.inside.queue.ticket import Ticket
+from tsvllm.engine.inside.queue.inputs import Ticket
 
 
 @dataclass(eq=False)

@@ -1,8 +1,8 @@
-"""Learns how long a conversation's place in the cache is worth keeping while it pauses.
+"""Learns for how long a pausing conversation is worth keeping in the cache while others wait.
 
-Computing a conversation again takes the engine's time, and keeping it takes the cache's. If the
+Prefilling a conversation again takes the engine's time, and keeping it takes the cache's. If the
 engine can fill its whole cache in ten seconds, then to lose a conversation costs as much as to keep
-its place for ten seconds. The patience is the limit that would have cost least over recent pauses.
+it for ten seconds. The patience is the limit that would have cost least over recent pauses.
 """
 
 from collections import deque
@@ -11,49 +11,64 @@ from dataclasses import dataclass
 _PAUSES = 2048
 _MARGIN = 1.25  # the next pause may be a little longer than the longest so far
 _FEWEST_TOKENS_TIMED = 256  # a smaller step shows the engine's overhead, not its speed
+# Holding is judged by so many returning turns. If too few of them hit the cache even so, nobody
+# is held for several times as long as that trial took.
+_TRIAL_TURNS = 32
+_FEWEST_HITS = 1 / 4
+_REST_TIMES = 8
+_LONGEST_REST_S = 600
 
 
 @dataclass(slots=True)
 class Pause:
     began: float
     tokens: int
-    ended: float | None = None  # for good, if the conversation is over
+    blocks: float
+    ended: float | None = None  # it stays None if the conversation is over
 
 
 class Patience:
-    def __init__(self, cache_tokens: int) -> None:
-        self.cache_tokens = cache_tokens
+    def __init__(self) -> None:
+        self.prefill_tokens_per_s = self.rests_until = 0.0
         self._pauses: deque[Pause] = deque(maxlen=_PAUSES)
-        self._tokens_per_s: deque[float] = deque(maxlen=32)
+        self._speeds: deque[float] = deque(maxlen=32)
         self._seconds = self._good_until = 0.0
+        self._trial: list[tuple[float, bool]] = []  # the time of each turn, and whether it hit
 
-    def note_pause(self, tokens: int, now: float) -> Pause:
-        self._pauses.append(Pause(now, tokens))
-        return self._pauses[-1]
+    def note_pause(self, pause: Pause) -> None:
+        self._pauses.append(pause)
+
+    def note_turn_while_holding(self, has_hit: bool, now: float) -> None:
+        self._trial.append((now, has_hit))
+        if len(self._trial) == _TRIAL_TURNS:
+            times, hits = zip(*self._trial, strict=True)
+            if sum(hits) < _FEWEST_HITS * _TRIAL_TURNS:
+                rest_s = min(_REST_TIMES * (now - times[0]), _LONGEST_REST_S)
+                self.rests_until = now + rest_s
+            self._trial.clear()
 
     def note_step(self, tokens: int, seconds: float) -> None:
         if tokens >= _FEWEST_TOKENS_TIMED and seconds > 0:
-            self._tokens_per_s.append(tokens / seconds)
+            self._speeds.append(tokens / seconds)
 
-    def seconds(self, now: float) -> float:
+    def seconds(self, capacity: int, now: float) -> float:
         """0 if waiting does not pay, as when few conversations return, or they return late."""
-        if now >= self._good_until and self._tokens_per_s:
-            self._seconds = _MARGIN * self._cheapest_limit(now)
+        if now >= self._good_until and self._speeds:
+            self.prefill_tokens_per_s = sorted(self._speeds)[len(self._speeds) * 3 // 4]
+            self._seconds = _MARGIN * self._cheapest_limit(capacity, now)
             self._good_until = now + len(self._pauses) / _PAUSES  # more take longer to go through
         return self._seconds
 
-    def _cheapest_limit(self, now: float) -> float:
-        speeds = sorted(self._tokens_per_s)
-        refill_s = self.cache_tokens / speeds[len(speeds) * 3 // 4]
-        pauses = sorted(
-            ((each.ended or now) - each.began, each.tokens, bool(each.ended))
-            for each in self._pauses
-        )
-        kept_tokens = sum(each.tokens for each in self._pauses)
+    def _cheapest_limit(self, capacity: int, now: float) -> float:
+        """Gains and costs are in seconds of the whole engine's time, or of its whole cache."""
+        kept_blocks = sum(each.blocks for each in self._pauses)
         gain = best_gain = best_limit = last = 0.0
-        for seconds, tokens, has_returned in pauses:
-            gain += has_returned * tokens * refill_s - kept_tokens * (seconds - last)
+        for pause in sorted(self._pauses, key=lambda each: (each.ended or now) - each.began):
+            seconds = (pause.ended or now) - pause.began
+            gain -= kept_blocks / capacity * (seconds - last)
+            if pause.ended:
+                gain += pause.tokens / self.prefill_tokens_per_s
             if gain > best_gain:
                 best_gain, best_limit = gain, seconds
-            kept_tokens, last = kept_tokens - tokens, seconds
+            kept_blocks, last = kept_blocks - pause.blocks, seconds
         return best_limit

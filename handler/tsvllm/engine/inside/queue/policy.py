@@ -1,221 +1,213 @@
 """The one policy for who runs next.
 
 Keys take turns by their fair shares. A new conversation waits while it would push out one that is
-about to return. The lines of a batch get the places, the memory and the time that are left.
+about to return. Batch requests get the slots, the memory and the time that are left.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from tsvllm.engine.inside.queue.admission import Admission
 from tsvllm.engine.inside.queue.conversations import Conversations
 from tsvllm.engine.inside.queue.fair_share import FairShare
-from tsvllm.engine.inside.queue.pacing import Pacing, People
-from tsvllm.engine.inside.queue.ticket import Request, Ticket
+from tsvllm.engine.inside.queue.inputs import Request, Sizes, Ticket
+from tsvllm.engine.inside.queue.pacing import Interactive, Pacing
 
-_EXTRA_OFFERS = 8  # vLLM passes over a request whose grammar or adapter is not ready
-_EXPECTED_S = 10  # after someone's request, a batch keeps its steps short for this long
-_IN_USE_S = 120  # and leaves a conversation in the cache for this long
+_EXTRA_OFFERS = 8  # vLLM passes over a request whose grammar, adapter or prefix is not ready
+# After an interactive request, a batch keeps its steps short for a moment, and leaves that
+# request's conversation in the cache for longer.
+_RECENT_S = 10
+_PROTECTED_S = 120
 _PART_FOR_FIRST_TURNS = 1 / 4  # of the cache; most of those have no second turn
 _PASSED_OVER_S = 0.3
-_HEADROOM = 1 / 16  # of the cache, for the lines that run to grow into
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """An engine's limits, in tokens."""
-
-    step: int
-    device_cache: int
-    whole_cache: int  # with the host's; 0 if it is not known, or nothing is cached
-    block: int
-
-    @property
-    def has_host_cache(self) -> bool:
-        return self.whole_cache > self.device_cache
+_HEADROOM = 1 / 16  # of the cache, for the batch requests that run to grow into
 
 
 @dataclass
-class Engine:
+class EngineState:
     """How things stand before a step."""
 
     waiting: Iterable[Request]
     running: Sequence[Request]
-    free_places: int
-    free_tokens: float  # of the device's cache, with what could be evicted
+    free_slots: int
+    free_blocks: int  # of the device's cache, with those that could be evicted
     is_mid_step: bool = False  # the step before this one is still under way
-    has_refused: bool = False  # in the last step, it did not start a person's request
+    has_refused: bool = False  # in the last step, it did not start an interactive request
 
 
 @dataclass
-class Plan:
+class StepPlan:
     start: list[Request]  # in this order, as far as they fit
-    people: People = People.AWAY
-    lines: list[Request] = field(default_factory=list)  # those of batches that stay running
+    interactive: Interactive = Interactive.ABSENT
+    batch: list[Request] = field(default_factory=list)  # the batch requests that stay running
     preempt: list[Request] = field(default_factory=list)
-    line_tokens: int | None = None  # the most that lines may have of the step
+    batch_tokens: int | None = None  # the most that batch requests may have of the step
 
 
 class Queue:
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(
+        self, sizes: Sizes, capacity: int, cached_tokens: Callable[[Request], int]
+    ) -> None:
+        """`capacity` is how many blocks are cached. With 0, conversations are not followed."""
+        self.conversations = Conversations(sizes, capacity, cached_tokens)
         self._tickets: dict[str, Ticket] = {}
-        self.conversations = Conversations(sizes.whole_cache, sizes.block)
-        self._pacing = Pacing(sizes.step)
+        self._pacing = Pacing(sizes.step_tokens)
         self._held: list[Ticket] = []
         self._sizes = sizes
-        self._people, self._batches = FairShare(), FairShare()
-        self._person_left_at = -math.inf
-        self._has_host_cache = sizes.has_host_cache
-
-    def use_host_cache(self, is_used: bool) -> None:
-        if self._sizes.has_host_cache and is_used != self._has_host_cache:
-            self._has_host_cache, self._held = is_used, []
-            self.conversations.resize(
-                self._sizes.whole_cache if is_used else self._sizes.device_cache
-            )
+        self._interactive, self._batches = FairShare(), FairShare()
+        self._interactive_ended_at = -math.inf
 
     @property
-    def is_short_of_cache(self) -> bool:
-        return bool(self._held) or self.conversations.has_lost_one
-
-    @property
-    def has_lines(self) -> bool:
+    def has_batches(self) -> bool:
         return bool(self._batches)
 
     @property
     def is_contested(self) -> bool:
-        return self._people.is_contested or self._batches.is_contested
+        return self._interactive.is_contested or self._batches.is_contested
+
+    def is_batch(self, request: Request) -> bool:
+        return self._tickets[request.request_id].is_batch
 
     def open(self, ticket: Ticket, now: float) -> None:
         request = ticket.request
         self._tickets[request.request_id] = ticket
         ticket.uncached_tokens = request.num_tokens
-        shares = self._batches if ticket.is_spare else self._people
+        shares = self._batches if ticket.is_batch else self._interactive
         shares.open(request.request_id, ticket.key, ticket.weight)
-        if self._sizes.whole_cache and not ticket.is_spare:
+        if self.conversations.capacity and not ticket.is_batch:
             self.conversations.arrive(ticket, now)
 
-    def start(self, request_id: str) -> None:
+    def start(self, request_id: str, cached_tokens: int, now: float) -> None:
         if (ticket := self._tickets.get(request_id)) and not ticket.has_started:
             ticket.has_started = True
-            self.conversations.start(ticket)
+            self.conversations.start(ticket, cached_tokens, now)
+
+    def close(self, request_id: str, now: float) -> Ticket | None:
+        ticket = self._tickets.pop(request_id, None)
+        if ticket and ticket.is_batch:
+            self._batches.close(request_id)
+        elif ticket:
+            self._interactive.close(request_id)
+            self._interactive_ended_at = now
+            if self.conversations.capacity:
+                self.conversations.leave(ticket, now)
+        return ticket
 
     def charge(self, tokens: Mapping[str, int]) -> None:
-        for shares in (self._people, self._batches):
+        for shares in (self._interactive, self._batches):
             if shares.is_contested:
                 shares.charge(tokens)
 
-    def line_tokens(self, tokens: Mapping[str, int]) -> int:
-        return sum(count for name, count in tokens.items() if self._tickets[name].is_spare)
-
-    def note_step(self, plan: Plan | None, tokens: int, line_tokens: int, seconds: float) -> None:
-        self.conversations.patience.note_step(tokens, seconds)
-        self._pacing.note_speed(tokens, seconds)
-        is_alone = plan and plan.people in (People.EXPECTED, People.AWAY)
-        if plan and plan.line_tokens is not None and (tokens or is_alone):
-            self._pacing.note_step(plan.people, plan.line_tokens, line_tokens, seconds)
+    def count_batch_tokens(self, tokens: Mapping[str, int]) -> int:
+        return sum(count for name, count in tokens.items() if self._tickets[name].is_batch)
 
     def count_held(self) -> int:
         return sum(not x.has_started and x.request.request_id in self._tickets for x in self._held)
 
-    def close(self, request_id: str, now: float) -> Ticket | None:
-        ticket = self._tickets.pop(request_id, None)
-        if ticket and ticket.is_spare:
-            self._batches.close(request_id)
-        elif ticket:
-            self._people.close(request_id)
-            self._person_left_at = now
-            if self._sizes.whole_cache:
-                self.conversations.leave(ticket, now)
-        return ticket
+    def note_step(self, plan: StepPlan | None, tokens: int, of_batch: int, seconds: float) -> None:
+        self.conversations.patience.note_step(tokens, seconds)
+        self._pacing.note_speed(tokens, seconds)
+        is_alone = plan and plan.interactive in (Interactive.RECENT, Interactive.ABSENT)
+        if plan and plan.batch_tokens is not None and (tokens or is_alone):
+            self._pacing.note_step(plan.interactive, plan.batch_tokens, of_batch, seconds)
 
-    def has_a_say(self, is_anyone_waiting: bool, now: float) -> bool:
+    def needs_plan(self, is_anyone_waiting: bool, now: float) -> bool:
         """If not, vLLM's own order is the right one for this step."""
-        is_in_use = self._people or now - self._person_left_at < _IN_USE_S
-        if self._batches and (is_in_use or self._pacing.allowance(People.AWAY)):
+        is_shared = self._interactive or now - self._interactive_ended_at < _PROTECTED_S
+        if self._batches and (is_shared or self._pacing.allowance(Interactive.ABSENT)):
             return True
-        return is_anyone_waiting and (
-            self.is_contested or self.conversations.patience.seconds(now) > 0
-        )
+        return is_anyone_waiting and (self.is_contested or self.conversations.patience_s(now) > 0)
 
-    def plan(self, engine: Engine, now: float) -> Plan:
-        running_lines = [each for each in engine.running if self._batches and self.is_line(each)]
-        places = engine.free_places + len(running_lines)
-        if places <= 0:
-            return Plan([])
+    def plan(self, engine: EngineState, now: float) -> StepPlan:
+        batch = [each for each in engine.running if self._batches and self.is_batch(each)]
+        slots = engine.free_slots + len(batch)
+        if slots <= 0:
+            return StepPlan([])
         waiting = [self._tickets[each.request_id] for each in engine.waiting]
         admission = Admission(self.conversations, now)
-        people = self._people.in_turn((x for x in waiting if not x.is_spare), admission.may_start)
-        chosen = list(islice(people, places + _EXTRA_OFFERS))
+        interactive = admission.in_order([each for each in waiting if not each.is_batch])
+        in_turn = self._interactive.in_turn(interactive, admission.may_start)
+        chosen = list(islice(in_turn, slots + _EXTRA_OFFERS))
         self._held = admission.held
-        _let_smaller_ones_pass(chosen, engine.free_tokens, now)
-        plan = Plan([ticket.request for ticket in chosen], lines=running_lines)
+        self._let_smaller_ones_pass(chosen, engine.free_blocks, now)
+        plan = StepPlan([ticket.request for ticket in chosen], batch=batch)
         if self._batches:
-            free_tokens = self._make_room(plan, chosen[:places], engine, now)
-            self._add_lines(plan, [x for x in waiting if x.is_spare], free_tokens, engine, now)
+            free_blocks = self._preempt_batch(plan, chosen[:slots], engine, now)
+            self._add_batch(plan, [x for x in waiting if x.is_batch], free_blocks, engine, now)
         return plan
 
-    def is_line(self, request: Request) -> bool:
-        return self._tickets[request.request_id].is_spare
+    def _let_smaller_ones_pass(self, tickets: list[Ticket], free_blocks: int, now: float) -> None:
+        """vLLM starts nothing behind a request that does not fit, so memory would stand idle."""
 
-    def _make_room(self, plan: Plan, starting: list[Ticket], engine: Engine, now: float) -> float:
-        """Preempts lines for the sake of people, and returns the tokens that lines may yet take."""
-        places = engine.free_places - len(starting)
-        tokens = engine.free_tokens - self.tokens_in_use(now)
-        for ticket in starting:  # what is cached of it is among the tokens in use
-            tokens -= ticket.request.num_tokens if self._has_host_cache else ticket.uncached_tokens
-        while plan.lines and (
-            places < 0 or tokens < 0 or (engine.has_refused and not plan.preempt)
-        ):
-            plan.preempt.append(plan.lines.pop())
-            places, tokens = places + 1, tokens + plan.preempt[-1].num_computed_tokens
-        return tokens
+        def is_too_large(ticket: Ticket) -> bool:
+            return self._sizes.blocks(ticket.request.num_tokens) > free_blocks
 
-    def _add_lines(
-        self, plan: Plan, waiting: list[Ticket], free_tokens: float, engine: Engine, now: float
+        if tickets and is_too_large(first := tickets[0]):
+            first.passed_over_until = first.passed_over_until or now + _PASSED_OVER_S
+            if now < first.passed_over_until:
+                tickets.sort(key=is_too_large)
+
+    def _preempt_batch(
+        self, plan: StepPlan, starting: list[Ticket], engine: EngineState, now: float
+    ) -> float:
+        """Frees slots and blocks for interactive requests, and returns the blocks that are left."""
+        slots = engine.free_slots - len(starting)
+        blocks = engine.free_blocks - self.protected_blocks(now)
+        for ticket in starting:  # what the device has cached of it is among the protected blocks
+            tokens = ticket.request.num_tokens if self._has_host_cache else ticket.uncached_tokens
+            blocks -= self._sizes.blocks(tokens)
+        while plan.batch and (slots < 0 or blocks < 0 or (engine.has_refused and not plan.preempt)):
+            plan.preempt.append(plan.batch.pop())
+            slots += 1
+            blocks += self._sizes.blocks(plan.preempt[-1].num_computed_tokens)
+        return blocks
+
+    def _add_batch(
+        self, plan: StepPlan, waiting: list[Ticket], blocks: float, engine: EngineState, now: float
     ) -> None:
-        plan.people = self._what_people_do(plan, engine, now)
-        plan.line_tokens = self._pacing.allowance(plan.people)
-        if plan.people is People.EXPECTED and engine.is_mid_step:
-            plan.line_tokens = 0  # or whoever arrives would wait for two steps
-        if plan.line_tokens == 0 or plan.preempt:
+        plan.interactive = self._interactive_activity(plan, engine, now)
+        plan.batch_tokens = self._pacing.allowance(plan.interactive)
+        if plan.interactive is Interactive.RECENT and engine.is_mid_step:
+            plan.batch_tokens = 0  # or whoever arrives would wait for two steps
+        if plan.batch_tokens == 0 or plan.preempt:
             return
         if engine.running:
-            free_tokens -= _HEADROOM * self._sizes.device_cache
-        lines = self._batches.in_turn(waiting, lambda ticket: True)
-        for ticket in islice(lines, max(0, engine.free_places + _EXTRA_OFFERS)):
-            free_tokens -= ticket.request.num_tokens
-            if free_tokens < 0 and now - self._person_left_at < _IN_USE_S:
+            blocks -= _HEADROOM * self._sizes.device_blocks
+        in_turn = self._batches.in_turn(waiting, lambda ticket: True)
+        for ticket in islice(in_turn, max(0, engine.free_slots + _EXTRA_OFFERS)):
+            blocks -= self._sizes.blocks(ticket.request.num_tokens)
+            if blocks < 0 and now - self._interactive_ended_at < _PROTECTED_S:
                 break
             plan.start.append(ticket.request)
-        if not plan.lines and not any(map(self.is_line, plan.start)):
-            plan.line_tokens = 0
+        if not plan.batch and not any(map(self.is_batch, plan.start)):
+            plan.batch_tokens = 0
 
-    def _what_people_do(self, plan: Plan, engine: Engine, now: float) -> People:
-        running = [each for each in engine.running if not self.is_line(each)]
+    def _interactive_activity(self, plan: StepPlan, engine: EngineState, now: float) -> Interactive:
+        running = [each for each in engine.running if not self.is_batch(each)]
         if plan.start or any(x.num_computed_tokens < x.num_tokens - 1 for x in running):
-            return People.PROMPTING
+            return Interactive.PREFILLING
         if running:
-            return People.REPLYING
-        is_expected = self._people or now - self._person_left_at < _EXPECTED_S
-        return People.EXPECTED if is_expected else People.AWAY
+            return Interactive.DECODING
+        is_recent = self._interactive or now - self._interactive_ended_at < _RECENT_S
+        return Interactive.RECENT if is_recent else Interactive.ABSENT
 
-    def tokens_in_use(self, now: float) -> float:
-        """Of pausing conversations, those that a batch must leave in the device's cache."""
-        if self._has_host_cache:  # they are safe there, since it takes no lines
-            return 0
-        tokens = [0, 0]
-        for conversation in self.conversations.used_since(now - _IN_USE_S):
-            tokens[conversation.has_returned] += conversation.tokens
-        return tokens[True] + min(tokens[False], _PART_FOR_FIRST_TURNS * self._sizes.device_cache)
+    @property
+    def _has_host_cache(self) -> bool:
+        return self.conversations.capacity > self._sizes.device_blocks
 
+    def protected_blocks(self, now: float) -> float:
+        """Of pausing conversations, the blocks that a batch must leave in the device's cache.
 
-def _let_smaller_ones_pass(tickets: list[Ticket], free_tokens: float, now: float) -> None:
-    """vLLM starts nothing behind a request that does not fit yet, so memory would stand idle."""
-    if tickets and tickets[0].request.num_tokens > free_tokens:
-        first = tickets[0]
-        first.passed_over_until = first.passed_over_until or now + _PASSED_OVER_S
-        if now < first.passed_over_until:
-            tickets.sort(key=lambda each: each.request.num_tokens > free_tokens)
+        A host cache keeps as many of them as it holds, since it takes no batch request's blocks.
+        """
+        first_turns = later_turns = 0.0
+        for conversation in self.conversations.used_since(now - _PROTECTED_S):
+            if conversation.has_returned:
+                later_turns += conversation.blocks
+            else:
+                first_turns += conversation.blocks
+        device_blocks = self._sizes.device_blocks
+        blocks = later_turns + min(first_turns, _PART_FOR_FIRST_TURNS * device_blocks)
+        return max(0, blocks - max(0, self.conversations.capacity - device_blocks))

@@ -56,6 +56,11 @@ export function showModels(root, session, signal) {
       kind: "number",
       cell: ({ cache_hit_rate: rate }) => (rate === null ? NONE : percent(rate)),
     },
+    {
+      name: "Tokens a step",
+      kind: "number",
+      cell: ({ tokens_per_step: tokens }) => (tokens === null ? NONE : tokens.toFixed(1)),
+    },
     isAdmin && { name: "", kind: "actions", cell: button },
   ];
   const draw = ({ models, speeds }) => {
