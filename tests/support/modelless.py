@@ -4,6 +4,7 @@ Time is simulated: each step takes what a `Device` says.
 """
 
 import copy
+import time
 import zlib
 from collections import deque
 from dataclasses import dataclass
@@ -193,6 +194,7 @@ class Engine:
             None,
             lora_request=LoRARequest(str(adapter), adapter, "/adapter") if adapter else None,
             priority=priority,
+            arrival_time=time.time() + 3600,  # so that no real time counts as waiting
             trace_headers=note and notes.attach(note, None),
             block_hasher=self._hasher,
         )

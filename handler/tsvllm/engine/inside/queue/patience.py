@@ -13,7 +13,7 @@ _MARGIN = 1.25  # the next pause may be a little longer than the longest so far
 _FEWEST_TOKENS_TIMED = 256  # a smaller step shows the engine's overhead, not its speed
 # Holding is judged by so many returning turns. If too few of them hit the cache even so, nobody
 # is held for several times as long as that trial took.
-_TRIAL_TURNS = 32
+_TRIAL_TURNS = 64
 _FEWEST_HITS = 1 / 4
 _REST_TIMES = 8
 _LONGEST_REST_S = 600
