@@ -17,7 +17,7 @@ from servers import (
     wait_for,
     write_config,
 )
-from tsvllm.controller.ports import find_management_port
+from tsvllm.controller.launch.ports import find_management_port
 
 
 def failure(folder, config, *options, **settings):

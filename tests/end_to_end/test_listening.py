@@ -15,8 +15,8 @@ import pytest
 from certificates import KEY_KINDS, make_certificate
 from raw_http import Connection, request
 from servers import PATIENCE_S, Stock, free_ports, tsvllm, wait_for
-from tsvllm.controller import listen
-from tsvllm.controller.torchserve import TorchServe
+from tsvllm.controller.launch import listen
+from tsvllm.controller.launch.torchserve import TorchServe
 from tsvllm.errors import TsvllmError
 from tsvllm.keys import digest
 

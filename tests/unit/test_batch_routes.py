@@ -33,7 +33,7 @@ from tsvllm.controller.batches.results import Results
 from tsvllm.controller.batches.service import Batches
 from tsvllm.controller.batches.store import Store
 from tsvllm.controller.database import Database
-from tsvllm.controller.web import CALLER_HEADER
+from tsvllm.controller.http.web import CALLER_HEADER
 from tsvllm.errors import RequestError, openai_body
 from tsvllm.protocol import Header, State
 

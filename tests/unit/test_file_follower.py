@@ -9,7 +9,7 @@ import pytest
 from tsvllm.config import load_target
 from tsvllm.config.saving import drop_model, save_model
 from tsvllm.config.server_file import read_server_file
-from tsvllm.controller import file_follower
+from tsvllm.controller.changes import file_follower
 
 
 class FakeServer(list):

@@ -6,7 +6,7 @@ import pytest
 
 from certificates import make_certificate
 from teams import add_key, keys
-from tsvllm.controller import listen
+from tsvllm.controller.launch import listen
 from tsvllm.errors import ConfigError
 from tsvllm.keys import digest
 

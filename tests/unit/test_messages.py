@@ -6,7 +6,7 @@ from typing import get_type_hints
 import pytest
 
 from tsvllm import protocol
-from tsvllm.controller import messages
+from tsvllm.controller.models import messages
 from tsvllm.frontend import jar
 
 JAVA = jar.SOURCES / "tsvllm"

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from tsvllm.config import Config
-from tsvllm.controller import loader as loader_module
-from tsvllm.controller.catalog import Catalog
-from tsvllm.controller.loader import Loader
-from tsvllm.controller.messages import Load, ModelReport, Report, WorkerReport
-from tsvllm.controller.model import Model
-from tsvllm.controller.room import IDLE_FOR_A_BATCH_S, IDLE_S, Claim, Room, Use
+from tsvllm.controller.models import loader as loader_module
+from tsvllm.controller.models.catalog import Catalog
+from tsvllm.controller.models.loader import Loader
+from tsvllm.controller.models.messages import Load, ModelReport, Report, WorkerReport
+from tsvllm.controller.models.model import Model
+from tsvllm.controller.models.room import IDLE_FOR_A_BATCH_S, IDLE_S, Claim, Room, Use
 from tsvllm.controller.settings import Settings
 from tsvllm.protocol import State, Status
 

@@ -6,7 +6,7 @@ from servers import free_ports
 from tsvllm.cli import main
 from tsvllm.commands import status as report
 from tsvllm.config import Config
-from tsvllm.controller.status import KeyUsage, ModelStatus, ReplicaStatus, ServerStatus
+from tsvllm.controller.models.status import KeyUsage, ModelStatus, ReplicaStatus, ServerStatus
 from tsvllm.deploy import conflicts
 from tsvllm.errors import ConfigError, RequestError, anthropic_body
 from tsvllm.protocol import State

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from tsvllm.config import Config
-from tsvllm.controller.catalog import Catalog
-from tsvllm.controller.messages import WorkerReport
-from tsvllm.controller.model import Model, Replica
-from tsvllm.controller.registrar import Registrar
+from tsvllm.controller.models.catalog import Catalog
+from tsvllm.controller.models.messages import WorkerReport
+from tsvllm.controller.models.model import Model, Replica
+from tsvllm.controller.models.registrar import Registrar
 from tsvllm.errors import ConfigError
 from tsvllm.protocol import State, Status
 from tsvllm.system import machine

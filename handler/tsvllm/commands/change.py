@@ -13,8 +13,8 @@ import msgspec
 from tsvllm.commands.connect import add_server_flags, client_of, read_status
 from tsvllm.commands.serve import add_model_flags
 from tsvllm.config import Config
-from tsvllm.controller.change import ChangeStatus, Wish
-from tsvllm.controller.progress import Progress, say, stop_signals
+from tsvllm.controller.changes.change import ChangeRequest, ChangeStatus
+from tsvllm.controller.launch.progress import Progress, say, stop_signals
 from tsvllm.deploy import arguments
 from tsvllm.errors import ConfigError, TsvllmError
 
@@ -57,7 +57,7 @@ def _add(args: argparse.Namespace) -> int:
         return _add_adapters(args)
     for config in _configs(args, several=not args.name):
         named = config.with_engine(served_model_name=[args.name]) if args.name else config
-        _ask(args, Wish("add", save=args.save), named)
+        _ask(args, ChangeRequest("add", save=args.save), named)
     return 0
 
 
@@ -70,18 +70,20 @@ def _add_adapters(args: argparse.Namespace) -> int:
             raise ConfigError(f"--adapter takes NAME=FOLDER, not {adapter!r}")
         folder = Path(source).expanduser()
         path = str(folder.resolve()) if folder.exists() else source  # else it may be a hub id
-        _ask(args, Wish("add", args.name or "", args.save, adapter=name, adapter_path=path))
+        _ask(
+            args, ChangeRequest("add", args.name or "", args.save, adapter=name, adapter_path=path)
+        )
     return 0
 
 
 def _upgrade(args: argparse.Namespace) -> int:
     [config] = _configs(args, several=False)
-    _ask(args, Wish("upgrade", args.name or "", args.save, version=args.version), config)
+    _ask(args, ChangeRequest("upgrade", args.name or "", args.save, version=args.version), config)
     return 0
 
 
 def _by_name(args: argparse.Namespace) -> int:
-    _ask(args, Wish(args.command, args.name, getattr(args, "save", False)))
+    _ask(args, ChangeRequest(args.command, args.name, getattr(args, "save", False)))
     return 0
 
 
@@ -94,18 +96,18 @@ def _configs(args: argparse.Namespace, several: bool) -> list[Config]:
     return configs
 
 
-def _ask(args: argparse.Namespace, wish: Wish, config: Config | None = None) -> None:
+def _ask(args: argparse.Namespace, asked: ChangeRequest, config: Config | None = None) -> None:
     with client_of(args, managing=True) as admin:
-        print(_follow(admin, wish, config, getattr(args, "verbose", False)))
+        print(_follow(admin, asked, config, getattr(args, "verbose", False)))
 
 
-def _follow(admin: "Client", wish: Wish, config: Config | None, verbose: bool) -> str:
+def _follow(admin: "Client", asked: ChangeRequest, config: Config | None, verbose: bool) -> str:
     """A signal asks the server to undo the change. If we are killed, the server finishes it."""
     server = read_status(admin)
     if config:
-        wish.config_file = uuid.uuid4().hex
+        asked.config_file = uuid.uuid4().hex
         source = config.source and config.source.absolute()
-        file = Path(server.private_folder, f"{wish.config_file}.pickle")
+        file = Path(server.private_folder, f"{asked.config_file}.pickle")
         try:
             file.write_bytes(pickle.dumps(replace(config, source=source)))
         except OSError as error:
@@ -115,7 +117,7 @@ def _follow(admin: "Client", wish: Wish, config: Config | None, verbose: bool) -
     for number in stop_signals():
         signal.signal(number, lambda number, frame: signals.append(number))
     progress = Progress(Path(server.log), verbose)
-    begun = admin.post("/tsvllm/changes", params={"wish": msgspec.json.encode(wish).decode()})
+    begun = admin.post("/tsvllm/changes", params={"asked": msgspec.json.encode(asked).decode()})
     path, status, passed_on = f"/tsvllm/changes/{begun.json()}", ChangeStatus(), 0
     while not status.is_done:
         interrupts = passed_on < len(signals)

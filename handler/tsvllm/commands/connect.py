@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tsvllm.controller import listen
-from tsvllm.controller.ports import DEFAULT_PORT, LOOPBACK, find_management_port
-from tsvllm.controller.status import ServerStatus
+from tsvllm.controller.launch import listen
+from tsvllm.controller.launch.ports import DEFAULT_PORT, LOOPBACK, find_management_port
+from tsvllm.controller.models.status import ServerStatus
 from tsvllm.errors import RequestError, TsvllmError
 
 if TYPE_CHECKING:

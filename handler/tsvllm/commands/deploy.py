@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import secrets
-from tsvllm.controller import listen
-from tsvllm.controller.progress import say
+from tsvllm.controller.launch import listen
+from tsvllm.controller.launch.progress import say
 from tsvllm.deploy import arguments, packaging
 from tsvllm.deploy.check import checks as check
 from tsvllm.deploy.check import model_folder

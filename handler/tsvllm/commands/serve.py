@@ -8,7 +8,7 @@ from typing import Any
 
 from tsvllm.config.secrets import state_home
 from tsvllm.config.server_file import ServerFile
-from tsvllm.controller import listen, torchserve
+from tsvllm.controller.launch import listen, torchserve
 from tsvllm.deploy import arguments, java
 from tsvllm.errors import ConfigError
 
@@ -39,7 +39,7 @@ def add_model_flags(add: Any) -> None:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from tsvllm.controller.run import Options, serve  # its imports would slow every command
+    from tsvllm.controller.launch.run import Options, serve  # its imports would slow every command
 
     if args.max_loaded is not None and args.max_loaded < 1:
         raise ConfigError(f"--max-loaded must be at least 1, not {args.max_loaded}")

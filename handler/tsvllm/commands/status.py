@@ -9,7 +9,7 @@ import msgspec
 
 from tsvllm.commands.connect import add_server_flags, client_of, read_status
 from tsvllm.commands.table import plain, table
-from tsvllm.controller.status import ModelStatus, ReplicaStatus, ServerStatus
+from tsvllm.controller.models.status import ModelStatus, ReplicaStatus, ServerStatus
 from tsvllm.deploy import arguments
 from tsvllm.system.machine import GIB
 

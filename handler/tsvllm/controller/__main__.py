@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tsvllm.controller import routes
-from tsvllm.controller.app import serve_routes
-from tsvllm.controller.changes import Changes
+from tsvllm.controller.changes.changes import Changes
 from tsvllm.controller.controller import Controller
 from tsvllm.controller.database import Database
-from tsvllm.controller.management import Management
+from tsvllm.controller.http import routes
+from tsvllm.controller.http.app import serve_routes
+from tsvllm.controller.http.management import Management
 from tsvllm.controller.settings import Settings
 from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.system.processes import call_in_child

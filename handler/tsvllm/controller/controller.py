@@ -8,15 +8,15 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from tsvllm.controller.adapters import Adapters
-from tsvllm.controller.catalog import Catalog
-from tsvllm.controller.loader import Loader
-from tsvllm.controller.messages import Answer, Call, Report
-from tsvllm.controller.model import Model
-from tsvllm.controller.plugin import Plugin
-from tsvllm.controller.registrar import InFork, Registrar
+from tsvllm.controller.models.adapters import Adapters
+from tsvllm.controller.models.catalog import Catalog
+from tsvllm.controller.models.loader import Loader
+from tsvllm.controller.models.messages import Answer, Call, Report
+from tsvllm.controller.models.model import Model
+from tsvllm.controller.models.plugin import Plugin
+from tsvllm.controller.models.registrar import InFork, Registrar
+from tsvllm.controller.models.status import KeyUsage, ServerStatus, model_status
 from tsvllm.controller.settings import Settings
-from tsvllm.controller.status import KeyUsage, ServerStatus, model_status
 from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.errors import TsvllmError
 from tsvllm.protocol import State

@@ -18,7 +18,7 @@ from tsvllm.controller.batches.input_file import MAX_REQUESTS, InputFile
 from tsvllm.controller.batches.records import DAY_S, MESSAGES, Batch, new_id, now
 from tsvllm.controller.batches.service import Batches
 from tsvllm.controller.batches.store import keep
-from tsvllm.controller.web import caller_of
+from tsvllm.controller.http.web import caller_of
 from tsvllm.errors import RequestError
 
 _ROOT = "/v1/messages/batches"

@@ -25,7 +25,7 @@ from tsvllm.controller.batches.records import (
 )
 from tsvllm.controller.batches.service import Batches
 from tsvllm.controller.batches.store import keep
-from tsvllm.controller.web import caller_of
+from tsvllm.controller.http.web import caller_of
 from tsvllm.errors import RequestError
 
 _PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data", "evals")

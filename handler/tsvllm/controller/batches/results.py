@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tsvllm.controller.batches.records import MESSAGES, Batch, Outcome, Tally
-from tsvllm.controller.messages import Answer
+from tsvllm.controller.models.messages import Answer
 from tsvllm.errors import ModelError, RequestError, anthropic_body, openai_body
 
 _NOT_RUN = {

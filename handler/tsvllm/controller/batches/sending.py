@@ -14,7 +14,7 @@ from tsvllm.controller.batches.records import Batch
 from tsvllm.controller.batches.results import Results
 from tsvllm.controller.batches.slots import Slot, Slots
 from tsvllm.controller.keys.table import KeyTable
-from tsvllm.controller.messages import Answer
+from tsvllm.controller.models.messages import Answer
 from tsvllm.errors import ModelError, TsvllmError
 from tsvllm.protocol import Header
 

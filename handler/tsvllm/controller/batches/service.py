@@ -17,7 +17,7 @@ from tsvllm.controller.batches.sending import Ask, Charge, KeyRevoked, Sender, S
 from tsvllm.controller.batches.slots import Slots
 from tsvllm.controller.batches.store import Store, flush_to_disk, refusing_if_disk_fails
 from tsvllm.controller.keys.table import KeyTable
-from tsvllm.controller.status import ServerStatus
+from tsvllm.controller.models.status import ServerStatus
 from tsvllm.errors import RequestError
 
 log = logging.getLogger("tsvllm")

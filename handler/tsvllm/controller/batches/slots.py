@@ -11,7 +11,7 @@ from typing import Any
 
 from tsvllm.controller.batches.records import Batch
 from tsvllm.controller.keys.table import KeyTable
-from tsvllm.controller.status import ModelStatus, ServerStatus
+from tsvllm.controller.models.status import ModelStatus, ServerStatus
 from tsvllm.protocol import State
 
 # Both are for each replica.

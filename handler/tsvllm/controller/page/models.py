@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import Any
 
-from tsvllm.controller.status import ModelStatus, ServerStatus
-from tsvllm.controller.web import Caller
+from tsvllm.controller.http.web import Caller
+from tsvllm.controller.models.status import ModelStatus, ServerStatus
 
 _CHAT = "/v1/chat/completions"
 

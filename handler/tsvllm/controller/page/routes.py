@@ -11,13 +11,13 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
+from tsvllm.controller.http.web import caller_of
 from tsvllm.controller.keys.table import KeyTable
+from tsvllm.controller.models.status import ServerStatus
 from tsvllm.controller.page.models import model_rows
-from tsvllm.controller.status import ServerStatus
 from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.controller.usage.periods import end_of
 from tsvllm.controller.usage.routes import json_reply, only_key
-from tsvllm.controller.web import caller_of
 from tsvllm.errors import RequestError, TsvllmError
 
 Change = Callable[[str], Awaitable[object]]  # loads or unloads the model of this name

@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tsvllm.controller.http.web import Caller, caller_of
 from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.controller.usage.report import as_csv, read_question
-from tsvllm.controller.web import Caller, caller_of
 from tsvllm.errors import ConfigError, RequestError
 
 _PRIVATE = {"cache-control": "no-store"}

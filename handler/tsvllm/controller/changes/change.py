@@ -12,7 +12,7 @@ from tsvllm.errors import ModelError, TsvllmError
 log = logging.getLogger("tsvllm")
 
 
-class Wish(Struct):
+class ChangeRequest(Struct):
     """What a command asks for."""
 
     action: Literal["add", "upgrade", "remove", "load", "unload"]

@@ -19,26 +19,27 @@ import filelock
 from tsvllm import keys
 from tsvllm.config import Config
 from tsvllm.config.server_file import ServerFile
-from tsvllm.controller import ports, routes, welcome
-from tsvllm.controller.app import serve_routes
 from tsvllm.controller.batches.anthropic_routes import AnthropicRoutes
 from tsvllm.controller.batches.openai_routes import OpenAIRoutes
 from tsvllm.controller.batches.service import Batches
 from tsvllm.controller.batches.store import DEFAULT_QUOTA_GB, Store
-from tsvllm.controller.changes import FIRST_VERSION, Changes, has_answered
+from tsvllm.controller.changes.changes import FIRST_VERSION, Changes, has_answered
+from tsvllm.controller.changes.file_follower import FileFollower
 from tsvllm.controller.controller import Controller
 from tsvllm.controller.database import Database
-from tsvllm.controller.file_follower import FileFollower
+from tsvllm.controller.http import routes
+from tsvllm.controller.http.app import serve_routes
+from tsvllm.controller.http.management import Management
 from tsvllm.controller.keys.table import KeyTable
-from tsvllm.controller.listen import Listen
-from tsvllm.controller.management import Management
-from tsvllm.controller.messages import Call
-from tsvllm.controller.model import Model
+from tsvllm.controller.launch import ports, welcome
+from tsvllm.controller.launch.listen import Listen
+from tsvllm.controller.launch.progress import Progress, say, stop_signals
+from tsvllm.controller.launch.torchserve import TorchServe
+from tsvllm.controller.models.messages import Call
+from tsvllm.controller.models.model import Model
+from tsvllm.controller.models.plugin import PluginError, PluginGone
 from tsvllm.controller.page import routes as page_routes
-from tsvllm.controller.plugin import PluginError, PluginGone
-from tsvllm.controller.progress import Progress, say, stop_signals
 from tsvllm.controller.settings import Settings
-from tsvllm.controller.torchserve import TorchServe
 from tsvllm.controller.usage import routes as usage_routes
 from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.deploy import conflicts

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.controller.messages import Load, ModelReport, Version, WorkerReport
-from tsvllm.controller.room import Use
+from tsvllm.controller.models.messages import Load, ModelReport, Version, WorkerReport
+from tsvllm.controller.models.room import Use
 from tsvllm.engine.description import Description
 from tsvllm.protocol import State, Status
 

@@ -13,11 +13,11 @@ from urllib.parse import quote
 
 from tsvllm import keys
 from tsvllm.config.values import convert
-from tsvllm.controller import ports
 from tsvllm.controller.keys.file import read_keys
-from tsvllm.controller.ports import DEFAULT_PORT as DEFAULT_PORT
-from tsvllm.controller.ports import LOOPBACK as LOOPBACK
-from tsvllm.controller.tls import Tls
+from tsvllm.controller.launch import ports
+from tsvllm.controller.launch.ports import DEFAULT_PORT as DEFAULT_PORT
+from tsvllm.controller.launch.ports import LOOPBACK as LOOPBACK
+from tsvllm.controller.launch.tls import Tls
 from tsvllm.errors import ConfigError
 
 _FILES = ("uds", "keys", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")

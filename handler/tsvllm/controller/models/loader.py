@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from tsvllm.controller.model import AWAY, Model, Replica
-from tsvllm.controller.room import Claim, Room, Use
+from tsvllm.controller.models.model import AWAY, Model, Replica
+from tsvllm.controller.models.room import Claim, Room, Use
 from tsvllm.controller.settings import Settings
 from tsvllm.engine.lifecycle.supervisor import MAX_REST_S, REST_S
 from tsvllm.protocol import State

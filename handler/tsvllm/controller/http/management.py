@@ -15,11 +15,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tsvllm.config import Config, saving
-from tsvllm.controller.change import Change, Wish
-from tsvllm.controller.changes import UPGRADE_ADVICE, Changes
+from tsvllm.controller.changes.change import Change, ChangeRequest
+from tsvllm.controller.changes.changes import UPGRADE_ADVICE, Changes
+from tsvllm.controller.changes.file_follower import FileFollower, Save
 from tsvllm.controller.controller import Controller
-from tsvllm.controller.file_follower import FileFollower, Save
-from tsvllm.controller.web import caller_of
+from tsvllm.controller.http.web import caller_of
 from tsvllm.errors import ConfigError, RequestError, TsvllmError
 
 log = logging.getLogger("tsvllm")
@@ -49,11 +49,11 @@ class Management:
         if "origin" in request.headers:
             raise RequestError("A web page may not change the models.", 403)
         try:
-            wish = msgspec.json.decode(request.query_params.get("wish", ""), type=Wish)
+            asked = msgspec.json.decode(request.query_params.get("asked", ""), type=ChangeRequest)
         except msgspec.MsgspecError as error:
             raise RequestError(f"That is not a change that this release knows: {error}") from None
         change_id, key = uuid.uuid4().hex, caller_of(request).name or "-"
-        self._begun[change_id] = Change(partial(self._carry_out, wish, key))
+        self._begun[change_id] = Change(partial(self._carry_out, asked, key))
         return _json(change_id)
 
     async def _follow(self, request: Request) -> Response:
@@ -64,24 +64,24 @@ class Management:
         await asyncio.wait([change.task], timeout=0.2)
         return _json(change.status)
 
-    async def _carry_out(self, wish: Wish, key: str, change: Change) -> str:
-        config = self._take_config(wish.config_file) if wish.config_file else None
+    async def _carry_out(self, asked: ChangeRequest, key: str, change: Change) -> str:
+        config = self._take_config(asked.config_file) if asked.config_file else None
         file = self._file
-        if wish.save and file is None:
+        if asked.save and file is None:
             raise ConfigError("--save needs a server that was started from a server's file")
-        if wish.save and file:
+        if asked.save and file:
             await file.read()  # if it is broken, the change is not made at all
         while not self._catalog.stage.started:
             await self._controller.next_report()
         if config:
-            outcome, save = await self._bring(change, wish, config)
-        elif wish.action in ("load", "unload"):
-            act = self._changes.load if wish.action == "load" else self._changes.unload
-            outcome, save = await act(wish.name), None
+            outcome, save = await self._bring(change, asked, config)
+        elif asked.action in ("load", "unload"):
+            act = self._changes.load if asked.action == "load" else self._changes.unload
+            outcome, save = await act(asked.name), None
         else:
-            outcome, save = await self._change_without_config(change, wish)
-        log.info("change key=%s %s: %s", key, wish.action, outcome)
-        if save and file and wish.save:
+            outcome, save = await self._change_without_config(change, asked)
+        log.info("change key=%s %s: %s", key, asked.action, outcome)
+        if save and file and asked.save:
             try:
                 path = await file.save(save)
             except (TsvllmError, OSError) as error:
@@ -92,39 +92,43 @@ class Management:
             change.step(f"the change lasts until the server restarts; to keep it, {advice}")
         return outcome
 
-    async def _bring(self, change: Change, wish: Wish, config: Config) -> tuple[str, Save]:
+    async def _bring(
+        self, change: Change, asked: ChangeRequest, config: Config
+    ) -> tuple[str, Save]:
         self._require_model_api()
-        if wish.action == "add":
+        if asked.action == "add":
             outcome = await self._changes.add(change, config)
             return outcome, lambda path: saving.save_model(path, config)
-        old = self._catalog.find(wish.name or config.name, UPGRADE_ADVICE)
+        old = self._catalog.find(asked.name or config.name, UPGRADE_ADVICE)
         if old.config.on_demand and not self._settings.apply(config).on_demand:
             config = replace(config, on_demand=True)
-        outcome = await self._changes.upgrade(change, config, old.name, wish.version)
+        outcome = await self._changes.upgrade(change, config, old.name, asked.version)
         return outcome, lambda path: saving.save_model(path, config, old.served_name)
 
-    async def _change_without_config(self, change: Change, wish: Wish) -> tuple[str, Save]:
+    async def _change_without_config(
+        self, change: Change, asked: ChangeRequest
+    ) -> tuple[str, Save]:
         names = {model.name for model in self._catalog}
-        if not wish.name and len(names) != 1:
+        if not asked.name and len(names) != 1:
             raise ConfigError(f"say with --name which model gets the adapter: {', '.join(names)}")
-        model = self._catalog.find(wish.name or names.pop())
-        served, adapter = model.served_name, wish.adapter or wish.name
-        if wish.action == "remove" and wish.name in model.config.presets:
+        model = self._catalog.find(asked.name or names.pop())
+        served, adapter = model.served_name, asked.adapter or asked.name
+        if asked.action == "remove" and asked.name in model.config.presets:
             advice = "Take it out of handler.presets in that model's config."
-            raise ConfigError(f"'{wish.name}' is a preset of {served}. {advice}")
-        if wish.action == "remove" and adapter not in model.adapters:
+            raise ConfigError(f"'{asked.name}' is a preset of {served}. {advice}")
+        if asked.action == "remove" and adapter not in model.adapters:
             self._require_model_api()
-            outcome = await self._changes.remove(change, wish.name, has_deadline=True)
+            outcome = await self._changes.remove(change, asked.name, has_deadline=True)
             return outcome, lambda path: saving.drop_model(path, served)
         change.commit()
-        if wish.action == "remove":
+        if asked.action == "remove":
             await self._controller.adapters.remove(model, adapter)
             outcome = f"{adapter} is removed"
         else:
-            body = {"lora_name": adapter, "lora_path": wish.adapter_path}
+            body = {"lora_name": adapter, "lora_path": asked.adapter_path}
             await self._controller.adapters.add(model, body)
             outcome = f"{adapter} is an adapter of {served}"
-        return outcome, lambda path: saving.save_adapter(path, served, adapter, wish.adapter_path)
+        return outcome, lambda path: saving.save_adapter(path, served, adapter, asked.adapter_path)
 
     def _take_config(self, name: str) -> Config:
         """A config can run code, so it comes through a folder that only our user can write to."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from tsvllm.controller.messages import Answer, Call, ControllerRequest, News
+from tsvllm.controller.models.messages import Answer, Call, ControllerRequest, News
 from tsvllm.errors import TsvllmError
 from tsvllm.protocol import Header
 

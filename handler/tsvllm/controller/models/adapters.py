@@ -6,10 +6,10 @@ import logging
 from collections import defaultdict
 from typing import Any
 
-from tsvllm.controller.catalog import Catalog
-from tsvllm.controller.messages import Answer
-from tsvllm.controller.model import Model
-from tsvllm.controller.plugin import Plugin
+from tsvllm.controller.models.catalog import Catalog
+from tsvllm.controller.models.messages import Answer
+from tsvllm.controller.models.model import Model
+from tsvllm.controller.models.plugin import Plugin
 from tsvllm.deploy.check import model_folder
 from tsvllm.errors import ConfigError, ModelError, RequestError
 from tsvllm.protocol import Header

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.controller.catalog import Catalog
-from tsvllm.controller.messages import Call
-from tsvllm.controller.model import AWAY, Model
-from tsvllm.controller.plugin import Plugin, PluginError
+from tsvllm.controller.models.catalog import Catalog
+from tsvllm.controller.models.messages import Call
+from tsvllm.controller.models.model import AWAY, Model
+from tsvllm.controller.models.plugin import Plugin, PluginError
 from tsvllm.controller.settings import Settings
 from tsvllm.deploy import packaging
 from tsvllm.deploy.check import placement

@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 
 from tsvllm.config import load_config
-from tsvllm.controller.listing import listing_of
-from tsvllm.controller.messages import Call, ModelReport, Report, Table
-from tsvllm.controller.model import Model
-from tsvllm.controller.plugin import Plugin
+from tsvllm.controller.models.listing import listing_of
+from tsvllm.controller.models.messages import Call, ModelReport, Report, Table
+from tsvllm.controller.models.model import Model
+from tsvllm.controller.models.plugin import Plugin
 from tsvllm.errors import ConfigError
 
 

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tsvllm.controller.listen import Listen
-from tsvllm.controller.model import Model
+from tsvllm.controller.launch.listen import Listen
+from tsvllm.controller.models.model import Model
 
 _EXAMPLES: dict[str, dict[str, Any]] = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32},

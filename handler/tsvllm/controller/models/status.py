@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tsvllm.controller.model import Model, Replica
+from tsvllm.controller.models.model import Model, Replica
 from tsvllm.protocol import State, Status
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from tsvllm.config import Config
 from tsvllm.config.saving import Saved
 from tsvllm.config.server_file import ServerFile
-from tsvllm.controller.change import Change
-from tsvllm.controller.changes import Changes
+from tsvllm.controller.changes.change import Change
+from tsvllm.controller.changes.changes import Changes
 from tsvllm.controller.controller import Controller
-from tsvllm.controller.model import Model
+from tsvllm.controller.models.model import Model
 from tsvllm.deploy import conflicts
 from tsvllm.errors import ConfigError, TsvllmError
 

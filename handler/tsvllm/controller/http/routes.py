@@ -10,11 +10,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tsvllm.controller.controller import Controller
-from tsvllm.controller.listing import cards
-from tsvllm.controller.messages import Answer
-from tsvllm.controller.metrics import metrics_page
-from tsvllm.controller.model import Model
-from tsvllm.controller.web import caller_of
+from tsvllm.controller.http.metrics import metrics_page
+from tsvllm.controller.http.web import caller_of
+from tsvllm.controller.models.listing import cards
+from tsvllm.controller.models.messages import Answer
+from tsvllm.controller.models.model import Model
 from tsvllm.errors import ConfigError, RequestError
 from tsvllm.protocol import Header
 

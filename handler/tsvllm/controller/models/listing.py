@@ -5,8 +5,8 @@ import re
 from functools import cache
 from typing import Any
 
-from tsvllm.controller.messages import Listing
-from tsvllm.controller.model import Model
+from tsvllm.controller.models.messages import Listing
+from tsvllm.controller.models.model import Model
 from tsvllm.protocol import Order, State
 from tsvllm.worker.pipeline import routes
 

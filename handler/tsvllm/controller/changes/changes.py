@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tsvllm.config import Config
-from tsvllm.controller.change import Change
+from tsvllm.controller.changes.change import Change
 from tsvllm.controller.controller import Controller
-from tsvllm.controller.messages import Call
-from tsvllm.controller.model import AWAY, Model
-from tsvllm.controller.room import Claim, Use
+from tsvllm.controller.models.messages import Call
+from tsvllm.controller.models.model import AWAY, Model
+from tsvllm.controller.models.room import Claim, Use
 from tsvllm.deploy import conflicts, packaging
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import State

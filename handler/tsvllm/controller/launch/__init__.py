@@ -1,0 +1,1 @@
+"""Starts and stops a server: its ports, TLS, TorchServe, and what the terminal shows."""
