@@ -94,6 +94,7 @@ class Call:
     path: str
     payload: object
     headers: dict = field(default_factory=dict)
+    id: str = "call"
 
     def scope(self):
         headers = {"content-type": "application/json"} | self.headers
@@ -121,8 +122,8 @@ class Reply:
             self.parts.append(data)
             self.ended = last
 
-    def whole(self, status, content_type, body):
-        self.start(status, content_type, {})
+    def whole(self, status, content_type, body, headers=None):
+        self.start(status, content_type, headers)
         self.write(body, last=True)
 
     def fail(self, error):

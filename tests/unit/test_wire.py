@@ -132,7 +132,7 @@ def test_frames_keep_every_prediction_in_order(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_whatever_happens_a_reply_obeys_torchserves_rules(kind, seed):
     rng, sent = random.Random(seed), []
-    reply = kind("job", sent.append, request := Mock(explain=lambda error: error))
+    reply = kind("job", sent.append, lambda error: error, on_end := Mock())
     headers = {rng.choice(TEXTS): rng.choice(TEXTS), "x": rng.choice(TEXTS), "ts_stream_next": "x"}
     reply.start(rng.choice([200, 200, 404]), rng.choice(["text/event-stream", "é"]), headers)
     for _ in range(rng.randrange(3)):
@@ -143,7 +143,7 @@ def test_whatever_happens_a_reply_obeys_torchserves_rules(kind, seed):
     predictions = decode(b"".join(wire.frames(sent)))
     marks = [headers.get("ts_stream_next") for _, _, headers, _ in predictions]
     assert marks.index("false") == len(marks) - 1
-    request.reply_ended.assert_called_once()
+    on_end.assert_called_once()
     if kind is SingleReply:
         assert len(marks) == 1
     elif kind is StockReply and predictions[0][1] >= 400:

@@ -40,7 +40,8 @@ class Adapters:
         self._records = records
         self._models: Any = None
         self._engine: EngineProcess | None = None
-        # Changes that came while no engine was awake: vLLM's request, or None to remove.
+        # The changes that came while no engine was awake, by the adapter's name. Each is vLLM's
+        # request to load it, or None if it is to be removed.
         self.postponed: dict[str, Any] = {}
         # The controller's last word on the adapters, and the path that each was last added from.
         self._ordered: Mapping[str, Any] = {}
@@ -154,7 +155,7 @@ class Adapters:
         is_again = name in self._salts
         self._salts[name] = uuid.uuid4().hex if is_again else ""
         result = await engine.unless_lost(self._models.load_lora_adapter(request), _TIMEOUT_S)
-        if is_again:  # what came during a load in place may have met either weights
+        if is_again:  # a request that ran during the load may have cached either weights' output
             self._salts[name] = uuid.uuid4().hex
         if not isinstance(result, str):
             if engine.client.resources.engine_dead:
@@ -164,7 +165,7 @@ class Adapters:
         return result
 
     async def _restore(self, engine: EngineProcess, adapter: Any) -> None:
-        """Left to the first request, an adapter whose files are gone would kill the engine."""
+        """Loads it now. If a request caused the load, missing files would kill the engine."""
         try:
             await engine.unless_lost(engine.client.add_lora_async(adapter), _TIMEOUT_S)
             engine.adapter_ids.add(adapter.lora_int_id)
@@ -183,7 +184,7 @@ class Adapters:
                 task.add_done_callback(self._removals.discard)
 
     async def _free(self, engine: EngineProcess, number: int) -> None:
-        """Waits for the requests that use the adapter, which would only load it again."""
+        """First waits for the requests that use the adapter, since they would load it again."""
         while any(
             record.request.lora_request and record.request.lora_request.lora_int_id == number
             for record in self._records.all()

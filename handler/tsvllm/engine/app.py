@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -11,13 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.routing import Match, Route
 
 from tsvllm.engine.cache_scopes import scope_media
-from tsvllm.engine.exchange import CHAT, COMPLETIONS
+from tsvllm.engine.exchange import CHAT, COMPLETIONS, AsgiApp, InsideVllm
 from tsvllm.engine.requests.owner import OWNER
 
-AsgiApp = Callable[..., Awaitable[None]]
-
-# Routes that change the engine or run code in it, by the package that defines them. Adapters have
-# routes of ours, which know that engines come and go.
+# Routes that change the engine or run code in it, by the package that defines them. We serve the
+# two routes for adapters ourselves, since an adapter must outlast the engine that loaded it.
 _ADMIN_PACKAGES = (
     *(
         f"vllm.entrypoints.serve.{name}"
@@ -58,7 +55,7 @@ class App:
             for each in app.user_middleware
             if not (each.cls.__name__ in _DONE_BY_US and _is_stock(each, args))
         ]
-        # One pattern for all their paths, in a form that Java reads too.
+        # The paths that need an admin's key, as one regular expression that the plugin reads too.
         self.admin_routes: str = "|".join(
             re.sub(r"\?P<\w+>", "", route.path_regex.pattern)
             for route in app.routes
@@ -123,10 +120,12 @@ class App:
 
     def add_routes(self, paths: list[str], app: AsgiApp) -> None:
         """Inside vLLM's app, so that a user's middleware sees these too."""
-        self.fastapi.router.routes += [Route(path, app, include_in_schema=False) for path in paths]
+        self.fastapi.router.routes += [
+            Route(path, InsideVllm(app), include_in_schema=False) for path in paths
+        ]
 
     def answer_unknown_paths(self, app: AsgiApp) -> None:
-        self.fastapi.router.default = app
+        self.fastapi.router.default = InsideVllm(app)
 
     def find_route(self, method: str, path: str) -> Any:
         """FastAPI's route, or None: vLLM adds only those that the model can serve."""

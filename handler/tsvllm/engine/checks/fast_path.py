@@ -3,14 +3,14 @@
 import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from tsvllm.engine.checks.stand_in import standing_in
-from tsvllm.engine.exchange import CHAT, COMPLETIONS, JSON
+from tsvllm.engine.exchange import CHAT, COMPLETIONS, JSON, Collector, Scope, run_asgi
 from tsvllm.engine.fast_path.service import FastPath
 from tsvllm.engine.features import Broken
 
@@ -22,37 +22,16 @@ _TIMEOUT_S = 60
 
 @dataclass
 class _Call:
-    """One request, and what is written of its reply."""
-
     path: str
     payload: Any
     id: str = "check"
     headers: dict[str, str] = field(default_factory=dict)
-    body: bytes = b""
-    ended: bool = False
-    written: bytes = b""
 
-    def scope(self) -> dict[str, Any]:
+    def scope(self) -> Scope:
         headers = [(b"content-type", JSON.encode()), (b"x-request-id", self.id.encode())]
         scope = {"type": "http", "asgi": {"spec_version": "2.4"}, "method": "POST"}
         scope |= {"scheme": "http", "path": self.path, "root_path": ""}
         return {**scope, "query_string": b"", "headers": headers}
-
-    def start(self, status: int, content_type: str, headers: Mapping[str, str]) -> None:
-        self.write(f"{status} {content_type}\n".encode())
-
-    def write(self, data: bytes, last: bool = False) -> None:
-        self.written += data
-
-    def whole(self, status: int, content_type: str, body: bytes) -> None:
-        self.start(status, content_type, {})
-        self.write(body)
-
-    def fail(self, error: BaseException) -> None:
-        self.write(repr(error).encode())
-
-    def event_writer(self) -> Callable[[bytes], None]:
-        return self.write
 
 
 def _calls(has_tool_parser: bool) -> Iterator[_Call]:
@@ -69,15 +48,10 @@ def _calls(has_tool_parser: bool) -> Iterator[_Call]:
 
 async def check(fast: FastPath, app: Any, llm: Any) -> None:
     """Call this before any client's request has reached the app, and before `fast.install`."""
-
-    async def by_fast_path(call: _Call) -> None:
-        if not await fast.serve(call, call):
-            await _by_route(app, call)
-
-    theirs = await _observe(app, llm, lambda call: _by_route(app, call))
+    theirs = await _observe(app, llm, None)
     fast.install()
     try:
-        ours = await _observe(app, llm, by_fast_path)
+        ours = await _observe(app, llm, fast)
     finally:
         fast.uninstall()
     for (path, their_reply, their_request), (_, reply, request) in zip(theirs, ours, strict=True):
@@ -88,42 +62,31 @@ async def check(fast: FastPath, app: Any, llm: Any) -> None:
             raise Broken(f"what it asks of the engine on {path} is not vLLM's: {difference}")
 
 
-async def _observe(
-    app: Any, llm: Any, serve: Callable[[_Call], Awaitable[None]]
-) -> list[tuple[str, bytes, bytes]]:
+async def _observe(app: Any, llm: Any, fast: FastPath | None) -> list[tuple[str, bytes, bytes]]:
     """For each call: its path, its reply, and what the engine was asked."""
     answer = llm.renderer.tokenizer.encode(_ANSWER, add_special_tokens=False)
     seen = []
     with standing_in(llm, answer) as engine:
         for call in _calls(bool(app.state.args.tool_call_parser)):
-            await asyncio.wait_for(serve(call), _TIMEOUT_S)
+            reply = await asyncio.wait_for(_reply(call, app, fast), _TIMEOUT_S)
             asked = [
                 msgspec.structs.asdict(request) | {"request_id": "", "arrival_time": 0}
                 for request in engine.requests
             ]
             engine.requests.clear()
             packed = msgspec.json.encode(asked, enc_hook=repr, order="deterministic")
-            seen.append((call.path, _BY_CHANCE.sub(b"", call.written), packed))
+            seen.append((call.path, _BY_CHANCE.sub(b"", reply), packed))
     return seen
 
 
-async def _by_route(app: Any, call: _Call) -> None:
-    unread = [{"type": "http.request", "body": json.dumps(call.payload).encode()}]
-
-    async def receive() -> Any:
-        return unread.pop() if unread else await asyncio.Future()
-
-    async def send(message: Any) -> None:
-        if message["type"] == "http.response.start":
-            call.start(message["status"], dict(message["headers"])[b"content-type"].decode(), {})
-        else:
-            call.write(message["body"])
-
+async def _reply(call: _Call, app: Any, fast: FastPath | None) -> bytes:
+    reply = Collector()
     try:
-        await app(call.scope(), receive, send)
-    except Exception:
-        if not call.written:  # Starlette raises again once it has answered with the error
-            raise
+        if not (fast and await fast.serve(call, reply)):
+            await run_asgi(app, call.scope(), json.dumps(call.payload).encode(), reply)
+    except Exception as error:
+        reply.fail(error)  # this does nothing if Starlette has answered, and then raised again
+    return f"{reply.status} {reply.content_type}\n".encode() + await reply.read_all()
 
 
 def _difference(ours: bytes, theirs: bytes) -> str:

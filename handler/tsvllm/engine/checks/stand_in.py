@@ -9,7 +9,8 @@ from unittest import mock
 
 from prometheus_client import values
 
-# vLLM joins two steps into one event unless its route has had these turns of the loop between them.
+# vLLM's route joins two tokens into one event if it has not run between them. This many turns of
+# the event loop are enough for it to run.
 _TURNS = 32
 _IS_CHECK = ContextVar("is_check", default=False)
 
@@ -53,7 +54,7 @@ class StandIn:
 
 @contextmanager
 def standing_in(llm: Any, answer: list[int]) -> Iterator[StandIn]:
-    """No logger, trace or metric hears of this task's requests. The worker's other tasks count."""
+    """Keeps this task's requests out of logs, traces and metrics. Other tasks still count."""
     engine = StandIn(llm.engine_core, answer)
     count = values.ValueClass.inc
 

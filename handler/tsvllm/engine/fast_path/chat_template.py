@@ -1,13 +1,14 @@
 """Renders a conversation with the template and variables that vLLM chose for an earlier one."""
 
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 from cachetools import LRUCache
+from jinja2 import Template
 
 from tsvllm.engine.fast_path import shapes
-from tsvllm.engine.fast_path.sandbox import compile_template
 from tsvllm.engine.fast_path.token_cache import overrides
 
 MAX_MESSAGE_BYTES = 32 * 1024**2
@@ -16,12 +17,14 @@ _MAX_MESSAGES = 1000
 # Parsed JSON takes up to this many times its packed size; text takes far less.
 _GROWTH = 6
 _ENTRY_BYTES = 550
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_MAX_VERDICTS = 1000
 
 Message = dict[str, Any]
 
 
 class Messages:
-    """Turns a body's messages into a template's. vLLM does it once for each, and that is kept."""
+    """Converts a body's messages for the template. vLLM converts each once, and we keep that."""
 
     def __init__(self, model_config: Any) -> None:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -59,7 +62,7 @@ class Messages:
             raise ValueError("a message that only vLLM's renderer knows")
         [converted], _, _ = self._parse(self._validate(body).messages, self._model_config, form)
         size = _ENTRY_BYTES + len(salt or "") + _GROWTH * len(packed)
-        if size <= MAX_MESSAGE_BYTES // 4:  # one message never displaces most of the others
+        if size <= MAX_MESSAGE_BYTES // 4:  # or else it would evict most of the others
             self._kept[key] = converted, size
         return converted
 
@@ -85,7 +88,7 @@ class ChatTemplate:
             **{"tools": tools, "documents": None, "add_generation_prompt": False},
             **hf.resolve_chat_template_kwargs(tokenizer, source, given),
         }
-        self._template = compile_template(tokenizer.get_chat_template(source, tools))
+        self._template = _compile(tokenizer.get_chat_template(source, tools))
         self._messages = messages
         self._knows_developers = hf._detect_developer_role_support(source)
 
@@ -99,3 +102,34 @@ class ChatTemplate:
             conversation = hf._convert_developer_to_system(conversation)
             conversation = hf._consolidate_system_messages(conversation)
         return self._template.render(self._variables, messages=conversation)
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> Template:
+    """As Transformers does, but with a sandbox that remembers which attributes are safe.
+
+    Jinja's own judges every `message.role` and `loop.first` anew, which is most of a render's cost.
+    """
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    environment = _compile_jinja_template(source).environment.overlay()
+    checked_getattr, is_safe = environment.getattr, environment.is_safe_attribute
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def quick_getattr(value: Any, name: str) -> Any:
+        if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
+            return value[name]
+        return checked_getattr(value, name)
+
+    def remembered_is_safe(value: Any, name: str, found: Any) -> bool:
+        key = (type(value), name)  # all that the sandbox goes by
+        if key not in verdicts:
+            if len(verdicts) >= _MAX_VERDICTS:
+                verdicts.clear()
+            verdicts[key] = is_safe(value, name, found)
+        return verdicts[key]
+
+    environment.getattr, environment.is_safe_attribute = quick_getattr, remembered_is_safe
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # a ChainMap, which each render would flatten
+    return template

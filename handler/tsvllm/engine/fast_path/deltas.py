@@ -9,15 +9,15 @@ _CONTENT, _REASONING = b'{"content":%b}', b'{"reasoning":%b}'
 
 
 class ParserError(Exception):
-    """Its cause is an error that vLLM's own stream would have met, and has words for."""
+    """A parser has raised. vLLM's own stream would report the cause to the client, so we do too."""
 
 
 class CallRules(NamedTuple):
     """What vLLM does with a parser's tool calls. That depends on its release and on the request."""
 
     are_sent: bool = False
-    name_a_stop: bool = False  # the finish reason "stop" becomes "tool_calls"
-    name_any_end: bool = False  # so does any other
+    rename_a_stop: bool = False  # after a call, the finish reason "stop" becomes "tool_calls"
+    rename_any_end: bool = False  # and so does any other finish reason
 
 
 class Deltas:
@@ -85,8 +85,8 @@ class ParsedDeltas(Deltas):
         return delta.model_dump_json(exclude_unset=True).encode()
 
     def finish_reason(self, reason: str) -> str:
-        is_named = self._rules.name_a_stop if reason == "stop" else self._rules.name_any_end
-        return "tool_calls" if self._made_calls and is_named else reason
+        renames = self._rules.rename_a_stop if reason == "stop" else self._rules.rename_any_end
+        return "tool_calls" if self._made_calls and renames else reason
 
     def reasoning_tokens(self, ids: list[int]) -> int:
         has_reasoning = self._parser.reasoning_parser_cls is not None

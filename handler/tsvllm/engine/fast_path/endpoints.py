@@ -12,20 +12,18 @@ from tsvllm.engine.fast_path.shapes import Fields
 
 
 @dataclass(slots=True)
-class Generation:
-    """One request, from its body to its reply."""
+class Prepared:
+    """One request on the fast path, from its body to its reply."""
 
-    request: Any
-    """vLLM's validated request, as its parsers have adjusted it."""
+    request: Any  # vLLM's validated request, as its parsers have adjusted it
     model_name: str
     template_kwargs: dict[str, Any]
     id: str = ""
     engine_request: Any = None
-    parser: Any = None
-    """The parser that has seen the prompt, if one had to."""
+    parser: Any = None  # a reasoning parser is built early, since the engine needs its verdict
     media_tokens: dict[str, int] = field(default_factory=dict)
+    # Why the engine's request could not be made. A stream reports this as an event.
     error: Exception | None = None
-    """Why the engine's request could not be made. A stream reports this as an event."""
 
 
 class Completions:
@@ -40,12 +38,11 @@ class Completions:
         self.fields = Fields(is_chat=False)
         self._metadata = serving.RequestResponseMetadata
 
-    async def render(self, request: Any) -> tuple[Generation, Any] | Any:
-        """The generation and its prompt, or vLLM's ErrorResponse."""
+    async def render(self, request: Any) -> tuple[Prepared, Any] | Any:
+        """The prepared request and its prompt, or vLLM's ErrorResponse."""
         rendered = await self.service.render_completion_request(request)
-        return (
-            (Generation(request, "", {}), rendered[0]) if isinstance(rendered, list) else rendered
-        )
+        is_error = not isinstance(rendered, list)
+        return rendered if is_error else (Prepared(request, "", {}), rendered[0])
 
     def max_tokens(self, request: Any) -> int | None:
         return request.max_tokens
@@ -53,36 +50,29 @@ class Completions:
     def adapter(self, request: Any) -> Any:
         return self.service._maybe_get_adapters(request)
 
-    def note_reasoning(self, generation: Generation) -> None:
+    def note_reasoning(self, prepared: Prepared) -> None:
         pass
 
-    def new_deltas(self, generation: Generation, rules: deltas.CallRules) -> deltas.Deltas:
+    def new_deltas(self, prepared: Prepared, rules: deltas.CallRules) -> deltas.Deltas:
         return deltas.CompletionText()
 
-    def events(
-        self, generation: Generation, results: AsyncIterator[Any]
-    ) -> AsyncGenerator[str, None]:
+    def events(self, prepared: Prepared, results: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
         """The stream as vLLM writes it."""
         return self.service.completion_stream_generator(
-            generation.request,
+            prepared.request,
             [{"type": "token", "prompt_token_ids": []}],
             ((0, result) async for result in results),
-            *(generation.id, int(time.time()), generation.model_name),
+            *(prepared.id, int(time.time()), prepared.model_name),
             num_prompts=1,
             tokenizer=self.service.renderer.tokenizer,
-            request_metadata=self._metadata(request_id=generation.id),
+            request_metadata=self._metadata(request_id=prepared.id),
         )
 
-    async def whole(self, generation: Generation, result: Any) -> Any:
+    async def whole(self, prepared: Prepared, result: Any) -> Any:
+        created = int(prepared.engine_request.arrival_time)
         return self.service.request_output_to_completion_response(
-            *(
-                [result],
-                generation.request,
-                generation.id,
-                int(generation.engine_request.arrival_time),
-                generation.model_name,
-            ),
-            *(self.service.renderer.tokenizer, self._metadata(request_id=generation.id)),
+            *([result], prepared.request, prepared.id, created, prepared.model_name),
+            *(self.service.renderer.tokenizer, self._metadata(request_id=prepared.id)),
         )
 
 
@@ -108,15 +98,15 @@ class Chat:
             self._has_reasoning or tool_parser.engine_based_streaming
         )
 
-    async def render(self, request: Any) -> tuple[Generation, Any] | Any:
-        """The generation and its prompt, or vLLM's ErrorResponse."""
-        generation = Generation(request, "", self.service._effective_chat_template_kwargs(request))
+    async def render(self, request: Any) -> tuple[Prepared, Any] | Any:
+        """The prepared request and its prompt, or vLLM's ErrorResponse."""
+        prepared = Prepared(request, "", self.service._effective_chat_template_kwargs(request))
         rendered = await self.service.render_chat_request(request)
         if not isinstance(rendered, tuple):
             return rendered
         _, [prompt] = rendered
-        generation.media_tokens = self._count_media(prompt)
-        return generation, prompt
+        prepared.media_tokens = self._count_media(prompt)
+        return prepared, prompt
 
     def max_tokens(self, request: Any) -> int | None:
         limit = request.max_completion_tokens
@@ -125,28 +115,28 @@ class Chat:
     def adapter(self, request: Any) -> Any:
         return self.service._maybe_get_adapters(request, supports_default_mm_loras=True)
 
-    def note_reasoning(self, generation: Generation) -> None:
+    def note_reasoning(self, prepared: Prepared) -> None:
         """Tells the engine whether a grammar has to wait for the end of the reasoning."""
-        request, for_engine = generation.request, generation.engine_request
+        request, for_engine = prepared.request, prepared.engine_request
         is_over = not request.include_reasoning or request._grammar_from_parser
         for_engine.reasoning_ended = is_over or None
         if self._has_reasoning:
-            generation.parser = self._new_parser(generation)
-            if generation.parser.reasoning_parser is not None:
+            prepared.parser = self._new_parser(prepared)
+            if prepared.parser.reasoning_parser is not None:
                 ids = for_engine.prompt_token_ids or []
-                for_engine.reasoning_ended = is_over or generation.parser.is_reasoning_end(ids)
+                for_engine.reasoning_ended = is_over or prepared.parser.is_reasoning_end(ids)
                 for_engine.reasoning_parser_kwargs = {
-                    "chat_template_kwargs": generation.template_kwargs
+                    "chat_template_kwargs": prepared.template_kwargs
                 }
 
-    def new_deltas(self, generation: Generation, rules: deltas.CallRules) -> deltas.Deltas:
+    def new_deltas(self, prepared: Prepared, rules: deltas.CallRules) -> deltas.Deltas:
         if self.parser_type is None:
             return deltas.Deltas()
-        request = generation.request
+        request = prepared.request
         if self._only_finds_tools and request.include_reasoning and request.tool_choice == "none":
             return deltas.ToollessDeltas()
-        parser = generation.parser or self._new_parser(generation)
-        parsing = (parser, request, generation.engine_request.prompt_token_ids, rules)
+        parser = prepared.parser or self._new_parser(prepared)
+        parsing = (parser, request, prepared.engine_request.prompt_token_ids, rules)
         # A stop string holds text back, so that a mark's token can come before its text.
         if self._is_delegating and not request.stop and (marks := deltas.marks_of(parser)):
             return deltas.SkippingDeltas(marks, self._count_parser_runs, *parsing)
@@ -165,40 +155,38 @@ class Chat:
         }
         return counter.labels(model_name=metrics._model_name, **labels).inc
 
-    def _new_parser(self, generation: Generation) -> Any:
+    def _new_parser(self, prepared: Prepared) -> Any:
         return self.parser_type(
             self.service.renderer.tokenizer,
-            generation.request.tools,
-            chat_template_kwargs=generation.template_kwargs,
+            prepared.request.tools,
+            chat_template_kwargs=prepared.template_kwargs,
             model_config=self.service.model_config,
         )
 
     def events(
-        self, generation: Generation, results: AsyncIterator[Any], parser_type: Any = None
+        self, prepared: Prepared, results: AsyncIterator[Any], parser_type: Any = None
     ) -> AsyncGenerator[str, None]:
         """The stream as vLLM writes it with this parser in place of the model's, or with none."""
         service = copy.copy(self.service)
         service.parser_cls = parser_type
         return service.chat_completion_stream_generator(
-            *(
-                generation.request,
-                results,
-                generation.id,
-                generation.model_name,
-                [],
-                self.service.renderer.tokenizer,
-            ),
-            self._metadata(request_id=generation.id),
-            mm_token_counts=generation.media_tokens,
+            *self._arguments(prepared, results), mm_token_counts=prepared.media_tokens
         )
 
-    async def whole(self, generation: Generation, result: Any) -> Any:
+    async def whole(self, prepared: Prepared, result: Any) -> Any:
         return await self.service.chat_completion_full_generator(
-            *(generation.request, replay(result), generation.id, generation.model_name, []),
-            *(self.service.renderer.tokenizer, self._metadata(request_id=generation.id)),
-            parser=generation.parser or (self.parser_type and self._new_parser(generation)),
-            mm_token_counts=generation.media_tokens,
+            *self._arguments(prepared, replay(result)),
+            parser=prepared.parser or (self.parser_type and self._new_parser(prepared)),
+            mm_token_counts=prepared.media_tokens,
         )
+
+    def _arguments(self, prepared: Prepared, results: AsyncIterator[Any]) -> tuple[Any, ...]:
+        """Those with which both of vLLM's ways to word a reply begin. They need no conversation."""
+        tokenizer, metadata = (
+            self.service.renderer.tokenizer,
+            self._metadata(request_id=prepared.id),
+        )
+        return prepared.request, results, prepared.id, prepared.model_name, [], tokenizer, metadata
 
 
 Endpoint = Chat | Completions

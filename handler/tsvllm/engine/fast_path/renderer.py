@@ -12,7 +12,8 @@ from tsvllm.engine.fast_path.token_cache import SHORT_CHARS, make_token_cache
 _CACHED = Counter(
     "tsvllm_token_cache_hit_tokens", "Prompt tokens that were not tokenized again.", ["model_name"]
 )
-# The renderer does not pass these on, so they are noted for the task that it works in.
+# The renderer passes neither the salt nor the template's parameters on to its later steps, so we
+# note them in the request's context. The salt is in a tuple, to tell "no salt" from "not noted".
 _SALT: ContextVar[tuple[str | None] | None] = ContextVar("salt", default=None)
 CHAT_PARAMS: ContextVar[Any] = ContextVar("chat_params")
 
@@ -27,7 +28,7 @@ class PromptTokenizer:
         self._on_thread = renderer.tokenize_prompts_async
 
     def replacements(self) -> dict[str, Any]:
-        """Methods for the renderer, by the names of those whose place they take."""
+        """The renderer's methods that we replace, each by its name."""
         render_chat = _noting_salt(self._renderer.render_chat_async)
 
         def render_noting_params(
@@ -55,7 +56,7 @@ class PromptTokenizer:
         )
         if cached:
             self._cached_tokens.inc(cached)
-        del ids[params.max_input_tokens + 1 :]  # where vLLM stops, and its error says so
+        del ids[params.max_input_tokens + 1 :]  # vLLM cuts here too, and its error gives this count
         params.apply_post_tokenization(tokenizer, {"prompt_token_ids": ids})
         return ids
 

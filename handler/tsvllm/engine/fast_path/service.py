@@ -1,12 +1,18 @@
 """Serves an ordinary chat or completion with the same bytes as vLLM, for less work.
 
-`planner` makes the engine's request, and `stream` writes the events. A reply that is not streamed
+`prepare` makes the engine's request, and `stream` writes the events. A reply that is not streamed
 and every error are worded by vLLM.
 """
 
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
+from cachetools import LRUCache
 from prometheus_client import Counter
+from starlette.requests import Request
 
 from tsvllm.config import Config
 from tsvllm.engine.app import App
@@ -17,14 +23,12 @@ from tsvllm.engine.fast_path.endpoints import (
     Chat,
     Completions,
     Endpoint,
-    Generation,
+    Prepared,
     replay,
 )
-from tsvllm.engine.fast_path.events import FormCache
-from tsvllm.engine.fast_path.planner import Planner
+from tsvllm.engine.fast_path.prepare import Preparer
 from tsvllm.engine.fast_path.renderer import PromptTokenizer
-from tsvllm.engine.fast_path.stream import Stream
-from tsvllm.engine.fast_path.submit import Submitter
+from tsvllm.engine.fast_path.stream import Forms, Stream, cut_forms
 from tsvllm.engine.features import Broken
 
 _REQUESTS = Counter(
@@ -37,6 +41,11 @@ _SERVER_OPTIONS = (
     *("enable_log_requests", "enable_log_outputs", "enable_force_include_usage"),
     *("enable_per_request_metrics", "enable_return_routed_experts"),
 )
+_PRIORITY, _RANK = "x-vllm-priority", "x-data-parallel-rank"
+_TRACING = ("traceparent", "tracestate")
+# The detokenizer needs the end of the prompt, to know how the first new token joins it.
+_CONTEXT_TOKENS = 16
+_LONG_PROMPT_TOKENS = 128  # below this, shortening costs more than it saves
 
 
 class FastPath:
@@ -77,14 +86,12 @@ class FastPath:
     async def serve(self, call: Incoming, reply: Outgoing) -> bool:
         """False, with nothing done, if the request has to take vLLM's route."""
         route = self._routes.get(call.path)
-        return (
-            route is not None
-            and "endpoint-load-metrics-format" not in call.headers
-            and await route.serve(call, reply)
-        )
+        return route is not None and await route.serve(call, reply)
 
 
 class _Route:
+    """Does for one route what vLLM's service and `AsyncLLM.generate` do."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -93,68 +100,137 @@ class _Route:
         model_name: str,
         tokenizer: PromptTokenizer | None,
     ) -> None:
-        self._endpoint, self._app = endpoint, app
-        self._planner = Planner(endpoint, engine, tokenizer, model_name)
-        self._submitter = Submitter(endpoint, engine)
-        self._forms = FormCache(endpoint)
+        from vllm.sampling_params import RequestOutputKind
+        from vllm.v1.engine import detokenizer
+        from vllm.v1.engine.output_processor import RequestOutputCollector
+
+        self._endpoint, self._app, self._engine = endpoint, app, engine
+        self._preparer = Preparer(endpoint, engine, tokenizer, model_name)
+        self._forms: LRUCache[Any, Forms] = LRUCache(256)
         self._requests, self._streams = _REQUESTS.labels(model_name), _STREAMS.labels(model_name)
+        self._decodes_prompts = not hasattr(detokenizer, "get_decode_stream_seed")
+        self._new_queue = partial(RequestOutputCollector, RequestOutputKind.FINAL_ONLY)
+        parallel = engine.vllm_config.parallel_config
+        ranks = parallel.data_parallel_size
+        if parallel.local_engines_only:
+            ranks = parallel.data_parallel_size_local
+        self._ranges = {_PRIORITY: range(-(2**31), 2**31), _RANK: range(ranks)}
+        self._is_traced = engine.vllm_config.observability_config.otlp_traces_endpoint is not None
 
     async def serve(self, call: Incoming, reply: Outgoing) -> bool:
-        if not self._endpoint.fields.are_ordinary(call.payload):
-            return False
-        scope = call.scope()
-        if not self._submitter.knows_headers(scope):
+        if not (self._endpoint.fields.are_ordinary(call.payload) and self._knows(call.headers)):
             return False
         try:
-            generation = await self._planner.prepare(call.payload)
+            prepared = await self._preparer.prepare(call.payload)
         except Exception as error:
-            generation = error
-        if generation is None:
+            prepared = error
+        if prepared is None:
             return False
         self._requests.inc()
-        if isinstance(generation, Exception):
-            await self._write_error(generation, scope, reply)
-        elif not isinstance(generation, Generation):
-            _write_response(generation, reply)
+        if isinstance(prepared, Exception):
+            await self._write_error(prepared, call, reply)
+        elif not isinstance(prepared, Prepared):
+            _write_response(prepared, reply)
         else:
             try:
-                self._submitter.address(generation, scope, call.payload)
-                await (self._stream if generation.request.stream else self._whole)(
-                    generation, reply
-                )
+                self._address(prepared, call)
+                run = self._stream if prepared.request.stream else self._whole
+                await run(prepared, reply)
             except Exception as error:
-                await self._write_error(error, scope, reply)
+                await self._write_error(error, call, reply)
         return True
 
-    async def _whole(self, generation: Generation, reply: Outgoing) -> None:
-        result = await self._submitter.run_whole(generation)
-        _write_response(await self._endpoint.whole(generation, result), reply)
+    def _knows(self, headers: dict[str, str]) -> bool:
+        """False if a header that vLLM reads is wrong, or asks for more than the usual reply."""
+        try:
+            return "endpoint-load-metrics-format" not in headers and all(
+                int(headers[name]) in right
+                for name, right in self._ranges.items()
+                if name in headers
+            )
+        except ValueError:
+            return False
 
-    async def _stream(self, generation: Generation, reply: Outgoing) -> None:
+    def _address(self, prepared: Prepared, call: Incoming) -> None:
+        """Fills in the request's ids, and what its headers say."""
+        headers = call.headers
+        base = headers.get("x-request-id", call.payload.get("request_id", call.id))
+        prepared.id = self._endpoint.id_prefix + base
+        if (request := prepared.engine_request) is None:
+            return
+        request.request_id = prepared.id + self._endpoint.engine_id_suffix
+        request.priority = int(headers.get(_PRIORITY, prepared.request.priority))
+        request.data_parallel_rank = int(headers[_RANK]) if _RANK in headers else None
+        request.session_id = headers.get("x-session-id") or None
+        if self._is_traced:
+            request.trace_headers = {k: headers[k] for k in _TRACING if k in headers} or None
+        self._endpoint.note_reasoning(prepared)
+        self._engine.input_processor.assign_request_id(request)
+
+    async def _whole(self, prepared: Prepared, reply: Outgoing) -> None:
+        if prepared.error:
+            raise prepared.error
+        request = prepared.engine_request
+        queue = self._new_queue(request.request_id)
+        self._register(request, queue)
+        result = await self._run(request, queue.get)
+        _write_response(await self._endpoint.whole(prepared, result), reply)
+
+    async def _stream(self, prepared: Prepared, reply: Outgoing) -> None:
         reply.start(200, f"{EVENT_STREAM}; charset=utf-8", {})
         self._streams.inc()
+        rest, request = prepared.error, prepared.engine_request
         try:
-            rest = generation.error
             if rest is None:
-                stream = Stream(
-                    self._endpoint, generation, await self._forms.get(generation), reply
-                )
-                rest = await self._submitter.run_stream(generation, stream)
+                stream = Stream(self._endpoint, prepared, await self._forms_for(prepared), reply)
+                stream.take_over(self._register(request, stream))
+                with closing(stream):
+                    rest = await self._run(request, lambda: stream.rest)
         except Exception as error:
             rest = error
         if rest is not None:
-            events = [event async for event in self._endpoint.events(generation, replay(rest))]
+            events = [event async for event in self._endpoint.events(prepared, replay(rest))]
             reply.write("".join(events).encode(), last=True)
 
-    async def _write_error(self, error: Exception, scope: dict[str, Any], reply: Outgoing) -> None:
-        from starlette.requests import Request
+    async def _forms_for(self, prepared: Prepared) -> Forms:
+        fields = vars(prepared.request)
+        has_usage = fields["stream_options"] and fields["stream_options"].include_usage
+        choice = fields.get("tool_choice")
+        tools = (choice if isinstance(choice, str) else type(choice), bool(fields.get("tools")))
+        key = (prepared.model_name, has_usage, tools, *prepared.media_tokens.items())
+        if (forms := self._forms.get(key)) is None:
+            forms = self._forms[key] = await cut_forms(self._endpoint, prepared)
+        return forms
 
+    def _register(self, request: Any, queue: Any) -> Any:
+        """Tells vLLM's output processor of the request, and returns its RequestState there."""
+        engine = self._engine
+        self._endpoint.service._preflight()
+        engine._run_output_handler()
+        engine.output_processor.add_request(request, None, None, 0, queue)
+        state = engine.output_processor.request_states[request.request_id]
+        if self._decodes_prompts and len(request.prompt_token_ids or ()) > _LONG_PROMPT_TOKENS:
+            _shorten_context(state.detokenizer, request.prompt_token_ids[-_CONTEXT_TOKENS:])
+        return state
+
+    async def _run(self, request: Any, result: Callable[[], Awaitable[Any]]) -> Any:
+        """Sends the request to the engine, and takes it back if this ends before it does."""
+        engine = self._engine
+        try:
+            # Requests that came together then leave together, and wake the engine's threads once.
+            await asyncio.sleep(0)
+            await engine.engine_core.add_request_async(request)
+            return await result()
+        finally:
+            if request.request_id in engine.output_processor.request_states and not engine.errored:
+                await engine.abort(request.request_id, internal=True)
+
+    async def _write_error(self, error: Exception, call: Incoming, reply: Outgoing) -> None:
         handlers = self._app.exception_handlers
         handle = next(handlers[kind] for kind in type(error).__mro__ if kind in handlers)
-        response = await handle(Request(scope | {"app": self._app}), error)
+        response = await handle(Request(call.scope() | {"app": self._app}), error)
         headers = {k: v for k, v in response.headers.items() if not k.startswith("content-")}
-        reply.start(response.status_code, JSON, headers)
-        reply.write(response.body, last=True)
+        reply.whole(response.status_code, JSON, response.body, headers)
 
 
 def why_not_for(config: Config, app: App, engine: Any) -> str | None:
@@ -178,3 +254,12 @@ def why_not_for(config: Config, app: App, engine: Any) -> str | None:
 def _write_response(response: Any, reply: Outgoing) -> None:
     status = response.error.code if "error" in vars(response) else 200
     reply.whole(status, JSON, response.model_dump_json().encode())
+
+
+def _shorten_context(detokenizer: Any, end: list[int]) -> None:
+    """Older releases of vLLM decode the whole prompt twice over to write the first token."""
+    if type(detokenizer).__name__ == "FastIncrementalDetokenizer":
+        skip = detokenizer.skip_special_tokens
+        text = detokenizer.tokenizer.decode(end, skip_special_tokens=skip)
+        if text.strip() and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            detokenizer.stream = type(detokenizer.stream)(ids=end, skip_special_tokens=skip)

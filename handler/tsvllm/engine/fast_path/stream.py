@@ -1,18 +1,89 @@
-"""Writes a stream's events straight from vLLM's output loop, with no task woken for a token."""
+"""Writes a stream's events straight from vLLM's output loop, with no task woken for a token.
+
+Each event is written into a form. The forms are cut from a short stream that vLLM writes for that
+purpose, so they have whatever fields the installed release has.
+"""
 
 import asyncio
 import logging
+import re
 import time
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec.json import encode
 
 from tsvllm.engine.exchange import Outgoing
-from tsvllm.engine.fast_path.deltas import ParserError
-from tsvllm.engine.fast_path.endpoints import Endpoint, Generation
-from tsvllm.engine.fast_path.events import Forms
+from tsvllm.engine.fast_path.deltas import CallRules, ParserError
+from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Prepared, replay
 
 log = logging.getLogger("tsvllm")
+_VALUE = re.compile(
+    rb'"(id|created|finish_reason|stop_reason|text|delta|kv_transfer_params'
+    rb'|(?:prompt|completion|total|cached|created_cache|reasoning)_tokens)":'
+    rb'(?:"\?"|\d+|\{"\?":0\}|\{"content":"\?"\})'
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Forms:
+    """Each has a `%(name)b` or `%(name)d` where a value goes."""
+
+    opening: bytes
+    """A chat's event that names the role."""
+    token: bytes
+    closing: bytes
+    """The last token, the usage if it was asked for, and `[DONE]`."""
+    calls: CallRules
+
+
+def _result(end: str | None) -> Any:
+    from vllm.outputs import CompletionOutput, RequestOutput
+
+    output = CompletionOutput(0, "?", [0], None, None, finish_reason=end, stop_reason=end)
+    return RequestOutput(
+        *("?", None, [0], None, [output], bool(end)),
+        kv_transfer_params={"?": 0} if end else None,
+        num_cached_tokens=1,
+        num_cache_creation_tokens=1,
+    )
+
+
+async def cut_forms(endpoint: Endpoint, prepared: Prepared) -> Forms:
+    prepared = replace(prepared, id="?")
+    stream = endpoint.events(prepared, replay(_result(None), _result("?")))
+    events = [_VALUE.sub(_slot, event.encode().replace(b"%", b"%%")) async for event in stream]
+    token, _ = (at for at, event in enumerate(events) if b"%(delta)b" in event)
+    calls = CallRules()
+    if isinstance(endpoint, Chat) and endpoint.parser_type:
+        calls = await _learn_call_rules(endpoint, prepared)
+    return Forms(b"".join(events[:token]), events[token], b"".join(events[token + 1 :]), calls)
+
+
+async def _learn_call_rules(chat: Chat, prepared: Prepared) -> CallRules:
+    """Has vLLM write this request's stream with a parser that finds a tool call in anything."""
+    from vllm.parser.abstract_parser import DeltaMessage
+
+    methods = {
+        "__init__": lambda *_, **__: None,
+        "parse_delta": lambda *_, **__: DeltaMessage(tool_calls=[{"index": 0, "id": "found"}]),
+        "count_reasoning_tokens": lambda *_: 0,
+    }
+    finds_calls = type("FindsCalls", (chat.parser_type,), methods)
+    streams = []
+    for end in ("stop", "length"):
+        events = chat.events(prepared, replay(_result(end)), finds_calls)
+        streams.append("".join([event async for event in events]))
+    if '{"error":' in streams[0].replace(" ", ""):
+        raise RuntimeError(f"vLLM cannot write a stream with a tool call: {streams[0]}")
+    named = ('"finish_reason":"tool_calls"' in stream for stream in streams)
+    return CallRules('"id":"found"' in streams[0], *named)
+
+
+def _slot(value: re.Match[bytes]) -> bytes:
+    field = value[1]
+    kind = b"d" if value[0][-1:].isdigit() else b"b"
+    return b'"%b":%%(%b)%b' % (field, b"delta" if field == b"text" else field, kind)
 
 
 class Stream:
@@ -23,24 +94,20 @@ class Stream:
     """
 
     def __init__(
-        self, endpoint: Endpoint, generation: Generation, forms: Forms, reply: Outgoing
+        self, endpoint: Endpoint, prepared: Prepared, forms: Forms, reply: Outgoing
     ) -> None:
         self.rest: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._service, self._job, self._forms, self._reply = (
-            endpoint.service,
-            generation,
-            forms,
-            reply,
-        )
-        self._deltas = endpoint.new_deltas(generation, forms.calls)
-        self._values = {b"id": encode(generation.id), b"created": int(time.time())}
+        self._service, self._id = endpoint.service, prepared.id
+        self._forms, self._reply = forms, reply
+        self._deltas = endpoint.new_deltas(prepared, forms.calls)
+        self._values = {b"id": encode(prepared.id), b"created": int(time.time())}
         self._opening = forms.opening % self._values
         """Empty once it has been sent."""
         self._ids: list[int] = []
         self._written = 0
 
     def take_over(self, state: Any) -> None:
-        """`state` is the request's in the output processor. It makes no more result objects."""
+        """`state` is vLLM's RequestState. From now on it hands its tokens to `_take`."""
         self._state, self._make_result = state, state.make_request_output
         self._next_text = state.detokenizer.get_next_output_text
         self._interval = state.stream_interval
@@ -50,9 +117,10 @@ class Stream:
         self.rest.cancel()
         self._deltas.close()
         self._state.queue = None
-        del self._state.make_request_output  # or both would wait for a garbage collection
+        del self._state.make_request_output  # the two refer to each other, and would stay in memory
 
     def put(self, rest: Any) -> None:
+        """vLLM calls this as it would on its own queue."""
         if not self.rest.done():
             self.rest.set_result(rest)
 
@@ -84,7 +152,7 @@ class Stream:
         except ParserError as error:
             self._leave_to_vllm(error.__cause__)
         except Exception as error:  # raised in vLLM's output loop, it would end every stream
-            log.exception("The fast path failed to write the stream %r", self._job.id)
+            log.exception("The fast path failed to write the stream %r", self._id)
             self.put(None)
             self._reply.fail(error)
         return None
@@ -103,7 +171,7 @@ class Stream:
 
     def _write_end(self, reason: str, stop_reason: int | str | None, transfer: Any) -> None:
         try:
-            self._service._raise_if_error(reason, self._job.id)
+            self._service._raise_if_error(reason, self._id)
         except Exception as error:
             self._leave_to_vllm(error)
             return

@@ -35,7 +35,7 @@ class TokenCache:
         self._cut = re.compile(f"({_any_of(cuts)})")
         # Each piece's ids, and the bytes that the entry takes.
         self._pieces: LRUCache[Piece, tuple[Ids, int]] = LRUCache(max_bytes, itemgetter(1))
-        # With one object for each id, a kept token costs a pointer.
+        # All entries share one int object for each id, so a kept token costs only a pointer.
         self._numbers = list(range(max(backend.get_vocab().values()) + 1))
         wrapped = self._backend.encode(cuts[0])
         at = wrapped.sequence_ids.index(0)
@@ -55,7 +55,7 @@ class TokenCache:
             new = await asyncio.get_running_loop().run_in_executor(thread, self._tokenize, missing)
         for piece, ids in new.items():
             size = _ENTRY_BYTES + sum(map(sys.getsizeof, (*piece, ids)))
-            if size <= self._pieces.maxsize // 4:  # one text never displaces most of the others
+            if size <= self._pieces.maxsize // 4:  # or else it would evict most of the others
                 self._pieces[piece] = ids, size
         joined = list(self._before) if add_special_tokens else []
         for piece, known in zip(pieces, kept, strict=True):
@@ -65,7 +65,7 @@ class TokenCache:
         return joined, sum(len(ids) for ids, _ in filter(None, kept))
 
     def _tokenize(self, pieces: set[Piece]) -> dict[Piece, Ids]:
-        # One at a time, or the tokenizer would wake a thread for each core.
+        # They go one at a time, since for a batch the tokenizer would wake a thread on each core.
         encode, number = self._backend.encode_batch_fast, self._numbers.__getitem__
         return {
             piece: tuple(
@@ -109,7 +109,7 @@ def overrides(tokenizer: Any, *methods: str) -> bool:
 
 
 def _safe_cuts(added: list[Any]) -> list[str]:
-    """The special tokens at which the tokenizer cuts wherever they stand, whatever is before."""
+    """The special tokens at which the tokenizer always cuts, whatever text comes before them."""
     every = "\n".join(token.content for token in added)
     endings = {token.content[i:] for token in added for i in range(1, len(token.content))}
 

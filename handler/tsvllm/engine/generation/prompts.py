@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from tsvllm.engine.generation.request import Request
+from tsvllm.engine.generation.request import GenerateRequest
 from tsvllm.engine.requests.owner import OWNER
 
 
@@ -37,7 +37,7 @@ class Prompts:
             chat_template_kwargs=options | {"tokenize": is_mistral_tokenizer(renderer.tokenizer)},
         )
 
-    async def token_ids(self, request: Request) -> list[int]:
+    async def token_ids(self, request: GenerateRequest) -> list[int]:
         renderer = self._renderer
         if request.messages is None:
             prompt, params = {"prompt": request.text}, renderer.default_cmpl_tok_params

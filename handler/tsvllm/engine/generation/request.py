@@ -13,7 +13,7 @@ Values = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerateRequest:
     text: str | None
     messages: list[dict[str, Any]] | None
     images: list[str]

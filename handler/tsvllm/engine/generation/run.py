@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from tsvllm.config import Limits
-from tsvllm.engine.generation.request import Request, Values
+from tsvllm.engine.generation.request import GenerateRequest, Values
 from tsvllm.engine.generation.sampling import sampling_params
 from tsvllm.errors import RequestError
 
@@ -47,7 +47,7 @@ class Generation:
     """One request. `new[i]` is what sequence i has added at the current step, if anything."""
 
     def __init__(
-        self, engine: Any, request: Request, adapters: Mapping[str, Any], limits: Limits
+        self, engine: Any, request: GenerateRequest, adapters: Mapping[str, Any], limits: Limits
     ) -> None:
         from vllm.sampling_params import RequestOutputKind
 

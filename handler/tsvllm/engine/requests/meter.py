@@ -55,7 +55,7 @@ class Meter:
                 cached += state.num_cached_tokens
             if state.detokenizer is not None:
                 output += state.detokenizer.num_output_tokens()
-        is_charged_here = not (owner.is_free or owner.batch)  # the controller charges for results
+        is_charged_here = not owner.batch  # the controller charges for results
         if is_charged_here and (prompt > owner.prompt_tokens or output > owner.output_tokens):
             usage = self._usage[owner.key]
             usage[0] += prompt - owner.prompt_tokens

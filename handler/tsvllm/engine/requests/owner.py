@@ -31,7 +31,6 @@ class Owner:
     preset: str = ""  # the name that its reply gives as the model, if it asked for a preset
     # What a preset or the model's defaults add, for a route whose body has no place for it.
     preset_fields: dict[str, Any] = field(default_factory=dict)
-    is_free: bool = False  # its tokens are in nobody's usage
     is_borrower: bool = False  # it stands for another replica, which runs its requests here
     # vLLM's RequestState of each sequence, and the counts that `Meter.charge` last read there.
     sequences: list[Any] = field(default_factory=list)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tsvllm.config import Limits
-from tsvllm.engine.generation.request import Request, Values, parse_strictly, read_packed
+from tsvllm.engine.generation.request import GenerateRequest, Values, parse_strictly, read_packed
 from tsvllm.errors import RequestError
 from tsvllm.triton.protocol.tensors import EXTRAS, INPUTS, Tensor
 
@@ -50,7 +50,7 @@ def _elements(tensor: Tensor, value: Any) -> list[Any]:
     return elements
 
 
-def read_request(inputs: Values, parameters: Mapping[str, Any], limits: Limits) -> Request:
+def read_request(inputs: Values, parameters: Mapping[str, Any], limits: Limits) -> GenerateRequest:
     def one(name: str, default: Any = None) -> Any:
         return inputs[name][0] if inputs.get(name) else default
 
@@ -67,7 +67,7 @@ def read_request(inputs: Values, parameters: Mapping[str, Any], limits: Limits) 
         sampling = read_packed(packed, "sampling_parameters", limits)
         if not isinstance(sampling, dict):
             raise RequestError("'sampling_parameters' must hold a JSON object")
-    return Request(
+    return GenerateRequest(
         text=text,
         messages=None if chat is None else _messages(read_packed(chat, "messages", limits)),
         images=inputs.get("image", []),

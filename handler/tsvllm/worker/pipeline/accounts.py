@@ -12,6 +12,7 @@ from tsvllm.worker.process.setup import log
 from tsvllm.worker.replica import Replica
 
 _MOST_FINISHED = 1000
+_LOGGED = ("prompt", "cached", "output", "model_wait_ms", "queue_ms", "prompt_ms", "output_ms")
 
 
 class Accounts:
@@ -27,7 +28,7 @@ class Accounts:
         self._ended.append((call, time.monotonic()))
 
     def settle(self) -> Usage | None:
-        """Runs before each write to the plugin, which so hears of a reply's cost before its end."""
+        """Runs before each write to the plugin, so that a key is charged before its reply ends."""
         if self._ended:
             ended, self._ended = self._ended, []
             for call, at in ended:
@@ -48,15 +49,14 @@ class Accounts:
 
     def _close(self, call: Call, ended_at: float) -> None:
         owner, route, status = call.owner, call.route, call.reply.status
-        if status < 400 and (call.is_describe or (route and route.served_by == "worker")):
+        if status < 400 and (call.is_describe or route.served_by == "worker"):
             return
         self._meter.charge(owner)
         request = self._describe(call, ended_at)
         self._replica.metrics.finished(request.route, status)
         if self._replica.config.access_log:
             log.info("access %s", self._access_line(request, call))
-        is_for_the_model = route and route.needs_engine and call.method != "GET"
-        if is_for_the_model and not owner.is_free:
+        if route.needs_engine and call.method != "GET":
             self._finished.append(request)
             if (status < 400 or owner.sequences) and not owner.batch:
                 self._meter.count_request(owner)
@@ -72,7 +72,7 @@ class Accounts:
             at=wall_clock + ended_at - total_s,
             key=owner.key,
             model=self._model,
-            route=call.route.name if call.route else "unknown",
+            route=call.route.name,
             status=call.reply.status,
             prompt=owner.prompt_tokens,
             cached=owner.cached_tokens,
@@ -85,30 +85,15 @@ class Accounts:
         )
 
     def _access_line(self, request: FinishedRequest, call: Call) -> str:
-        fields = {
-            "id": request.id,
-            "status": request.status,
-            "model": self._replica.name,
-            "route": request.route,
-            "ms": request.total_ms,
-            "client": call.client[0] if call.client else "-",
-            "key": request.key or "-",
-        }
-        later = (
-            "prompt",
-            "cached",
-            "output",
-            "model_wait_ms",
-            "queue_ms",
-            "prompt_ms",
-            "output_ms",
-        )
-        fields |= {name: getattr(request, name) for name in later}
-        return " ".join(f"{name}={value}" for name, value in fields.items())
+        client = call.client[0] if call.client else "-"
+        return (
+            f"id={request.id} status={request.status} model={self._replica.name} "
+            f"route={request.route} ms={request.total_ms} client={client} key={request.key or '-'} "
+        ) + " ".join(f"{name}={getattr(request, name)}" for name in _LOGGED)
 
 
 def _queue_and_output_s(owner: Owner, ended_at: float, wall_clock: float) -> tuple[float, float]:
-    """For the request's first sequence: until the engine began on it, and from its first token."""
+    """How long its first sequence waited in the engine's queue, and how long it took to decode."""
     if not owner.sequences:
         return 0, 0
     first = owner.sequences[0]

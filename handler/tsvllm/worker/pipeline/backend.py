@@ -5,7 +5,7 @@ from typing import Any
 
 from tsvllm import guards
 from tsvllm.engine.app import App
-from tsvllm.engine.exchange import Outgoing
+from tsvllm.engine.exchange import Outgoing, Scope, run_asgi
 from tsvllm.engine.fast_path.service import FastPath
 from tsvllm.engine.parsers.app import may_call_tools
 from tsvllm.engine.requests.meter import Meter
@@ -13,7 +13,7 @@ from tsvllm.engine.requests.owner import Owner
 from tsvllm.errors import RequestError
 from tsvllm.protocol import Header, State
 from tsvllm.triton.protocol import routes as triton_routes
-from tsvllm.worker.pipeline import asgi, presets, routes, validation
+from tsvllm.worker.pipeline import presets, routes, validation
 from tsvllm.worker.pipeline.call import Call
 from tsvllm.worker.pipeline.model_list import ModelList
 from tsvllm.worker.pipeline.reply import dumps
@@ -32,7 +32,6 @@ class Backend:
         self._config = replica.config
         self._features = replica.service.features
         self._limits = replica.config.limits
-        self._validator = validation.ForkedValidator()
         self._models = ModelList(replica)
         self._responses = StoredResponses()
         replica.supervisor.lifecycle.listeners.append(self._adopt_app)
@@ -54,14 +53,13 @@ class Backend:
             app.honour_presets()
         state = app.fastapi.state
         triton = triton_routes.Routes(state, replica.name, replica.version, self._limits)
-        app.add_routes(["/v2", "/v2/models/{rest:path}"], asgi.InsideVllm(triton))
-        app.add_routes([f"{routes.MODELS}/{{name:path}}"], asgi.InsideVllm(self._models.serve))
-        app.answer_unknown_paths(asgi.InsideVllm(_not_found))
+        app.add_routes(["/v2", "/v2/models/{rest:path}"], triton)
+        app.add_routes([f"{routes.MODELS}/{{name:path}}"], self._models.serve)
+        app.answer_unknown_paths(_not_found)
 
     def read(self, call: Call) -> None:
         """Parses the body and holds it to the limits, before any hook sees it."""
         route = call.route
-        assert route is not None
         call.read_body(route)
         guards.check_size(call.body, self._limits)
         if route.body == "json" or (route is routes.OTHER and call.body[:1] == b"{"):
@@ -79,51 +77,42 @@ class Backend:
             if not (is_vllms and app and app.find_route(call.method, call.path)):
                 raise routes.wrong_method(route)
         if isinstance(call.payload, dict) and route.served_by == "vllm":
-            if self._config.presets or self._config.defaults:
-                self._fill_in(call)
+            if fields := presets.fields_for(self._config, call.payload.get("model")):
+                call.owner.preset_fields = presets.fill_in(call.payload, fields, call.path)
+                call.is_edited = True
             guards.check_work(call.payload, call.path, self._limits)
         elif route.served_by == "triton" and route.body == "json":
             name = call.path.split("/")[3]
             fields = presets.fields_for(self._config, None if name == self._replica.name else name)
             call.owner.preset_fields = presets.left_to_preset({}, fields)
 
-    def _fill_in(self, call: Call) -> None:
-        if fields := presets.fields_for(self._config, call.payload.get("model")):
-            call.owner.preset_fields = presets.fill_in(call.payload, fields, call.path)
-            call.body = dumps(call.payload)
-
     async def run(self, call: Call, reply: Outgoing) -> None:
         """Waits for an engine if the request needs one, and writes the model's reply."""
         replica, route = self._replica, call.route
-        assert route is not None
         app = self.app
         if app and Header.ADMIN not in call.headers and app.is_for_admins(call.path):
             problem = "tsvllm does not know this route of vLLM, so it needs an admin's key."
             raise RequestError(problem, 403)
         if self._models.answers(call):
-            return await asgi.run(self._models.serve, call.scope(), b"", reply)
+            return await run_asgi(self._models.serve, call.scope(), b"", reply)
         if route.served_by == "triton" and call.path.endswith("/ready"):
             triton_routes.read_path(call.path, replica.version)
             replica.require_health()
             return reply.whole(200, "application/json", b"")
         if route is routes.OTHER and not (app and app.find_route(call.method, call.path)):
             if app is None:
-                raise routes.not_found(call.path)  # no stray path may load a model
+                raise routes.not_found(call.path)  # a wrong path must not cause a model to load
         elif app is None or (route.needs_engine and call.method != "GET"):
             return await self._run_when_ready(call, reply)
         await self._run(call, reply)
 
     async def _run_when_ready(self, call: Call, reply: Outgoing) -> None:
         supervisor = self._replica.supervisor
-        waited_s = time.monotonic() - call.began
-        if (
-            not (supervisor.gate.is_open or supervisor.state is State.FAILED)
-            and self._limits.hold_s
-        ):
+        hold_s, began = self._limits.hold_s, time.monotonic()
+        if hold_s and not (supervisor.gate.is_open or supervisor.state is State.FAILED):
             self._replica.metrics.held.inc()
-        began = time.monotonic()
         try:
-            await supervisor.gate.enter(self._limits.hold_s - waited_s)
+            await supervisor.gate.enter(hold_s - (began - call.began))
         finally:
             call.owner.held_s += time.monotonic() - began
         try:
@@ -134,7 +123,6 @@ class Backend:
     async def _run(self, call: Call, reply: Outgoing) -> None:
         app, route = self.app, call.route
         assert app is not None
-        assert route is not None
         if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in self.served:
             problem = f"The model {self._replica.name} cannot serve {call.path}."
             raise RequestError(f"{problem} It serves: {', '.join(self.served)}.", 404)
@@ -150,14 +138,16 @@ class Backend:
         fastapi, fast = await self._replica.service.paths_for(call.payload)
         if call.path.startswith("/v1/messages") and not fastapi.state.args.tool_call_parser:
             _drop_empty_tools(call)
-        if not (fast and fast.knows(call)) and validation.has_many_values(call.body, call.payload):
-            found = app.find_route(call.method, call.path)
-            if body_field := getattr(found, "body_field", None):
-                await self._validator.check(body_field, call.payload)
+        if len(call.body) >= validation.SHORT_BODY_BYTES and not (fast and fast.knows(call)):
+            body_field = getattr(app.find_route(call.method, call.path), "body_field", None)
+            if body_field and validation.has_many_values(call.payload):
+                await validation.refuse_if_slow(body_field, call.payload)
         if not (fast and await fast.serve(call, reply)):
-            await asgi.run(fastapi, call.scope(), call.body, reply)
+            call.body = dumps(call.payload) if call.is_edited else call.body
+            await run_asgi(fastapi, call.scope(), call.body, reply)
 
     def _note_names(self, payload: dict[str, Any], owner: Owner) -> None:
+        """Of the conversation and the preset. A hook may have changed either."""
         owner.conversation_wait_s = self._limits.conversation_wait_s
         if type(name := payload.get("prompt_cache_key")) is str:
             owner.conversation = owner.cache_scope + name[:200].encode(errors="replace").decode()
@@ -172,8 +162,8 @@ def _drop_empty_tools(call: Call) -> None:
     if may_call_tools(payload) and payload.get("tools") in (None, []):
         choice = payload.get("tool_choice")
         if choice is None or (isinstance(choice, dict) and choice.get("type") == "auto"):
-            call.body = dumps(payload | {"tools": None, "tool_choice": None})
+            call.payload, call.is_edited = payload | {"tools": None, "tool_choice": None}, True
 
 
-async def _not_found(scope: asgi.Message, receive: Any, send: Any) -> None:
+async def _not_found(scope: Scope, receive: Any, send: Any) -> None:
     raise routes.not_found(scope["path"])

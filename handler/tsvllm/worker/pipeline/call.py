@@ -5,9 +5,10 @@ import hashlib
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from tsvllm.engine.exchange import JSON
+from tsvllm.engine.exchange import JSON, Outgoing, Scope
 from tsvllm.engine.requests.owner import Owner
 from tsvllm.errors import RequestError, anthropic_body, openai_body
 from tsvllm.protocol import Header
@@ -27,20 +28,19 @@ class Call:
         on_end: Callable[["Call"], None],
     ) -> None:
         self.job = job
-        self._explain, self._on_end = explain, on_end
         self.began = time.monotonic()
-        # Only the plugin can spell a name with a colon, and it sends all names in lower case.
-        self.direct = Header.METHOD in job.headers
+        # Only the plugin can send a header whose name begins with a colon. It sends all names in
+        # lower case, and TorchServe's own routes do not.
+        self.is_from_plugin = Header.METHOD in job.headers
         self.headers = (
-            job.headers if self.direct else {k.lower(): v for k, v in job.headers.items()}
+            job.headers if self.is_from_plugin else {k.lower(): v for k, v in job.headers.items()}
         )
         self.id = job.headers.get(Header.ID, job.id)
-        self.query = job.headers.get(Header.QUERY, "")
         self.is_form = self.headers.get("content-type", "").lower().startswith(_FORMS)
         self.is_describe = job.headers.get("describe") == "True" and not (
-            self.direct or job.parameters or self.is_form
+            self.is_from_plugin or job.parameters or self.is_form
         )
-        self.reply = self._reply_type()(job.id, send, self)
+        self.reply = self._reply_type()(job.id, send, partial(explain, self), partial(on_end, self))
         self.owner = Owner(
             fail=self.abort,
             key=job.headers.get(Header.KEY, ""),
@@ -53,15 +53,16 @@ class Call:
             self.owner.reservation = int(job.headers[Header.RESERVATION])
         self.commented_at = self.began
         self.method = "POST"
-        self.route: routes.Route | None = None
+        self.route = routes.BY_BODY
         self.path = ""
         self.body = b""
         self.content_type = JSON
         self.payload: Any = None
+        self.is_edited = False  # the payload has changed since `body` was read
         self.task: asyncio.Task[None] | None = None
 
     def _reply_type(self) -> type[Reply]:
-        if self.direct:
+        if self.is_from_plugin:
             return Reply
         if Header.GRPC_STREAM in self.headers:
             return GrpcStreamReply
@@ -78,13 +79,12 @@ class Call:
                 rest = f"v1/{rest}"  # archived as "v1", so that the prefix ends as OpenAI's does
             path = f"/{rest}" if rest else ""
         if not path:
-            self.route = routes.BY_BODY
             if not self.headers:
                 self.reply.error_body = _kserve_safe_body
             return self.route
         route = self.take_route(routes.find(path), path)
         # TorchServe's own routes take any method.
-        if Header.PATH in headers or (self.direct and route is routes.OTHER):
+        if Header.PATH in headers or (self.is_from_plugin and route is routes.OTHER):
             self.method = headers[Header.METHOD]
         return route
 
@@ -100,7 +100,7 @@ class Call:
 
     def read_body(self, route: routes.Route) -> None:
         parameters = {parameter.name: parameter.value for parameter in self.job.parameters}
-        taken_apart = self.is_form and not self.direct
+        taken_apart = self.is_form and not self.is_from_plugin
         if route.body == "as sent":
             self.content_type = self.headers.get("content-type", "")
             self.body = (
@@ -125,14 +125,14 @@ class Call:
         return _address(self.job.headers.get(Header.CLIENT))
 
     def digest(self) -> str:
-        """The same for the same request sent again."""
+        """A hash by which the request is known if it is sent again."""
         digest = hashlib.sha256(self.path.encode(errors="replace"))
         for parameter in self.job.parameters:
             digest.update(parameter.value)
         return digest.hexdigest()
 
     def _form_again(self) -> bytes:
-        """TorchServe took the form apart. Only a file's part has a content type."""
+        """Rebuilds a form that TorchServe has parsed. Only a file's part has a content type."""
         boundary = uuid.uuid4().hex
         self.content_type = f"multipart/form-data; boundary={boundary}"
         parts = []
@@ -143,7 +143,7 @@ class Call:
             parts += [head.encode(), b"\r\n\r\n", value, b"\r\n"]
         return b"".join([*parts, f"--{boundary}--\r\n".encode()])
 
-    def scope(self) -> dict[str, Any]:
+    def scope(self) -> Scope:
         """The request as ASGI describes it."""
         given = self.job.headers
         headers = {name: value for name, value in self.headers.items() if name[:1] != ":"}
@@ -164,19 +164,13 @@ class Call:
             "method": self.method,
             "path": root + self.path,
             "root_path": root,
-            "query_string": self.query.encode("latin-1", "replace"),
+            "query_string": given.get(Header.QUERY, "").encode("latin-1", "replace"),
             "headers": [(k.encode(), v.encode("latin-1", "replace")) for k, v in headers.items()],
         }
 
-    def explain(self, error: BaseException) -> RequestError:
-        return self._explain(self, error)
-
-    def reply_ended(self) -> None:
-        self._on_end(self)
-
     def forget(self) -> None:
         """Breaks the cycles, so that a large body is freed now and not at the next collection."""
-        self.owner.fail, self.task = _ignore, None
+        self.owner.fail, self.task = lambda error: None, None
 
     def abort(self, error: RequestError | None) -> None:
         """Ends the reply now, with an error unless the client left, and stops the work."""
@@ -191,8 +185,11 @@ class Call:
 Handle = Callable[[Call], Awaitable[None]]
 
 
-def _ignore(error: RequestError) -> None:
-    pass
+def fail_if_unfinished(reply: Outgoing, task: "asyncio.Future[None]") -> None:
+    """For a task that has ended, and should have written the whole reply."""
+    error = None if task.cancelled() else task.exception()
+    if not reply.ended:
+        reply.fail(error or RuntimeError("the request ended with no reply"))
 
 
 def _address(text: str | None) -> tuple[str, int] | None:

@@ -13,7 +13,7 @@ from tsvllm.errors import RequestError
 from tsvllm.guards import Refusal
 from tsvllm.protocol import Fatal, Message, State
 from tsvllm.worker.pipeline.backend import Backend
-from tsvllm.worker.pipeline.call import Call, Handle
+from tsvllm.worker.pipeline.call import Call, Handle, fail_if_unfinished
 from tsvllm.worker.pipeline.own_routes import OwnRoutes
 from tsvllm.worker.pipeline.routes import Route
 from tsvllm.worker.process.setup import log
@@ -62,7 +62,7 @@ class Dispatcher:
             return
         if route.served_by != "worker":
             self.in_flight[call.job.id] = call
-        call.task = asyncio.ensure_future(self._serve(call, route))
+        call.task = asyncio.ensure_future(self._serve(call))
         call.task.add_done_callback(partial(self._task_ended, call))
 
     def cancel(self, job_id: str) -> None:
@@ -100,17 +100,17 @@ class Dispatcher:
         self._tell_plugin(Fatal(call.job.id))
         asyncio.get_running_loop().call_soon(self._refuse_copies, digest)  # after this reply
 
-    async def _serve(self, call: Call, route: Route) -> None:
+    async def _serve(self, call: Call) -> None:
         OWNER.set(call.owner)
         self._backend.read(call)
-        if route.served_by == "worker":
+        if call.route.served_by == "worker":
             return await self._own_routes.serve(call)
         if self._killers and call.digest() in self._killers:
             raise KillsEngines
         await self._handle(call)
 
     def _is_full_for(self, new: Call) -> bool:
-        """The lines of batches are counted apart, so that they take no place from people."""
+        """Batch requests are counted apart, so that they never cost another request its slot."""
         limit, calls = self._limits.max_in_flight, self.in_flight.values()
         if len(calls) < limit:
             return False
@@ -130,9 +130,7 @@ class Dispatcher:
         return route
 
     def _task_ended(self, call: Call, task: "asyncio.Future[None]") -> None:
-        error = None if task.cancelled() else task.exception()
-        if not call.reply.ended:
-            call.reply.fail(error or RuntimeError("the request ended with no reply"))
+        fail_if_unfinished(call.reply, task)
         if self.in_flight.pop(call.job.id, None):
             self._timer.record(call.job.id, (time.monotonic() - call.began) * 1000)
         call.forget()

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tsvllm.engine.exchange import EVENT_STREAM, JSON
+from tsvllm.engine.exchange import EVENT_STREAM, JSON, Collector
 from tsvllm.errors import ModelError, RequestError
 from tsvllm.worker.pipeline import routes
 from tsvllm.worker.pipeline.backend import Backend
-from tsvllm.worker.pipeline.call import Call
-from tsvllm.worker.pipeline.collector import Collector
+from tsvllm.worker.pipeline.call import Call, fail_if_unfinished
 from tsvllm.worker.pipeline.reply import dumps
 from tsvllm.worker.process.setup import log
 
@@ -82,8 +81,8 @@ class Runner:
         if not self._has_hooks:
             await self._handle(request, self._context)
             return
-        if payload is None and call.route and call.route.body == "json":
-            # Not left to vLLM: what we failed to parse must not slip past a user's filter.
+        if payload is None and call.route.body == "json":
+            # vLLM might parse what we could not, and the body would then slip past a user's filter.
             raise RequestError("The body must be a JSON object.")
         handling = _Handling(call)
         _HANDLING.set(handling)
@@ -101,7 +100,6 @@ class Runner:
 
 def has_body() -> bool:
     call = _HANDLING.get().call
-    assert call.route is not None
     return bool(call.body) if call.route is routes.OTHER else call.route.body != "none"
 
 
@@ -128,9 +126,9 @@ async def ask(backend: Backend, body: Mapping[str, Any]) -> Any:
     # vLLM changes a body as it validates it, and the hooks may use theirs again.
     call.payload = call.payload if call.payload is None else json.loads(call.body)
     task = asyncio.ensure_future(backend.run(call, answer))
-    task.add_done_callback(answer.task_ended)
+    task.add_done_callback(lambda _: fail_if_unfinished(answer, task))
     handling.tasks.append(task)
-    await answer.wait_for_head()
+    await answer.has_begun.wait()
     handling.answer = answer
     if answer.status < 400 and answer.content_type.startswith(EVENT_STREAM):
         return _events(answer, task)
@@ -143,11 +141,13 @@ async def ask(backend: Backend, body: Mapping[str, Any]) -> Any:
 
 async def _events(answer: Collector, task: "asyncio.Future[None]") -> AsyncIterator[dict[str, Any]]:
     try:
-        async for line in answer.lines():
-            if line.startswith(b"data: {"):
-                event = json.loads(line[6:])
+        unfinished = b""
+        async for piece in answer.pieces():
+            *lines, unfinished = (unfinished + piece).split(b"\n")
+            for data in (line[6:] for line in lines if line.startswith(b"data: {")):
+                event = json.loads(data)
                 if event.get("error"):
-                    raise ModelError(line[6:], 500, {})
+                    raise ModelError(data, 500, {})
                 yield event
     finally:
         task.cancel()  # a hook that stops reading has no use for more tokens
@@ -209,7 +209,7 @@ async def _send_events(events: Any, call: Call) -> None:
         if are_named and (name := str(event.get("type", ""))) and name.isprintable():
             data = f"event: {name}\n".encode() + data
         call.reply.write(data)
-    is_tritons = call.route is not None and call.route.served_by == "triton"
+    is_tritons = call.route.served_by == "triton"
     call.reply.write(b"" if are_named or is_tritons else b"data: [DONE]\n\n", last=True)
 
 

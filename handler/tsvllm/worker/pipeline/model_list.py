@@ -1,14 +1,14 @@
-"""Tells a client of the models: one by its name, or all of them before any has been loaded."""
+"""Answers GET /v1/models/NAME, which vLLM lacks, and /v1/models and /version with no engine."""
 
 import time
 from typing import Any
 
 from starlette.responses import JSONResponse
 
+from tsvllm.engine.exchange import Scope
 from tsvllm.engine.releases import installed_vllm
 from tsvllm.errors import RequestError
 from tsvllm.worker.pipeline import routes
-from tsvllm.worker.pipeline.asgi import Message
 from tsvllm.worker.pipeline.call import Call
 from tsvllm.worker.replica import Replica
 
@@ -25,7 +25,7 @@ class ModelList:
         is_list = call.path == routes.MODELS or call.route is routes.ONE_MODEL
         return is_list and not self._is_vllms_list_current()
 
-    async def serve(self, scope: Message, receive: Any, send: Any) -> None:
+    async def serve(self, scope: Scope, receive: Any, send: Any) -> None:
         path = scope["path"].removeprefix(scope["root_path"])
         body: Any = {"version": (installed_vllm() or "").partition("+")[0]}
         if path == routes.MODELS:

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from typing import Protocol
+from typing import Any
 
-from tsvllm.engine.exchange import EVENT_STREAM, JSON
+from tsvllm.engine.exchange import EVENT_STREAM, JSON, Outgoing
 from tsvllm.errors import ModelError, RequestError, openai_body
 from tsvllm.protocol import Header
 from tsvllm.worker.torchserve.wire import INT, blob, prediction_head
@@ -29,21 +29,22 @@ def dumps(value: object) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
-class Request(Protocol):
-    """What a reply needs of the request that it answers."""
-
-    def explain(self, error: BaseException) -> RequestError:
-        """Turns whatever ended the request into what its client may see."""
-
-    def reply_ended(self) -> None: ...
+# Turns whatever ended a request into what its client may see.
+Explain = Callable[[BaseException], RequestError]
 
 
-class Reply:
+class Reply(Outgoing):
     """For an HTTP client behind our plugin. The subclasses serve TorchServe's other callers."""
 
     _more: Mapping[str, str] = {}
 
-    def __init__(self, job_id: str, send: Callable[[bytes], None], request: Request) -> None:
+    def __init__(
+        self,
+        job_id: str,
+        send: Callable[[bytes], None],
+        explain: Explain,
+        on_end: Callable[[], None],
+    ) -> None:
         self.job_id = job_id
         self.send = send
         self.status = 0
@@ -51,7 +52,7 @@ class Reply:
         self.error_body: Callable[[RequestError], object] = openai_body
         self.error_event = b""
         self.has_begun = False
-        self._request = request
+        self._explain, self._on_end = explain, on_end
         self._content_type = ""
         self._headers: dict[str, str] = {}
 
@@ -77,21 +78,15 @@ class Reply:
         """Sends a stream a comment, so that no proxy closes it while it waits."""
         if self.has_begun:
             self.write(_COMMENT if self._content_type.startswith(EVENT_STREAM) else b"")
-        elif not self.ended:  # the plugin sends a head for it, and ours follows when it is known
+        elif not self.ended:  # the plugin then sends HTTP headers before the status is known
             head = prediction_head(self.job_id, {Header.KEEP_ALIVE: "true"}, 200, EVENT_STREAM)
             self.send(head + blob(_COMMENT))
-
-    def whole(
-        self, status: int, content_type: str, body: bytes, headers: Mapping[str, str] | None = None
-    ) -> None:
-        self.start(status, content_type, headers or {})
-        self.write(body, last=True)
 
     def fail(self, error: BaseException) -> None:
         """An error reply, or the stream's last event. No `[DONE]` follows: it was not done."""
         if self.ended:
             return
-        error = self._request.explain(error)
+        error = self._explain(error)
         body = error.body if isinstance(error, ModelError) else dumps(self.error_body(error))
         if not self.has_begun:
             self.start(error.status, JSON, error.headers)
@@ -112,8 +107,8 @@ class Reply:
     def _end(self) -> None:
         if not self.ended:
             self.ended = True
-            self._request.reply_ended()
-            del self._request  # it refers to us, and both would wait for a garbage collection
+            self._on_end()
+            del self._explain, self._on_end  # they refer to the call, which refers to this reply
 
     def event_writer(self) -> Callable[[bytes], None]:
         head, send, pack = prediction_head(self.job_id, self._more), self.send, INT.pack
@@ -152,7 +147,7 @@ class StockReply(Reply):
 
     def start(self, status: int, content_type: str, headers: Mapping[str, str]) -> None:
         if self.has_begun:
-            self.status = status  # a comment has taken the head
+            self.status = status  # the headers went out with a keep-alive comment
         else:
             super().start(status, content_type, headers)
 
@@ -171,7 +166,7 @@ class StockReply(Reply):
             self._predict(self._one_blob(data), {})
             self._predict(b"", _LAST)
         else:
-            super()._deliver(data, False)  # a lone last chunk would have no HTTP head
+            super()._deliver(data, False)  # TorchServe sends no headers for a lone last chunk
             if last:
                 self._predict(b"", _LAST)
 
@@ -194,8 +189,8 @@ class GrpcStreamReply(Reply):
 class SingleReply(StockReply):
     """For gRPC and `describe`, where a second prediction would kill the worker."""
 
-    def __init__(self, job_id: str, send: Callable[[bytes], None], request: Request) -> None:
-        super().__init__(job_id, send, request)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._parts: list[bytes] = []
 
     def event_writer(self) -> Callable[[bytes], None]:

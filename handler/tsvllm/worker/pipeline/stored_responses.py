@@ -7,7 +7,6 @@ from tsvllm.engine.requests.owner import Owner
 from tsvllm.errors import RequestError
 from tsvllm.worker.pipeline import routes
 from tsvllm.worker.pipeline.call import Call
-from tsvllm.worker.pipeline.reply import dumps
 
 _STORE_IS_OFF = (
     "Responses are not stored. To use previous_response_id, start the server with "
@@ -36,7 +35,7 @@ class StoredResponses:
         if call.owner.key and payload and call.path == "/v1/responses":
             if "request_id" not in payload:  # it becomes the Response's id
                 payload["request_id"] = f"resp_{uuid.uuid4().hex}"
-                call.body = dumps(payload)
+                call.is_edited = True
             if not self._is_for(new := str(payload["request_id"]), call.owner):
                 raise RequestError("Another key has used this request_id. Choose a new one.", 409)
             self._makers[new] = call.owner.key, call.owner.cache_scope

@@ -1,7 +1,7 @@
 """Turns a body into the engine's request.
 
-vLLM does that for the first request with a given set of options. The result is kept as a `Plan`,
-and a later request with the same options has only its prompt rendered and tokenized.
+vLLM does that for the first request with a given set of options, and the result is kept as a
+`Precedent`. A later request with the same options has only its prompt rendered and tokenized.
 """
 
 import copy
@@ -17,13 +17,13 @@ from prometheus_client import Counter
 
 from tsvllm.engine.cache_scopes import scoped
 from tsvllm.engine.fast_path.chat_template import ChatTemplate, Messages
-from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Generation
+from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Prepared
 from tsvllm.engine.fast_path.renderer import CHAT_PARAMS, PromptTokenizer
 
-MAX_PLAN_BYTES = 32 * 1024**2
-# A plan's objects take this much, and this many times the packed size of its options.
-_PLAN_BYTES, _GROWTH = 12_000, 20
-# These fields are left out of a plan's key, within the range where vLLM treats all values alike.
+MAX_BYTES = 32 * 1024**2
+# In memory, a precedent takes this many bytes, plus this many times the packed size of its options.
+_ENTRY_BYTES, _GROWTH = 12_000, 20
+# These may differ from the precedent's, within the range where vLLM treats all values alike.
 _NUMBERS = {
     "max_tokens": range(1, 2**31),
     "max_completion_tokens": range(1, 2**31),
@@ -40,18 +40,16 @@ log = logging.getLogger("tsvllm")
 
 
 @dataclass(slots=True)
-class Plan:
-    generation: Generation
-    """The first request's, without its prompt."""
-    size: int
+class Precedent:
+    prepared: Prepared  # the first request, without its prompt
+    size: int  # in bytes
     chat_params: Any
-    is_usable: bool = True
+    is_usable: bool = True  # false if only vLLM may render these options
     template: ChatTemplate | None = None
-    length_limits: Any = None
-    """vLLM's TokenizeParams, from the last request."""
+    length_limits: Any = None  # vLLM's TokenizeParams, from the latest request
 
 
-class Planner:
+class Preparer:
     def __init__(
         self, endpoint: Endpoint, engine: Any, tokenizer: PromptTokenizer | None, model_name: str
     ) -> None:
@@ -60,7 +58,9 @@ class Planner:
         self._endpoint, self._service, self._engine = endpoint, endpoint.service, engine
         self._get_max_tokens = get_max_tokens
         self._tokenizer = tokenizer if _depends_only_on_options(endpoint, engine) else None
-        self._plans: LRUCache[bytes | None, Plan] = LRUCache(MAX_PLAN_BYTES, lambda plan: plan.size)
+        self._precedents: LRUCache[bytes | None, Precedent] = LRUCache(
+            MAX_BYTES, lambda known: known.size
+        )
         self._messages = Messages(engine.model_config)
         self._reused = _REUSED.labels(model_name)
         self._vocabulary = engine.model_config.get_vocab_size()
@@ -71,27 +71,27 @@ class Planner:
 
             self._time_rendering = observe_request_render_duration
 
-    async def prepare(self, payload: dict[str, Any]) -> Generation | Any | None:
-        """The generation, or vLLM's ErrorResponse, or None for a body that is not valid."""
+    async def prepare(self, payload: dict[str, Any]) -> Prepared | Any | None:
+        """The prepared request, or vLLM's ErrorResponse, or None for a body that is not valid."""
         key = self._key(payload) if self._tokenizer else None
-        plan = self._plans.get(key)
-        if plan and plan.is_usable and (generation := await self._follow(plan, payload)):
+        known = self._precedents.get(key)
+        if known and known.is_usable and (prepared := await self._follow(known, payload)):
             self._service._preflight()
             self._reused.inc()
-            return generation
+            return prepared
         try:
             request = self._endpoint.request_type.model_validate(dict(payload))
         except Exception:
             return None
-        generation = await self._ask_vllm(request)
+        prepared = await self._ask_vllm(request)
         if (
             key
-            and (plan is None or self._is_stale(plan))
-            and isinstance(generation, Generation)
-            and not generation.error
+            and (known is None or self._is_stale(known))
+            and isinstance(prepared, Prepared)
+            and not prepared.error
         ):
-            self._plans[key] = self._make_plan(generation, _PLAN_BYTES + _GROWTH * len(key))
-        return generation
+            self._precedents[key] = self._keep(prepared, _ENTRY_BYTES + _GROWTH * len(key))
+        return prepared
 
     def _key(self, payload: dict[str, Any]) -> bytes | None:
         options = self._endpoint.fields.read_by_vllm(payload)
@@ -106,26 +106,26 @@ class Planner:
             key = msgspec.msgpack.encode((scoped(None), options))
         except (ValueError, TypeError, OverflowError):
             return None
-        # One plan never displaces most of the others.
-        return key if _GROWTH * len(key) < MAX_PLAN_BYTES // 4 else None
+        # Options so large that they would evict most others are not kept.
+        return key if _GROWTH * len(key) < MAX_BYTES // 4 else None
 
-    async def _ask_vllm(self, request: Any) -> Generation | Any:
+    async def _ask_vllm(self, request: Any) -> Prepared | Any:
         rendered = await self._endpoint.render(request)
         if not isinstance(rendered, tuple):
             return rendered
-        generation, prompt = rendered
+        prepared, prompt = rendered
         adapter = self._endpoint.adapter(request)
-        generation.model_name = self._service.models.model_name(adapter)
+        prepared.model_name = self._service.models.model_name(adapter)
         limit = self._max_tokens(request, self._service._extract_prompt_len(prompt))
         params = request.to_sampling_params(limit, self._service.default_sampling_params)
         tasks = await self._engine.get_supported_tasks()
         try:
-            generation.engine_request = self._engine.input_processor.process_inputs(
+            prepared.engine_request = self._engine.input_processor.process_inputs(
                 "", prompt, params, supported_tasks=tasks, lora_request=adapter
             )
         except Exception as error:
-            generation.error = await self._as_vllm_reports(error, prompt, params, adapter)
-        return generation
+            prepared.error = await self._as_vllm_reports(error, prompt, params, adapter)
+        return prepared
 
     async def _as_vllm_reports(
         self, error: Exception, prompt: Any, params: Any, adapter: Any
@@ -146,36 +146,37 @@ class Planner:
             self._service.override_max_tokens,
         )
 
-    def _make_plan(self, generation: Generation, size: int) -> Plan:
-        request = generation.request.model_copy(update={self._endpoint.prompt_field: None})
+    def _keep(self, prepared: Prepared, size: int) -> Precedent:
+        request = prepared.request.model_copy(update={self._endpoint.prompt_field: None})
         request.model_extra.clear()  # what vLLM ignores is not in the key, and may be large
         bare = msgspec.structs.replace(
-            generation.engine_request, prompt_token_ids=None, prompt_embeds=None, mm_features=None
+            prepared.engine_request, prompt_token_ids=None, prompt_embeds=None, mm_features=None
         )
-        kept = replace(generation, request=request, engine_request=bare, media_tokens={})
+        kept = replace(prepared, request=request, engine_request=bare, media_tokens={})
         if not isinstance(self._endpoint, Chat):
-            return Plan(kept, size, None)
-        # A number or a list can make a template run for long, and only vLLM's thread times out.
+            return Precedent(kept, size, None)
+        # A number or a list can make a template loop for long. vLLM renders on a thread, with a
+        # time limit, and we render on the event loop.
         arguments = (request.chat_template_kwargs or {}).values()
-        return Plan(
+        return Precedent(
             kept, size, CHAT_PARAMS.get(), all(type(one) in (bool, str) for one in arguments)
         )
 
-    def _is_stale(self, plan: Plan) -> bool:
+    def _is_stale(self, known: Precedent) -> bool:
         """True if its adapter has been unloaded or replaced."""
-        adapter = self._service.models.lora_requests.get(plan.generation.request.model)
-        return adapter is not plan.generation.engine_request.lora_request
+        adapter = self._service.models.lora_requests.get(known.prepared.request.model)
+        return adapter is not known.prepared.engine_request.lora_request
 
-    async def _follow(self, plan: Plan, payload: dict[str, Any]) -> Generation | None:
-        """None for a prompt that is unusual or wrong. vLLM then decides which, and says why."""
-        if self._is_stale(plan):
+    async def _follow(self, known: Precedent, payload: dict[str, Any]) -> Prepared | None:
+        """None for a prompt that is unusual or wrong, which vLLM must then render or refuse."""
+        if self._is_stale(known):
             return None
         arrived, began = time.time(), time.perf_counter()
-        first, field = plan.generation, self._endpoint.prompt_field
+        first, field = known.prepared, self._endpoint.prompt_field
         own = {name: payload[name] for name in _NUMBERS if type(payload.get(name)) is int}
         request = first.request.model_copy(update=own | {field: payload[field]})
         try:
-            ids = await self._token_ids(plan, request, payload[field])
+            ids = await self._token_ids(known, request, payload[field])
         except Exception:
             log.debug("A prompt is left to vLLM's renderer", exc_info=True)
             return None
@@ -189,24 +190,24 @@ class Planner:
         if (limit, seed) != (params.max_tokens, params.seed):
             params = copy.copy(params)
             params.max_tokens, params.seed = limit, seed
-        generation = Generation(request, first.model_name, first.template_kwargs)
-        generation.engine_request = msgspec.structs.replace(
+        prepared = Prepared(request, first.model_name, first.template_kwargs)
+        prepared.engine_request = msgspec.structs.replace(
             first.engine_request, prompt_token_ids=ids, sampling_params=params, arrival_time=arrived
         )
         if self._time_rendering:
             served_name = self._engine.model_config.served_model_name
             self._time_rendering(served_name, self._endpoint.name, rendering_s)
-        return generation
+        return prepared
 
-    async def _token_ids(self, plan: Plan, request: Any, prompt: Any) -> list[int]:
+    async def _token_ids(self, known: Precedent, request: Any, prompt: Any) -> list[int]:
         assert self._tokenizer is not None
-        params, salt = plan.length_limits, scoped(request.cache_salt)
+        params, salt = known.length_limits, scoped(request.cache_salt)
         if params is None or (params.max_output_tokens or 0) != (
             self._endpoint.max_tokens(request) or 0
         ):
-            params = plan.length_limits = request.build_tok_params(self._engine.model_config)
-        if plan.chat_params:
-            prompt = self._render(plan, prompt, salt)
+            params = known.length_limits = request.build_tok_params(self._engine.model_config)
+        if known.chat_params:
+            prompt = self._render(known, prompt, salt)
         if type(prompt) is str and prompt:
             ids = await self._tokenizer.tokenize(prompt, params, salt)
             if self._ids_fit:
@@ -220,22 +221,22 @@ class Planner:
             raise ValueError("a token that the model may not have")
         return ids
 
-    def _render(self, plan: Plan, messages: Any, salt: str | None) -> str:
-        if plan.template:
-            return plan.template.render(messages, salt)
+    def _render(self, known: Precedent, messages: Any, salt: str | None) -> str:
+        if known.template:
+            return known.template.render(messages, salt)
         renderer = self._engine.renderer
-        plan.is_usable = False
-        template = ChatTemplate(renderer, plan.chat_params, self._messages)
-        plan.is_usable = True
+        known.is_usable = False
+        template = ChatTemplate(renderer, known.chat_params, self._messages)
+        known.is_usable = True
         text = template.render(messages, salt)
-        # Transformers has releases of its own, so each template is held to vLLM's result once.
+        # Transformers changes apart from vLLM, so the first text is compared with vLLM's own.
         validated = self._endpoint.request_type.model_validate(
             copy.deepcopy({"messages": messages})
         )
-        if renderer.render_messages(validated.messages, plan.chat_params)[1] != {"prompt": text}:
-            plan.is_usable = False
+        if renderer.render_messages(validated.messages, known.chat_params)[1] != {"prompt": text}:
+            known.is_usable = False
             raise ValueError("vLLM renders this template differently")
-        plan.template = template
+        known.template = template
         return text
 
 
