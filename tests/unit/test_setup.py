@@ -61,6 +61,22 @@ def test_what_set_up_made_runs_vision_models_and_vllms_own_command():
 
 
 @pytest.mark.imports_vllm
+def test_our_plugin_leaves_vllm_serve_its_choice_of_front_end():
+    code = """
+from argparse import Namespace
+from vllm.entrypoints.launchers.frontend_selection import ModelFacts, outside_rollout_scope
+from vllm.plugins import load_general_plugins
+question = Namespace(api_server_count=1), ModelFacts("generate", False, False, False)
+before = outside_rollout_scope(*question)
+load_general_plugins()
+print(before, "|", outside_rollout_scope(*question))"""
+    [*_, newest] = sorted(ROOT.glob(".venv-vllm-*"))
+    env = {"PYTHONPATH": f"{newest}:{ROOT / 'handler'}", "VLLM_PLUGINS": "tsvllm"}
+    said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | env, text=True)
+    assert said.endswith("general-plugin: tsvllm | None\n")
+
+
+@pytest.mark.imports_vllm
 def test_a_model_whose_code_does_not_import_names_the_import(tmp_path, monkeypatch):
     from vllm import ModelRegistry
 
