@@ -125,7 +125,8 @@ def _load(
         refuse(args, "an agent load", "rate", "prompts")
     if endpoint == TASKS:
         return _trace_load(args, clients)
-    load = replace(measuring.load_of(args, workload, endpoint, clients, rate), tools=args.tools)
+    load = measuring.load_of(args, workload, endpoint, clients, rate)
+    load = replace(load, tools=args.tools) if endpoint == AGENT else load
     if not rate and load.requests < (least := _LEAST_WAVES * clients):
         progress.say(f"{load.label}: {least} requests, so that each client sends {_LEAST_WAVES}")
         return replace(load, requests=least)

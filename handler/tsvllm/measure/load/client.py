@@ -148,7 +148,7 @@ class Client:
 
     async def connect(self, count: int) -> None:
         """Opens connections before the clock starts, so that no TTFT includes a handshake."""
-        for done in range(0, count, _CONNECT_BATCH):
+        for done in range(0, 0 if self._access.new_connections else count, _CONNECT_BATCH):
             batch = [self._connect() for _ in range(min(_CONNECT_BATCH, count - done))]
             # One that fails is tried again by a request, which then counts as failed.
             opened = await asyncio.gather(*batch, return_exceptions=True)

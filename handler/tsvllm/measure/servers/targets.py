@@ -131,7 +131,7 @@ class Server(Target):
         with suppress(TsvllmError, ValueError):
             lines = [x for x in self._call("/metrics").text.splitlines() if x.startswith(_COUNTERS)]
             for family in text_string_to_metric_families("\n".join(lines)):
-                for series in family.samples:
+                for series in (each for each in family.samples if each.name in totals):
                     totals[series.name] += series.value
         return totals
 
