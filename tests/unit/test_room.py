@@ -205,3 +205,15 @@ def test_a_model_that_only_a_batch_uses_is_evicted_for_a_person_at_once(monkeypa
     server.requests["b"] = Load(people=1)
     server.report()
     assert not server.is_to_load("a")
+
+
+@pytest.mark.parametrize(("demand", "evicts"), [(Load(batch=1), False), (Load(people=1), True)])
+def test_only_a_person_brings_an_unloaded_model_back_for_good(monkeypatch, demand, evicts):
+    server = Server(monkeypatch, dict.fromkeys("ab", 0.1), max_loaded=1)
+    server.statuses["a"].state, server.requests["a"] = State.READY, Load(people=1)
+    unloaded = server.catalog.find("b")
+    unloaded.config, unloaded.has_served = Config({"model": "b"}), True
+    server.requests["b"] = demand
+    for _ in range(40):
+        server.report()
+    assert (unloaded.is_pinned, not server.is_to_load("a")) == (evicts, evicts)

@@ -142,8 +142,11 @@ def _note_failure(model: Model, now: float) -> None:
 
 
 def _note_demand(model: Model, now: float) -> None:
-    # A request brings back for good a model that `tsvllm unload` took away.
-    if model.has_served and model.waiting.total and not model.config.on_demand:
+    # A person's request brings back for good a model that `tsvllm unload` took away. A batch does
+    # not, since a model that is wanted for good evicts those that people are using.
+    is_in_use = model.state is State.READY and model.is_used_by_people
+    is_needed = model.waiting.people or model.was_missed or is_in_use
+    if model.has_served and is_needed and not model.config.on_demand:
         model.is_pinned = not model.is_unloading
     is_asked = model.is_checked and (model.waiting.total or model.was_missed)
     is_wanted = is_asked or model.is_pinned or model.loads_asked

@@ -99,7 +99,7 @@ public final class Router {
     private boolean claimStock() throws Refusal {
         List<Deployment> candidates = ModelChoice.serving(exchange.caller);
         if (stock != StockRoute.BY_BODY) {
-            Deployment named = stock.deployment();
+            Deployment named = Registry.find(stock.name, stock.version);
             if (stock.name != null) {
                 Access.checkModel(exchange.caller, Registry.namesOf(stock.name));
             }

@@ -4,13 +4,8 @@ import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.Arrays;
 import java.util.Set;
 import java.util.regex.Pattern;
-import org.pytorch.serve.archive.model.ModelVersionNotFoundException;
 import org.pytorch.serve.servingsdk.impl.PluginsManager;
 import org.pytorch.serve.util.NettyUtils;
-import org.pytorch.serve.wlm.Model;
-import org.pytorch.serve.wlm.ModelManager;
-import tsvllm.workers.Deployment;
-import tsvllm.workers.Registry;
 
 /** A path that is TorchServe's own, and the model that it names, if any. */
 final class StockRoute {
@@ -62,15 +57,5 @@ final class StockRoute {
         boolean theirs = OTHERS.contains(first) || withManagement && MANAGEMENT.contains(first)
                 || PluginsManager.getInstance().getInferenceEndpoints().containsKey(first);
         return theirs ? NO_MODEL : null;
-    }
-
-    /** Null unless the model is registered and followed. */
-    Deployment deployment() {
-        try {
-            Model model = name == null ? null : ModelManager.getInstance().getModel(name, version);
-            return Registry.find(Registry.ours, model);
-        } catch (ModelVersionNotFoundException e) {
-            return null;
-        }
     }
 }

@@ -230,21 +230,17 @@ public final class Forwarding implements Receiver {
         slot.open.add(isBatch, 1);
         BodyBudget.checkBacklog(slot.worker.channel);
         stopHolding();
-        RequestInput sent = input;
-        if (heldS > 0 || slot.worker.slots.size() > 1) {
-            sent = new RequestInput(input.getRequestId());
-            sent.setParameters(input.getParameters());
-            sent.getHeaders().putAll(input.getHeaders());
-            sent.getHeaders().put(Header.HELD_S, String.valueOf(heldS));
+        if (heldS > 0) {
+            input.getHeaders().put(Header.HELD_S, String.valueOf(heldS));
         }
         if (slot.worker.slots.size() > 1) {
-            sent.getHeaders().putIfAbsent(RANK, String.valueOf(slot.rank));
+            input.getHeaders().putIfAbsent(RANK, String.valueOf(slot.rank));
         }
         if (wasSent) {
             Counters.add("moved", deployment.name());
         }
         wasSent = true;
-        slot.worker.send(sent, this);
+        slot.worker.send(input, this);
     }
 
     private void leaveWorker() {

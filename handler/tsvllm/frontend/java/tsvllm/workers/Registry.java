@@ -72,7 +72,8 @@ public final class Registry {
                 ModelManager.getInstance().getAllModels()) {
             for (Map.Entry<String, Model> version : name.getValue().getAllVersions()) {
                 Model model = version.getValue();
-                if (model.isAsyncCommunication() && find(ALL, model) == null) {
+                if (model.isAsyncCommunication()
+                        && ALL.stream().noneMatch(each -> each.model == model)) {
                     ALL.add(new Deployment(model, name.getValue()));
                     reportSoon();
                 }
@@ -103,13 +104,20 @@ public final class Registry {
                         "models", models, "usage", KeyUsage.takeNew(), "counters", Counters.ALL)));
     }
 
-    /** Null unless the model is among these. */
-    public static Deployment find(List<Deployment> among, Model model) {
-        return among.stream().filter(each -> each.model == model).findAny().orElse(null);
+    /** One of our models, or null. With no version, this gives the default one. */
+    public static Deployment find(String name, String version) {
+        for (Deployment each : ours) {
+            boolean fits =
+                    version == null ? each.isDefault : version.equals(each.model.getVersion());
+            if (fits && each.name().equals(name)) {
+                return each;
+            }
+        }
+        return null;
     }
 
     /** The version that takes the new requests for a registered name, or null. */
-    public static Deployment named(String name) {
+    static Deployment named(String name) {
         return serving.stream().filter(each -> each.name().equals(name)).findAny().orElse(null);
     }
 

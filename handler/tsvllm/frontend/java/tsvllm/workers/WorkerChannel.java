@@ -1,5 +1,6 @@
 package tsvllm.workers;
 
+import com.google.common.collect.Iterables;
 import com.google.gson.JsonObject;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelDuplexHandler;
@@ -107,14 +108,9 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         requests().forEach(Forwarding::review);
     }
 
-    private List<Forwarding> requests() {
-        List<Forwarding> requests = new ArrayList<>();
-        for (Receiver each : jobs.values()) {
-            if (each instanceof Forwarding) {
-                requests.add((Forwarding) each);
-            }
-        }
-        return requests;
+    /** The clients' requests, without the controller's and TorchServe's own. */
+    private Iterable<Forwarding> requests() {
+        return Iterables.filter(jobs.values(), Forwarding.class);
     }
 
     public void send(RequestInput input, Receiver receiver) {
