@@ -306,6 +306,7 @@ def test_an_edit_that_upgrades_or_removes_a_model_cuts_no_reply(server):
     with long_reply(server, "talker"):
         on_demand(server, "talker", max_num_seqs=7)
         wait_for(lambda: states(server, "talker") == ["draining", "ready"])
+        assert server.post("/predictions/talker/1.0/v1/completions", {}).status_code == 404
         assert server.complete(model="talker").status_code == 200
     wait_for(lambda: states(server, "talker") == ["ready"])
     with long_reply(server, "talker"):

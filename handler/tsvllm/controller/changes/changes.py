@@ -55,7 +55,8 @@ class Changes:
             except BaseException:
                 await self._bring_back(change, old)
                 raise
-            old.is_leaving = True
+            # Otherwise clients that name the old version in their path could keep it for ever.
+            self._set_taking_requests([old], False)
             change.step(f"switched to {new.version}; {old.version} finishes its requests")
             # Held requests have moved to the new version, except those that name the old one.
             await self._drain(change, old, lambda: old.state in (*AWAY, State.LOADING))

@@ -102,6 +102,9 @@ public final class Forwarding implements Receiver {
             }
         } catch (Refusal refusal) {
             refuse(refusal);
+        } catch (RuntimeException e) { // a request that never ended would hold up every drain
+            Jvm.LOG.error("request {} failed in the front end", input.getRequestId(), e);
+            refuse(new Refusal(500, "internal", "The front end failed; see its log."));
         }
     }
 
