@@ -1,5 +1,7 @@
 package tsvllm.auth;
 
+import io.grpc.Attributes;
+import io.netty.util.AttributeKey;
 import java.util.Collection;
 import java.util.Map;
 import java.util.Set;
@@ -13,6 +15,11 @@ public final class Caller {
     public static final Caller ANYONE = new Caller(null, Role.ADMIN);
     /** Someone with no good key. */
     public static final Caller VISITOR = new Caller(null, Role.USER);
+
+    // TorchServe's own queue keeps no record of who sent a job, so its connection or call does.
+    public static final AttributeKey<Caller> OF_CHANNEL = AttributeKey.valueOf("tsvllm.caller");
+    public static final Attributes.Key<Caller> OF_GRPC_CALL =
+            Attributes.Key.create("tsvllm.caller");
 
     /** The tighter of the key's budgets for the day and the month. */
     static final class Budget {

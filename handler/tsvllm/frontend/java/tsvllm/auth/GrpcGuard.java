@@ -111,7 +111,7 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
 
     @Override
     public Attributes getAttributes() {
-        return super.getAttributes().toBuilder().set(QueuedCallers.OF_GRPC_CALL, caller).build();
+        return super.getAttributes().toBuilder().set(Caller.OF_GRPC_CALL, caller).build();
     }
 
     private String header(String name) {

@@ -18,10 +18,10 @@ import tsvllm.torchserve.Jvm;
 
 /** Finds the caller for a key: a fixed one, one from the keys file, or a token of TorchServe's. */
 public final class Keys {
-    private static final String FILE = Jvm.setting("tsvllm_keys_file", "");
-    /** Both maps are by the key's SHA-256, in hex. */
+    private static final boolean HAS_FILE = !Jvm.setting("tsvllm_keys_file", "").isEmpty();
     private static final Map<String, Caller> FIXED = fixedKeys();
-    private static volatile Map<String, Caller> named = FILE.isEmpty() ? null : Map.of();
+    /** The keys of the file. Like the fixed ones, they are found by their SHA-256, in hex. */
+    private static volatile Map<String, Caller> named = Map.of();
     private static volatile Map<String, Caller> byName =
             FIXED.values().stream().collect(Collectors.toMap(key -> key.name, key -> key));
 
@@ -48,7 +48,7 @@ public final class Keys {
 
     /** The caller for a batch, by its key's name, which is empty on a server that has no keys. */
     public static Caller named(String name) {
-        if (name.isEmpty() && FIXED.isEmpty() && !haveFile()) {
+        if (name.isEmpty() && FIXED.isEmpty() && !HAS_FILE) {
             return Caller.ANYONE;
         }
         return byName.getOrDefault(name, Caller.VISITOR);
@@ -62,16 +62,11 @@ public final class Keys {
     }
 
     public static boolean areRequired() {
-        return !FIXED.isEmpty() || haveFile() || TokenAuthorization.isEnabled();
-    }
-
-    static boolean haveFile() {
-        return named != null;
+        return !FIXED.isEmpty() || HAS_FILE || TokenAuthorization.isEnabled();
     }
 
     /** Either header may be null. With no good key in them, the caller is a visitor. */
     static Caller identify(String authorization, String apiKey, TokenType type) {
-        boolean tokens = TokenAuthorization.isEnabled();
         if (!areRequired()) {
             return Caller.ANYONE;
         }
@@ -83,11 +78,12 @@ public final class Keys {
             }
             // Netty gives a header's bytes as Latin-1.
             String digest = digest(key.trim().getBytes(ISO_8859_1));
-            Caller caller = FIXED.getOrDefault(digest, haveFile() ? named.get(digest) : null);
+            Caller caller = FIXED.getOrDefault(digest, named.get(digest));
             if (caller != null) {
                 return caller;
             }
-            if (tokens && TokenAuthorization.checkTokenAuthorization(key.trim(), type)) {
+            if (TokenAuthorization.isEnabled()
+                    && TokenAuthorization.checkTokenAuthorization(key.trim(), type)) {
                 return Caller.ANYONE;
             }
         }

@@ -29,8 +29,8 @@ import java.util.ArrayDeque;
 import java.util.Queue;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.auth.Access;
+import tsvllm.auth.Caller;
 import tsvllm.auth.ClosedRoutes;
-import tsvllm.auth.QueuedCallers;
 import tsvllm.routing.Router;
 import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
@@ -191,7 +191,7 @@ final class Connection extends ChannelDuplexHandler {
         }
         if (!isInference || !new Router(current, request, uri).claim(port == ConnectorType.ALL)) {
             current.leaveToTorchServe();
-            channel.attr(QueuedCallers.OF_CHANNEL).set(current.caller);
+            channel.attr(Caller.OF_CHANNEL).set(current.caller);
             context.fireChannelRead(request.retain());
         }
     }

@@ -3,16 +3,19 @@ package tsvllm.http;
 import static java.util.concurrent.TimeUnit.SECONDS;
 
 import com.sun.management.UnixOperatingSystemMXBean;
+import io.netty.bootstrap.ServerBootstrap;
 import io.netty.channel.AdaptiveRecvByteBufAllocator;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelHandler;
 import io.netty.channel.ChannelHandlerContext;
 import io.netty.channel.ChannelInboundHandler;
 import io.netty.channel.ChannelInboundHandlerAdapter;
+import io.netty.channel.ChannelInitializer;
 import io.netty.channel.ChannelOption;
 import io.netty.channel.ChannelPipeline;
 import io.netty.channel.RecvByteBufAllocator;
 import io.netty.channel.embedded.EmbeddedChannel;
+import io.netty.channel.epoll.EpollServerSocketChannel;
 import io.netty.channel.group.ChannelGroup;
 import io.netty.channel.group.DefaultChannelGroup;
 import io.netty.handler.ssl.SslContext;
@@ -21,12 +24,14 @@ import io.netty.util.concurrent.DefaultThreadFactory;
 import io.netty.util.concurrent.EventExecutorGroup;
 import java.lang.management.ManagementFactory;
 import org.pytorch.serve.http.ExtendedSSLHandler;
+import org.pytorch.serve.util.ConfigManager;
+import org.pytorch.serve.util.Connector;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 
 /** Sets up each connection of one port, and limits their number. */
-public final class Pipeline {
+public class Pipeline extends ChannelInitializer<Channel> {
     /** For work that would stall every stream if it ran on the network thread. */
     public static final EventExecutorGroup SLOW_WORK =
             new DefaultEventExecutorGroup(2, new DefaultThreadFactory("tsvllm-work", true));
@@ -35,6 +40,7 @@ public final class Pipeline {
             new DefaultEventExecutorGroup(16, new DefaultThreadFactory("tsvllm-admin", true));
     private static final RecvByteBufAllocator READ_SIZES = new AdaptiveRecvByteBufAllocator();
 
+    private static final int BACKLOG = 1024;
     private static final int MANAGEMENT_CONNECTIONS = 256;
     /** This many connections over the limit may each send one request, so that probes get in. */
     private static final int EXCESS_CONNECTIONS = 256;
@@ -59,8 +65,24 @@ public final class Pipeline {
         this.tls = inference ? Tls.fromSettings() : null;
         this.stockTls = stockTls;
         this.stockRoutes = new Shared(new EmbeddedChannel(stock).pipeline().last());
+    }
+
+    protected void start() {
         // One timer for all, since a timer for each connection would cost each short one CPU.
         SLOW_WORK.scheduleWithFixedDelay(this::tick, 1, 1, SECONDS);
+        // TorchServe's settings cannot spell an IPv6 address, so we open such a port ourselves.
+        String host = Jvm.setting("tsvllm_ipv6_host", "");
+        if (port == ConnectorType.INFERENCE_CONNECTOR && !host.isEmpty()) {
+            new ServerBootstrap()
+                    .group(Connector.newEventLoopGroup(
+                            ConfigManager.getInstance().getNettyThreads()))
+                    .channel(EpollServerSocketChannel.class)
+                    .option(ChannelOption.SO_BACKLOG, BACKLOG)
+                    .childOption(ChannelOption.SO_KEEPALIVE, true)
+                    .childHandler(this)
+                    .bind(host, Integer.parseInt(Jvm.setting("tsvllm_ipv6_port", "")))
+                    .syncUninterruptibly();
+        }
     }
 
     /** Leaves a quarter of the file descriptors for the other ports, the workers and the logs. */
@@ -75,7 +97,8 @@ public final class Pipeline {
         open.forEach(channel -> channel.pipeline().fireUserEventTriggered(Connection.TICK));
     }
 
-    public synchronized void setUp(Channel channel) {
+    @Override
+    protected synchronized void initChannel(Channel channel) {
         Refusal overLimit = null;
         if (open.size() < maxConnections) {
             open.add(channel);

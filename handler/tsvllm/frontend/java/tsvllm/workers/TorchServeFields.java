@@ -1,7 +1,9 @@
 package tsvllm.workers;
 
+import io.grpc.ServerCall;
 import io.grpc.stub.ServerCallStreamObserver;
 import io.netty.channel.Channel;
+import io.netty.channel.ChannelHandlerContext;
 import java.lang.reflect.Field;
 import java.util.List;
 import java.util.Map;
@@ -12,6 +14,7 @@ import org.pytorch.serve.job.RestJob;
 import org.pytorch.serve.wlm.AsyncBatchAggregator;
 import org.pytorch.serve.wlm.AsyncWorkerThread;
 import org.pytorch.serve.wlm.WorkerThread;
+import tsvllm.auth.Caller;
 
 /** Every private field of TorchServe 0.12.0 that the plugin touches. */
 final class TorchServeFields {
@@ -22,6 +25,7 @@ final class TorchServeFields {
     private static final Field JOBS = field(AsyncBatchAggregator.class, "jobs_in_backend");
     private static final Field REST_CLIENT = field(RestJob.class, "ctx");
     private static final Field GRPC_CLIENT = field(GRPCJob.class, "predictionResponseObserver");
+    private static final Field KSERVE_CLIENT = field(GRPCJob.class, "modelInferResponseObserver");
 
     private TorchServeFields() {}
 
@@ -42,6 +46,17 @@ final class TorchServeFields {
 
     static Job takeJob(WorkerThread worker, String id) {
         return TorchServeFields.<Map<String, Job>>get(JOBS, get(AGGREGATOR, worker)).remove(id);
+    }
+
+    /** A workflow's job has no client, and so counts as anyone's. */
+    static Caller callerOf(Job job) {
+        if (job instanceof GRPCJob) {
+            Object client = get(get(GRPC_CLIENT, job) != null ? GRPC_CLIENT : KSERVE_CLIENT, job);
+            ServerCall<?, ?> call = get(field(client.getClass(), "call"), client);
+            return call.getAttributes().get(Caller.OF_GRPC_CALL);
+        }
+        ChannelHandlerContext client = get(REST_CLIENT, job);
+        return client == null ? Caller.ANYONE : client.channel().attr(Caller.OF_CHANNEL).get();
     }
 
     /** Job.isOpen() is inverted for gRPC, and throws for jobs with no client. */

@@ -28,7 +28,6 @@ import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import org.pytorch.serve.util.messages.WorkerCommands;
 import tsvllm.auth.KeyUsage;
-import tsvllm.auth.QueuedCallers;
 import tsvllm.controller.Link;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
@@ -181,7 +180,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         if (job.getCmd() == WorkerCommands.DESCRIBE) {
             send(input, sender);
         } else {
-            new Forwarding(sender, QueuedCallers.of(job), input, deployment).place();
+            new Forwarding(sender, TorchServeFields.callerOf(job), input, deployment).place();
         }
     }
 
