@@ -49,11 +49,9 @@ def _serve(args: argparse.Namespace) -> int:
     state = args.state_dir or from_file.get("state_dir") or state_home() / str(where.port)
     given = from_file | {name: value for name, value in vars(args).items() if value}
     flags = {name: given[name] for name in arguments.SERVER_FLAGS if name in given}
-    if file:
-        # The file applies these two to its configs. As settings of the server, they would outlast
-        # an edit that takes them out.
-        flags |= {"on_demand": False, "access_log": False, "file": file}
-        flags["read_file_again"] = partial(_read_again, args)
+    for_models = {name: flags.pop(name, False) for name in ("on_demand", "access_log")}
+    flags["file"] = file or ServerFile(Path(), for_models)
+    flags["read_file_again"] = partial(_read_again, args) if file else None
     serve(configs, Options(where, Path(state).expanduser().resolve(), **flags))
     return 0
 

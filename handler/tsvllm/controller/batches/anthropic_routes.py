@@ -40,11 +40,12 @@ class AnthropicRoutes:
         ]
 
     async def _create(self, request: Request) -> Response:
-        with self._store.new_file() as lines:
-            with self._store.new_file() as body:
-                with body.open("wb") as output:
-                    await receive(request, self._store, output, output.write)
-                total = await asyncio.to_thread(_write_lines, body, lines)
+        with self._store.upload() as folder:
+            body, lines = folder / "body", folder / "lines"
+            with body.open("wb") as output:
+                await receive(request, self._store, folder, output.write)
+            total = await asyncio.to_thread(_write_lines, body, lines)
+            await asyncio.to_thread(body.unlink)
             file = await asyncio.to_thread(keep, lines)
             key, at = caller_of(request).name, now()
             batch = Batch(new_id("msgbatch_"), key, MESSAGES, file.name, at, at + DAY_S)
@@ -135,7 +136,9 @@ def _base_url(request: Request) -> str:
     is_hidden = is_proxied and request.url.hostname in _LOOPBACK_NAMES
     host = headers.get("x-forwarded-host") or ("" if is_hidden else headers.get("host", ""))
     scheme, prefix = headers.get("x-forwarded-proto", "http"), headers.get("x-forwarded-prefix", "")
-    return f"{scheme}://{host.partition(',')[0].strip()}{prefix}" if host else ""
+    # Each proxy of a chain may add to these, and the first is the one that the client called.
+    scheme, host = (each.partition(",")[0].strip() for each in (scheme, host))
+    return f"{scheme}://{host}{prefix.rstrip('/')}" if host else ""
 
 
 def _batch_object(batch: Batch, request: Request) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """What the routes of OpenAI's and Anthropic's APIs share: uploads, and pages of lists."""
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
+from python_multipart.multipart import Field, File, create_form_parser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -16,6 +17,8 @@ from tsvllm.errors import RequestError
 
 MAX_FILE_BYTES = 200 * 1024 * 1024
 _MAX_FIELD_BYTES = 64 * 1024  # all of a form but its file
+_FORM: dict[str, object] = {"MAX_MEMORY_FILE_SIZE": 0, "UPLOAD_DELETE_TMP": False}
+_FORM |= {"MAX_FIELDS": 64, "MAX_FIELD_SIZE": _MAX_FIELD_BYTES // 64}
 _PIECE_BYTES = 1024 * 1024
 _PIECES_BETWEEN_QUOTA_CHECKS = 16
 
@@ -44,12 +47,12 @@ def page(items: Sequence[dict[str, Any]], has_more: bool) -> dict[str, Any]:
 
 
 async def receive(
-    request: Request, store: Store, output: BinaryIO, write: Callable[[bytes], object]
+    request: Request, store: Store, folder: Path, write: Callable[[bytes], object]
 ) -> None:
-    """Has `write` put the body into `output` as it arrives, and refuses it once it is too large."""
+    """Has `write` put the body into `folder` as it arrives, and refuses it once it is too large."""
     announced = int(request.headers.get("content-length", 0))
     _check_size(announced - _MAX_FIELD_BYTES)
-    await store.check_quota(announced, Path(output.name))
+    await store.check_quota(announced, folder)
     piece, size, pieces = bytearray(), 0, 0
     try:
         async for chunk in request.stream():
@@ -60,13 +63,12 @@ async def receive(
                 await asyncio.to_thread(write, bytes(piece))
                 piece.clear()
                 if (pieces := pieces + 1) % _PIECES_BETWEEN_QUOTA_CHECKS == 0:
-                    await store.check_quota(0, Path(output.name))
+                    await store.check_quota(0, folder)
     except ClientDisconnect:
         raise RequestError("The client left before its file was whole.") from None
     await asyncio.to_thread(write, bytes(piece))
     # The last check follows the last write, so that of two uploads one surely sees the other.
-    output.flush()
-    await store.check_quota(0, Path(output.name))
+    await store.check_quota(0, folder)
 
 
 def _check_size(size: int) -> None:
@@ -74,61 +76,41 @@ def _check_size(size: int) -> None:
         raise RequestError("A file may hold 200 MB at most. Split it.", 413)
 
 
-class Form:
-    """Parses a multipart form. The part named `file` goes to `output`, and the rest is kept."""
+async def receive_form(
+    request: Request, store: Store, folder: Path
+) -> tuple[Path, str, dict[str, str]]:
+    """The path in `folder` and the name of a multipart form's file, and the form's other fields."""
+    fields: dict[str, str] = {}
+    files: list[tuple[Path, str]] = []
 
-    def __init__(self, request: Request, output: BinaryIO) -> None:
-        kind, options = parse_options_header(request.headers.get("content-type"))
-        if kind != b"multipart/form-data" or not 0 < len(options.get(b"boundary", b"")) <= 200:
-            raise RequestError("Send a multipart form, with the fields 'file' and 'purpose'.")
-        self.filename: str | None = None
-        self.is_whole = False
-        self._output = output
-        self._fields: dict[str, bytearray] = {}
-        self._field_bytes = 0
-        self._header, self._value, self._name = bytearray(), bytearray(), ""
-        self._parser = MultipartParser(
-            options[b"boundary"],
-            {
-                "on_header_field": lambda data, a, b: self._keep(self._header, data[a:b]),
-                "on_header_value": lambda data, a, b: self._keep(self._value, data[a:b]),
-                "on_header_end": self._end_header,
-                "on_part_data": lambda data, a, b: self._add(data[a:b]),
-                "on_end": self._end,
-            },
+    def on_field(field: Field) -> None:
+        fields[_as_text(field.field_name)] = _as_text(field.value)
+
+    def on_file(file: File) -> None:
+        if file.in_memory:  # it is empty
+            file.flush_to_disk()
+        file.close()
+        if files or file.field_name != b"file":
+            raise RequestError("Send one file at a time, in the part named 'file'.")
+        _check_size(file.size)
+        files.append((Path(os.fsdecode(file.actual_file_name or "")), _as_text(file.file_name)))
+
+    if not (kind := request.headers.get("content-type", "")).lower().startswith("multipart/form"):
+        raise RequestError("Send a multipart form, with the fields 'file' and 'purpose'.")
+    try:
+        headers = {"Content-Type": kind.encode("latin-1")}
+        parser = create_form_parser(
+            headers, on_field, on_file, config=_FORM | {"UPLOAD_DIR": str(folder)}
         )
+        await receive(request, store, folder, parser.write)
+    except FormParserError as error:
+        if isinstance(error, OSError):  # the library's word for a file that it could not make
+            raise
+        raise RequestError(f"The form is malformed: {error}") from None
+    if not files:
+        raise RequestError("The form has no whole file in a part named 'file'.")
+    return *files[0], fields
 
-    def write(self, piece: bytes) -> None:
-        try:
-            self._parser.write(piece)
-        except FormParserError as error:
-            raise RequestError(f"The form is malformed: {error}") from None
 
-    def get(self, name: str) -> str | None:
-        return self._fields[name].decode(errors="replace") if name in self._fields else None
-
-    def _keep(self, kept: bytearray, data: bytes) -> None:
-        self._field_bytes += len(data)
-        if self._field_bytes > _MAX_FIELD_BYTES:
-            raise RequestError("The form's fields are too long. Name the file's part 'file'.")
-        kept += data
-
-    def _end_header(self) -> None:
-        if self._header.lower() == b"content-disposition":
-            _, options = parse_options_header(bytes(self._value))
-            self._name = options.get(b"name", b"").decode(errors="replace")
-            if self._name == "file":
-                if self.filename is not None:
-                    raise RequestError("Send one file at a time.")
-                self.filename = options.get(b"filename", b"file").decode(errors="replace")[:255]
-        self._header, self._value = bytearray(), bytearray()
-
-    def _add(self, data: bytes) -> None:
-        if self._name == "file":
-            self._output.write(data)
-            _check_size(self._output.tell())
-        else:
-            self._keep(self._fields.setdefault(self._name, bytearray()), data)
-
-    def _end(self) -> None:
-        self.is_whole = True
+def _as_text(value: bytes | None) -> str:
+    return (value or b"").decode(errors="replace")[:255]

@@ -10,8 +10,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from tsvllm.controller.batches import http
-from tsvllm.controller.batches.http import as_json, following, page, page_size
+from tsvllm.controller.batches.http import as_json, following, page, page_size, receive_form
 from tsvllm.controller.batches.input_file import ENDPOINTS, MAX_REQUESTS, InputFile, find_endpoint
 from tsvllm.controller.batches.records import (
     ANY_ENDPOINT,
@@ -63,12 +62,8 @@ class OpenAIRoutes:
         ]
 
     async def _upload(self, request: Request) -> Response:
-        with self._store.new_file() as path:
-            with path.open("wb") as output:
-                form = http.Form(request, output)
-                await http.receive(request, self._store, output, form.write)
-            if form.filename is None or not form.is_whole:
-                raise RequestError("The form has no whole part named 'file'.")
+        with self._store.upload() as folder:
+            path, name, form = await receive_form(request, self._store, folder)
             if (purpose := form.get("purpose")) not in _PURPOSES:
                 raise RequestError(f"'purpose' must be one of {', '.join(_PURPOSES)}.")
             kept_s = _kept_s(form) or (KEPT_S if purpose == "batch" else None)
@@ -78,7 +73,7 @@ class OpenAIRoutes:
                 raise RequestError(problem, 413)
             size, id = path.stat().st_size, (await asyncio.to_thread(keep, path)).name
             key, at = caller_of(request).name, now()
-            file = File(id, key, form.filename, purpose, size, at, kept_s and at + kept_s)
+            file = File(id, key, name, purpose, size, at, kept_s and at + kept_s)
             await self._store.save(file)
         return as_json(_file_object(file))
 
@@ -165,7 +160,7 @@ def _seconds(window: str) -> int:
     return hours * 3600
 
 
-def _kept_s(form: http.Form) -> int | None:
+def _kept_s(form: dict[str, str]) -> int | None:
     given = {name: form.get(f"expires_after[{name}]") for name in _Expiry.__struct_fields__}
     given = {name: value for name, value in given.items() if value is not None}
     try:

@@ -44,6 +44,7 @@ class _Usage(Struct):
 
 class _Reply(Struct):
     usage: _Usage | None = None
+    model: Any = ""
 
 
 class _Part(Struct):
@@ -152,14 +153,22 @@ def _outcome_of(written: _Written) -> tuple[Outcome, msgspec.Raw]:
     return "expired" if has_expired else "canceled", msgspec.Raw()
 
 
+def model_in(answer: Answer) -> str:
+    return str(_read_reply(answer.body).model or "")
+
+
+def _read_reply(body: bytes | msgspec.Raw) -> _Reply:
+    try:
+        return msgspec.json.decode(body, type=_Reply)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return _Reply()
+
+
 def _count(tally: Tally, outcome: Outcome, body: msgspec.Raw) -> tuple[int, int, int]:
     """Adds one result to the tally, and returns its prompt, cached and output tokens."""
     # A new dictionary, since the event loop may be reading the old one.
     tally.outcomes = tally.outcomes | {outcome: tally.outcomes.get(outcome, 0) + 1}
-    try:
-        usage = msgspec.json.decode(body, type=_Reply).usage or _Usage()
-    except msgspec.DecodeError:
-        usage = _Usage()
+    usage = _read_reply(body).usage or _Usage()
     of_prompt = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
     of_output = usage.completion_tokens_details or usage.output_tokens_details or _Details()
     output = usage.completion_tokens or usage.output_tokens

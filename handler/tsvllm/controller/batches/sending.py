@@ -11,7 +11,7 @@ from functools import partial
 
 from tsvllm.controller.batches.input_file import Backlog, InputFile, Span
 from tsvllm.controller.batches.records import Batch
-from tsvllm.controller.batches.results import Results
+from tsvllm.controller.batches.results import Results, model_in
 from tsvllm.controller.batches.slots import Slot, Slots
 from tsvllm.controller.keys.table import KeyTable
 from tsvllm.controller.models.messages import Answer
@@ -154,10 +154,13 @@ class Sender:
             queue.spans.append(span)
             return queue.pause(refusal)
 
+        # The plugin chooses a model for a request that names none.
+        model = slot.model if queue.model else shared.slots.model_of(model_in(answer))
+
         def write_and_charge() -> None:
             """Both in the disk's thread, where a cancel cannot come between them."""
             if counts := self._results.add(request.custom_id, request_id, answer):
-                loop.call_soon_threadsafe(shared.charge, self._batch.key, slot.model, counts)
+                loop.call_soon_threadsafe(shared.charge, self._batch.key, model, counts)
 
         while True:
             try:

@@ -7,6 +7,7 @@ deleted only when a record says that their time has come, never because a record
 import asyncio
 import logging
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -42,12 +43,12 @@ class Store:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="batch-records")
         self._checking_quota = asyncio.Lock()
         for path in folder.glob(f"*{_PARTIAL}"):
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         for path in folder.glob("*.json"):
             try:
                 kind: Any = File if path.name.startswith("file-") else Batch
                 self.add(msgspec.json.decode(path.read_bytes(), type=kind))
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, msgspec.DecodeError) as error:
                 log.error("%s cannot be read, so it and its files are left alone: %s", path, error)
 
     def path(self, file_id: str) -> Path:
@@ -107,18 +108,19 @@ class Store:
         await asyncio.to_thread(unlink)
 
     @contextmanager
-    def new_file(self) -> Iterator[Path]:
-        """Yields a path to write to. It is deleted at the end, unless `keep` has been called."""
-        partial = self.path(new_id("file-") + _PARTIAL)
+    def upload(self) -> Iterator[Path]:
+        """Yields a folder to write into. It is deleted at the end, but for what `keep` took."""
+        folder = self.path(new_id("file-") + _PARTIAL)
         with refusing_if_disk_fails():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir()
             try:
-                yield partial
+                yield folder
             except BaseException:
-                partial.with_suffix("").unlink(missing_ok=True)
+                folder.with_suffix("").unlink(missing_ok=True)
                 raise
             finally:
-                partial.unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
 
     async def check_quota(self, more_bytes: int = 0, upload: Path | None = None) -> None:
         """Raises if all files, with those that are still arriving, would pass the quota.
@@ -128,7 +130,7 @@ class Store:
         async with self._checking_quota:
             if await asyncio.to_thread(self._used_bytes) + more_bytes > self.quota_bytes:
                 if upload:
-                    upload.unlink()
+                    shutil.rmtree(upload)
                 quota = f"The server's files would pass its quota of {self.quota_bytes / 1e9:g} GB"
                 advice = "Delete files that you have read."
                 raise RequestError(f"{quota} (--batch-quota-gb). {advice}", 413)
@@ -137,10 +139,11 @@ class Store:
         """An upload may get its lasting name during the count, so it is sought under both."""
         sizes = {}
         for id in {path.name.partition(".")[0] for path in self._folder.glob("file-*")}:
-            for name in (id + _PARTIAL, id):
-                with suppress(FileNotFoundError):
-                    sizes[id] = max(self.path(name).stat().st_size, _BLOCK_BYTES)
-        return sum(sizes.values())
+            with suppress(FileNotFoundError):
+                sizes[id] = sum(path.stat().st_size for path in self.path(id + _PARTIAL).iterdir())
+            with suppress(FileNotFoundError):
+                sizes[id] = self.path(id).stat().st_size
+        return sum(max(size, _BLOCK_BYTES) for size in sizes.values())
 
 
 def _has_expired(record: File | Batch) -> bool:
@@ -156,7 +159,7 @@ def refusing_if_disk_fails() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RequestError(f"The server cannot store it: {error.strerror}.", 507) from None
+        raise RequestError(f"The server cannot store it: {error.strerror or error}.", 507) from None
 
 
 def flush_to_disk(path: Path) -> int:
@@ -166,22 +169,24 @@ def flush_to_disk(path: Path) -> int:
         return os.fstat(file.fileno()).st_size
 
 
-def keep(partial: Path) -> Path:
-    """Gives a file that is whole its lasting name, and returns that."""
-    flush_to_disk(partial)
-    return partial.replace(partial.with_suffix(""))
+def keep(path: Path) -> Path:
+    """Moves a whole file out of its upload's folder, and returns its lasting path."""
+    flush_to_disk(path)
+    return path.replace(path.parent.with_suffix(""))
 
 
 def _write_record(folder: Path, id: str, text: bytes) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     partial = folder / f"{id}.json{_PARTIAL}"
     partial.write_bytes(text)
-    keep(partial)
+    flush_to_disk(partial)
+    partial.replace(partial.with_suffix(""))
 
 
 def _move_records(connection: Connection, folder: Path) -> None:
     """Migrates a database of version 1, whose tables `files` and `batches` held the records."""
-    query = "SELECT name FROM sqlite_master WHERE name IN ('files', 'batches')"
+    # Files go first, since `tidy` deletes a finished batch's input if that has no record.
+    query = "SELECT name FROM sqlite_master WHERE name IN ('files', 'batches') ORDER BY name DESC"
     for [table] in connection.execute(query).fetchall():
         for id, text in connection.execute(f"SELECT id, record FROM {table}").fetchall():
             if not (folder / f"{id}.json").exists():

@@ -32,7 +32,6 @@ class FileFollower:
     def __init__(
         self, controller: Controller, changes: Changes, read: Callable[[], ServerFile]
     ) -> None:
-        assert controller.settings.file is not None
         self._controller = controller
         self._catalog = controller.catalog
         self._settings = controller.settings

@@ -55,13 +55,11 @@ _LAST_REPLIES_S = 5  # for the errors of cut requests to leave; only a stalled r
 class Options:
     listen: Listen
     state: Path
-    on_demand: bool = False
-    access_log: bool = False
+    file: ServerFile
     max_loaded: int = 0
     verbose: bool = False
     ray: str | None = None
     batch_quota_gb: float = DEFAULT_QUOTA_GB
-    file: ServerFile | None = None
     read_file_again: Callable[[], ServerFile] | None = None
 
 
@@ -70,10 +68,9 @@ def serve(configs: list[Config], options: Options) -> None:
     listen.check()
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="tsvllm-")))
-        settings = Settings(state / "model_store", folder, options.on_demand, options.access_log)
+        settings = Settings(state / "model_store", folder)
         settings.max_loaded, settings.ray = options.max_loaded, options.ray
         settings.file, settings.log = options.file, state / "logs" / "tsvllm.log"
-        configs = [settings.apply(config) for config in configs]
         conflicts.check(configs, options.max_loaded)
         properties = listen.properties() | {"tsvllm_controller": folder}
         state.mkdir(parents=True, exist_ok=True, mode=0o700)
