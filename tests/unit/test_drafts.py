@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tsvllm.engine.inside.queue.drafts import DraftRule
+from tsvllm.engine.lifecycle.drafts import schedule
 
 MOST_DRAFTS = [15] * 17 + [7] * 16 + [3] * 32 + [0] * 192
 
@@ -73,6 +74,13 @@ def test_it_comes_near_the_best_fixed_number(size, text, device):
     allowed = {count for count in MOST_DRAFTS if count <= MOST_DRAFTS[size]}
     best = max(Engine(size, device).run(text, 200, count)[0] for count in allowed)
     assert Engine(size, device).run(text, 1000)[0] > 0.9 * best
+
+
+def test_every_engine_has_a_batch_size_without_drafts():
+    assert (
+        schedule(None) == schedule(256) == [(1, 16, 15), (17, 32, 7), (33, 64, 3), (65, 65536, 0)]
+    )
+    assert schedule(20) == [(1, 16, 15), (17, 19, 7), (20, 65536, 0)]
 
 
 def test_a_full_batch_gets_none_whatever_it_copies():

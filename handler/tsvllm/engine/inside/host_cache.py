@@ -181,10 +181,12 @@ class HostCache:
     def _store_next_victims(self, num_blocks: int) -> None:
         if not self._wanted:
             return
+        # vLLM may hash a checkpoint and free it in the very step that has yet to compute it.
+        uncomputed = getattr(self._pool, "_unmaterialized_block_ids", ())
         block = self._pool.free_block_queue.fake_free_list_head
         for _ in range(min(num_blocks, self._pool.get_num_free_blocks())):
             block = block.next_free_block
-            if block.block_id in self._wanted:
+            if block.block_id in self._wanted and block.block_id not in uncomputed:
                 self._wanted.remove(block.block_id)
                 self._store(block)
 

@@ -65,8 +65,9 @@ def _start_host_cache(core: Any, max_bytes: int | None) -> int:
 
 
 def _empty_host_cache(core: Any) -> None:
-    core.scheduler.host_cache.clear()
-    core.collective_rpc("tsvllm_free_copies")
+    if core.scheduler.host_cache:  # a standby sleeps before it has one
+        core.scheduler.host_cache.clear()
+        core.collective_rpc("tsvllm_free_copies")
 
 
 def _check_hasher(core: Any) -> None:

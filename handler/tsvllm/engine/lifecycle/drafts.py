@@ -13,7 +13,8 @@ NAME = "drafts"
 _SPECULATOR = "vllm.v1.worker.gpu.spec_decode.suffix"
 # The most drafts for each range of batch sizes. Up to about 256 tokens, a step's time goes to
 # reading the weights, and beyond that each further token costs as much as it may gain.
-_MOST_DRAFTS = [(1, 16, 15), (17, 32, 7), (33, 64, 3), (65, 2**16, 0)]
+_MOST_DRAFTS = [(1, 16, 15), (17, 32, 7), (33, 64, 3)]
+_MOST_DRAFTS_WITH_STATE = 7  # ReplaySSM checks no more in a step
 _OWN_SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 
 
@@ -49,8 +50,8 @@ class Drafts:
         self._options = {"use_replayssm": True} if has_state else {}
         self._options["speculative_config"] = {
             "method": "suffix",
-            "num_speculative_tokens": _MOST_DRAFTS[0][-1],
-            "num_speculative_tokens_per_batch_size": _MOST_DRAFTS,
+            "num_speculative_tokens": _MOST_DRAFTS_WITH_STATE if has_state else _MOST_DRAFTS[0][-1],
+            "num_speculative_tokens_per_batch_size": schedule(args.max_num_seqs),
             "suffix_decoding_corpus_tokens": 0,  # that corpus would hold the replies of all keys
         }
         _allow_beam_allowlists()
@@ -64,6 +65,13 @@ class Drafts:
         if self.are_tried:
             with self._features.trying(NAME):
                 await engine.call("tsvllm_start_drafts")
+
+
+def schedule(max_num_seqs: int | None) -> list[tuple[int, int, int]]:
+    """A full batch has no drafts, or vLLM would make no CUDA graph for any step without them."""
+    last = min(_MOST_DRAFTS[-1][1], (max_num_seqs or 2**16) - 1)
+    ranges = [(low, min(high, last), count) for low, high, count in _MOST_DRAFTS if low <= last]
+    return [*ranges, (last + 1, 2**16, 0)]
 
 
 def has_own_speculation(args: argparse.Namespace) -> bool:
@@ -81,6 +89,8 @@ def _why_not(config: Config, args: argparse.Namespace) -> str:
         return "they are turned on unasked only for NVIDIA GPUs"
     if not (find_spec(_SPECULATOR.rpartition(".")[0]) and find_spec(_SPECULATOR)):
         return "this vLLM cannot draft from the context on the device"
+    if args.max_num_seqs == 1:
+        return "max_num_seqs is 1, and a full batch has no drafts"
     if args.enable_lora:
         return "the model has adapters"
     if args.pipeline_parallel_size > 1 or args.data_parallel_size > 1:
