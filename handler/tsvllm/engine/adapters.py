@@ -43,11 +43,12 @@ class Adapters:
         # The changes that came while no engine was awake, by the adapter's name. Each is vLLM's
         # request to load it, or None if it is to be removed.
         self.postponed: dict[str, Any] = {}
-        # The controller's last word on the adapters, and the path that each was last added from.
+        # The changes in the controller's latest order, and the path of each adapter's last load.
         self._ordered: Mapping[str, Any] = {}
         self._paths: dict[str, str] = {}
         self._removals: set[asyncio.Task[None]] = set()
-        # Each name that has been loaded, with a salt once it has been loaded a second time.
+        # The cache salt of each name that has been loaded. It is empty until the name is loaded
+        # again, when new weights must not hit the KV cache of the old ones.
         self._salts = dict.fromkeys(self._configured, "")
 
     @property
@@ -57,7 +58,7 @@ class Adapters:
         return [name for name, present in known.items() if present]
 
     async def follow(self, changes: Mapping[str, Any]) -> None:
-        """Makes those of the controller's changes that are new, and that we were not asked for."""
+        """Applies the controller's new changes, unless a direct request has made them already."""
         before, self._ordered = self._ordered, changes
         for name, body in changes.items():
             try:
@@ -165,7 +166,10 @@ class Adapters:
         return result
 
     async def _restore(self, engine: EngineProcess, adapter: Any) -> None:
-        """Loads it now. If a request caused the load, missing files would kill the engine."""
+        """Loads an adapter into a new engine before any request needs it.
+
+        If a request caused the load, missing files would kill the engine.
+        """
         try:
             await engine.unless_lost(engine.client.add_lora_async(adapter), _TIMEOUT_S)
             engine.adapter_ids.add(adapter.lora_int_id)

@@ -92,7 +92,7 @@ class App:
         return self.fastapi.state.openai_serving_models
 
     def honour_presets(self) -> None:
-        """The worker writes a preset's fields into the body. This does what cannot go there."""
+        """Applies the parts of a preset that the worker cannot write into the request's body."""
         from vllm.entrypoints.anthropic.serving import AnthropicServingMessages as Messages
 
         usual_name, to_chat = self.models.model_name, Messages.to_chat_completion_request
@@ -119,7 +119,7 @@ class App:
         return bool(re.fullmatch(self.admin_routes, path))
 
     def add_routes(self, paths: list[str], app: AsgiApp) -> None:
-        """Inside vLLM's app, so that a user's middleware sees these too."""
+        """Adds our routes to vLLM's app, so that a user's middleware sees their requests too."""
         self.fastapi.router.routes += [
             Route(path, InsideVllm(app), include_in_schema=False) for path in paths
         ]

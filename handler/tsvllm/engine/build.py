@@ -54,7 +54,10 @@ def _failed_import(error: BaseException) -> str:
 
 
 def engine_config(args: argparse.Namespace) -> Any:
-    """A VllmConfig. Each engine needs its own, since it holds ports and an engine's findings."""
+    """Builds a VllmConfig.
+
+    Each engine needs its own, since it holds ports and what the engine measures at its start.
+    """
     from vllm import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
 

@@ -1,4 +1,4 @@
-"""Builds AsyncLLM on a client that outlives engines, and then builds engines alone."""
+"""Builds vLLM's AsyncLLM once, with the first engine. Later engines are started without one."""
 
 import argparse
 from collections.abc import Callable
@@ -30,7 +30,8 @@ class Builder:
 
         def make_first(**settings: Any) -> StableClient:
             self._client.latest = make(**settings)
-            # Given the renderer, a client warms its media cache up, which is for the first alone.
+            # A client that is given the renderer warms up the media cache, which is needed only
+            # once.
             settings |= {"renderer": None} if "renderer" in settings else {}
             self._make_client = lambda **new: make(**settings | new)
             return self._client
@@ -41,7 +42,8 @@ class Builder:
             self._features.turn_off(
                 "resume", f"vLLM no longer calls {_FACTORY}, so each new engine needs a new worker"
             )
-            # Our client also carries the notes for fair shares, so it goes in all the same.
+            # Our client is installed even so, since it tells the engine each request's API key,
+            # which fair sharing needs.
             self._client.latest, llm.engine_core = llm.engine_core, self._client
         return llm
 

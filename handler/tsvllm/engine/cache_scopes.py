@@ -30,7 +30,7 @@ def scoped(name: str | None) -> str | None:
 
 
 def scope_request(request: Any) -> None:
-    """For each of vLLM's EngineCoreRequests, whichever route has made it."""
+    """Puts the scope into the cache salt and the media hashes of vLLM's EngineCoreRequest."""
     request.cache_salt = scoped(request.cache_salt)
     for item in request.mm_features or ():  # on /inference/v1/generate, the client names these
         item.identifier, item.mm_hash = scoped(item.identifier), scoped(item.mm_hash)
@@ -52,5 +52,5 @@ def scope_media(renderer: Any) -> None:
 
 
 def _submit_with_context(submit: Any, *args: Any, **kwargs: Any) -> Any:
-    """The renderer's threads then know whose request they work on."""
+    """Copies the context, so that the renderer's threads know whose request they work on."""
     return submit(copy_context().run, *args, **kwargs)

@@ -20,7 +20,7 @@ _TRIALS: dict[str, Callable[[trials.Sender], Awaitable[None]]] = {
 
 
 async def ask_engine(features: Features, engine: EngineProcess) -> None:
-    """The engine itself says which of our additions it has, on whichever machine it is."""
+    """Asks the engine which of our features work in it, since it may be on another machine."""
     try:
         off = await engine.call("tsvllm_report", features.off)
     except EngineLost:
@@ -39,7 +39,7 @@ async def ask_engine(features: Features, engine: EngineProcess) -> None:
 async def run_trials(
     features: Features, engine: EngineProcess, llm: Any, passed: PassedChecks
 ) -> None:
-    """Runs those that have no verdict yet. If the engine dies of one, its feature is off."""
+    """Runs the checks not yet run. If one kills the engine, its feature is turned off."""
     for name, trial in _TRIALS.items():
         if name in features.verdicts or engine.client.resources.engine_dead:
             continue

@@ -35,7 +35,7 @@ class _Call:
 
 
 def _calls(has_tool_parser: bool) -> Iterator[_Call]:
-    """The second of each kind reuses what the fast path has kept of the first."""
+    """Yields two requests of each kind, so that the second tests the fast path's caches."""
     for options in ({}, {"stream": True, "stream_options": {"include_usage": True}}):
         for text, most, roles in (("Hello", 32, ["user"]), ("Hi", 3, ["developer", "user"])):
             body: dict[str, Any] = {"max_tokens": most, "temperature": 0.5, "seed": most, **options}

@@ -13,7 +13,10 @@ from tsvllm.config import Config
 
 
 class PassedChecks:
-    """Each is an empty file. A failure is not kept, since its cause may have gone by next time."""
+    """Records each passed check as an empty file.
+
+    A failure is not recorded, since its cause may be gone by the next start.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -40,7 +43,7 @@ class PassedChecks:
 
 
 def _stamps(package: str) -> list[tuple[str, int]]:
-    """Its source files and their times, which an edit changes even if the version stays."""
+    """Lists a package's files with their modification times, which show even a local edit."""
     if not (file := getattr(sys.modules.get(package), "__file__", None)):
         return []
     main = Path(file)

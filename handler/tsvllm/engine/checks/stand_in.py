@@ -1,4 +1,4 @@
-"""Takes the engine's place under AsyncLLM for a check: the outcome is forced, and no model runs."""
+"""A fake engine under AsyncLLM, so that a check gets a known reply and runs no model."""
 
 import asyncio
 from collections.abc import Iterator

@@ -87,20 +87,22 @@ class Sender:
         return finished
 
     async def reply_with_logprobs(self, request: Any) -> Reply:
-        request.sampling_params.logprobs = _TOP_LOGPROBS  # only now, since max_logprobs may be 0
+        # This is set after validation, which refuses it if max_logprobs is 0.
+        request.sampling_params.logprobs = _TOP_LOGPROBS
         await self.send([request])
         return (await self.replies([request]))[request.request_id]
 
     def make_forced(self, note: notes.Note, **sampling: Any) -> Any:
-        """A request whose reply is the prompt's two tokens, as a, a, b, a, b, a, b and so on.
+        """Makes a request whose reply is a, a, b, a, b, a, b and so on, whatever the model is.
 
-        The repetition penalty shrinks the model's own say in those tokens to nothing, and leaves
-        them at 1003 and 1000. Each use then costs a token 2, so every choice is won by 1.
+        a and b are the prompt's two tokens. A huge bias and an equally huge repetition penalty
+        drown out the model's own logits for them, and leave them at 1003 and 1000. The frequency
+        penalty then takes 2 off a token for each use, so every choice is won by a margin of 1.
         """
         a, b = self.prompt
         sampling |= {"repetition_penalty": _SHRINK, "frequency_penalty": 2.0}
         if request := self.make(note, logit_bias={a: 1, b: 1}, **sampling):
-            # Only now, since vLLM would hold a bias to 100.
+            # The bias is set after validation, which would clamp it to 100.
             request.sampling_params.logit_bias = {a: 1003 * _SHRINK, b: 1000 * _SHRINK}
         return request
 
@@ -117,7 +119,10 @@ def _top_logprobs(outputs: Any, index: int) -> list[float]:
 
 
 async def resume(sender: Sender) -> None:
-    """A resumed reply must go on as the whole one does, which takes its penalties and its count."""
+    """A resumed reply must match an uninterrupted one.
+
+    That happens only if its earlier tokens count toward the penalties and `max_tokens`.
+    """
     a, b = sender.prompt
     whole, cut = [a, a, b, a, b], 2
     requests = [
@@ -138,7 +143,7 @@ async def resume(sender: Sender) -> None:
 
 
 async def host_cache(sender: Sender) -> None:
-    """A reply from the host's cache must be as near to one computed anew as the device's is."""
+    """A hit in the host cache must give logprobs as accurate as a hit in the device's cache."""
     length = max(FEWEST_TOKENS_ON_HOST, 2 * sender.config.cache_config.block_size) + 8
     quarter = sender.config.model_config.get_vocab_size() // 4
     prompt = [quarter + index * 7919 % (2 * quarter) for index in range(length)]
@@ -158,7 +163,10 @@ async def host_cache(sender: Sender) -> None:
 
 
 async def drafts(sender: Sender) -> None:
-    """A reply that repeats itself must be the same in fewer steps. One with a seed has none."""
+    """With speculative decoding, a repetitive reply must be the same, and take fewer steps.
+
+    A request with a seed gets no draft tokens, so it serves as the baseline.
+    """
     requests = [sender.make_forced(notes.Note(), max_tokens=24, seed=seed) for seed in (0, None)]
     if None in requests:
         raise Broken("the model refuses the request that would check them")
