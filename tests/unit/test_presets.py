@@ -2,7 +2,8 @@
 
 import pytest
 
-from tsvllm.worker.pipeline.presets import fill_in
+from tsvllm.config import Config
+from tsvllm.worker.pipeline.presets import fill_in, thinking_switch
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ON, OFF = ({"chat_template_kwargs": {"enable_thinking": state}} for state in (True, False))
@@ -49,3 +50,11 @@ def test_the_request_wins_and_the_rest_is_in_the_routes_spelling(path, preset, o
     body = dict(own)
     fill_in(body, preset, path)
     assert body == own | added
+
+
+def test_a_switch_that_vllm_does_not_set_follows_the_effort_unless_the_user_has_set_it():
+    found = {"thinking": False}
+    fill_in(body := dict(HIGH), thinking_switch(Config({"model": "m"}), found), CHAT)
+    assert body == HIGH | {"chat_template_kwargs": {"thinking": True}}
+    assert not thinking_switch(Config({"model": "m", "default_chat_template_kwargs": found}), found)
+    assert not thinking_switch(Config({"model": "m"}), {"enable_thinking": False})

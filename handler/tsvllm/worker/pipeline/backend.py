@@ -34,6 +34,7 @@ class Backend:
         self._limits = replica.config.limits
         self._models = ModelList(replica)
         self._responses = StoredResponses()
+        self._switch: dict[str, Any] = {}
         replica.supervisor.lifecycle.listeners.append(self._adopt_app)
 
     def _adopt_app(self) -> None:
@@ -52,6 +53,9 @@ class Backend:
         if self._config.presets or self._config.defaults:
             app.honour_presets()
         state = app.fastapi.state
+        self._switch = presets.thinking_switch(
+            self._config, state.args.default_chat_template_kwargs
+        )
         triton = triton_routes.Routes(state, replica.name, replica.version, self._limits)
         app.add_routes(["/v2", "/v2/models/{rest:path}"], triton)
         app.add_routes([f"{routes.MODELS}/{{name:path}}"], self._models.serve)
@@ -133,6 +137,9 @@ class Backend:
             )
         if isinstance(call.payload, dict):
             self._note_names(call.payload, call.owner)
+            if self._switch and route.served_by == "vllm":
+                presets.fill_in(call.payload, self._switch, call.path)
+                call.is_edited = True
         if call.path.startswith("/v1/responses"):
             self._responses.check(call, app)
         fastapi, fast = await self._replica.service.paths_for(call.payload)

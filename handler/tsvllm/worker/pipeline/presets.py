@@ -33,6 +33,17 @@ def fields_for(config: Config, model: object) -> dict[str, Any]:
     return config.presets.get(model, {}) if isinstance(model, str) else {}
 
 
+def thinking_switch(config: Config, template_defaults: dict[str, Any] | None) -> dict[str, Any]:
+    """Fields for every request, if the search for a reasoning parser has set `thinking` to false.
+
+    vLLM turns a request's effort into `enable_thinking`. The parser obeys that, and such a template
+    does not, so the answer would be taken for thoughts. As a preset, the switch follows the effort.
+    """
+    given = config.engine.get("default_chat_template_kwargs") or {}
+    is_ours = "thinking" in (template_defaults or {}) and "thinking" not in given
+    return {"chat_template_kwargs": {"thinking": False}} if is_ours else {}
+
+
 def fill_in(payload: dict[str, Any], fields: dict[str, Any], path: str) -> dict[str, Any]:
     """Returns what it has added, as a chat spells it."""
     settings = added = left_to_preset(payload, fields)
