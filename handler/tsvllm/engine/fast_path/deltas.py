@@ -113,7 +113,9 @@ def marks_of(parser: Any) -> Marks | None:
             marks.token_ids.update(machine._resolved_token_ids)
         except AttributeError:
             return None
-        if not type(part._parser_engine).__module__.startswith("vllm."):
+        # A subclass of the state machine, or a plugin's parser, may hold back other text too.
+        is_stock = type(part._parser_engine).__module__.startswith("vllm.")
+        if not (is_stock and is_vllms(type(machine), "StreamingParserEngine")):
             return None
     return marks
 
@@ -154,8 +156,8 @@ class SkippingDeltas(ParsedDeltas):
     def close(self) -> None:
         """vLLM's metrics count each delta that the tool parser would have read."""
         parser = self._parser
-        reads_content = parser._engine_based or self._request.tool_choice != "none"
-        if self._form is _CONTENT and parser.tool_parser and reads_content:
+        is_wanted = parser._engine_based or self._request.tool_choice != "none"
+        if self._texts and is_wanted and parser._in_tool_call_phase(parser._stream_state):
             self._count_runs(len(self._texts))
         self._texts.clear()
 

@@ -118,16 +118,16 @@ class Chat:
     def note_reasoning(self, prepared: Prepared) -> None:
         """Tells the engine whether a grammar has to wait for the end of the reasoning."""
         request, for_engine = prepared.request, prepared.engine_request
-        is_over = not request.include_reasoning or request._grammar_from_parser
-        for_engine.reasoning_ended = is_over or None
         if self._has_reasoning:
             prepared.parser = self._new_parser(prepared)
-            if prepared.parser.reasoning_parser is not None:
-                ids = for_engine.prompt_token_ids or []
-                for_engine.reasoning_ended = is_over or prepared.parser.is_reasoning_end(ids)
-                for_engine.reasoning_parser_kwargs = {
-                    "chat_template_kwargs": prepared.template_kwargs
-                }
+            for_engine.reasoning_parser_kwargs = {"chat_template_kwargs": prepared.template_kwargs}
+        parser, ids = prepared.parser, for_engine.prompt_token_ids or []
+        if hasattr(self.request_type, "resolve_reasoning_ended"):
+            for_engine.reasoning_ended = request.resolve_reasoning_ended(parser, ids)
+        elif not request.include_reasoning or request._grammar_from_parser:  # as vLLM 0.30 decides
+            for_engine.reasoning_ended = True
+        else:
+            for_engine.reasoning_ended = parser and parser.is_reasoning_end(ids)
 
     def new_deltas(self, prepared: Prepared, rules: deltas.CallRules) -> deltas.Deltas:
         if self.parser_type is None:
