@@ -1,7 +1,7 @@
 """Which of our additions to vLLM are on, and why each of the others is off.
 
 No version number decides that. Each feature passes a check of its own on the installed vLLM, in
-`engine/checks/`, or it is off alone.
+`engine/checks/`, and a failed check turns off only that feature.
 """
 
 import logging
@@ -27,11 +27,12 @@ def reason_of(error: Exception) -> str:
 
 
 class Features:
-    """One worker's. A feature that is off stays off, and keeps the first reason."""
+    """The features of one worker. One that is off stays off, and keeps the first reason given."""
 
     def __init__(self) -> None:
         self.verdicts: dict[str, bool | str] = {}
-        # Whether the engine takes our notes off the requests. If not, it must be sent none.
+        # Whether the engine strips our metadata (`inside/notes.py`) from each request. If it does
+        # not, none may be sent.
         self.engine_reads_notes = False
 
     def is_on(self, name: str) -> bool:
@@ -46,13 +47,13 @@ class Features:
         self.verdicts.setdefault(name, True)
 
     def turn_off(self, name: str, reason: str) -> None:
-        """For a feature that the user would expect to work, so the terminal hears of it."""
+        """Turns a feature off with a warning, since the user would expect it to work."""
         if name not in self.off:
             log.warning("%s is off: %s", name, reason)
         self.leave_off(name, reason)
 
     def leave_off(self, name: str, reason: str) -> None:
-        """For one that the user has turned off, or that this model or machine has no use for."""
+        """Turns a feature off with no warning, since the user or the model has no use for it."""
         if name not in self.off:
             self.verdicts[name] = reason
 

@@ -108,7 +108,8 @@ class ChatTemplate:
 def _compile(source: str) -> Template:
     """As Transformers does, but with a sandbox that remembers which attributes are safe.
 
-    Jinja's own judges every `message.role` and `loop.first` anew, which is most of a render's cost.
+    Jinja's own sandbox checks every `message.role` and `loop.first` anew, which is most of a
+    render's cost.
     """
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -122,7 +123,7 @@ def _compile(source: str) -> Template:
         return checked_getattr(value, name)
 
     def remembered_is_safe(value: Any, name: str, found: Any) -> bool:
-        key = (type(value), name)  # all that the sandbox goes by
+        key = (type(value), name)  # the sandbox's answer depends on nothing else
         if key not in verdicts:
             if len(verdicts) >= _MAX_VERDICTS:
                 verdicts.clear()

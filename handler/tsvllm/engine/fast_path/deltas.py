@@ -94,14 +94,14 @@ class ParsedDeltas(Deltas):
 
 
 class Marks(NamedTuple):
-    """What may change a parser's state."""
+    """The markers, such as <think> or <tool_call>, at which a parser's state may change."""
 
     first_characters: set[str]
     token_ids: set[int]
 
 
 def marks_of(parser: Any) -> Marks | None:
-    """None unless both of its parts, for thoughts and for tools, are known to go by marks alone."""
+    """Returns None unless the reasoning and tool parsers both change state only at markers."""
     marks = Marks(set(), set())
     for part in filter(None, (parser.reasoning_parser, parser.tool_parser)):
         if is_vllms(type(part), "Hermes2ProToolParser"):
@@ -121,16 +121,17 @@ def marks_of(parser: Any) -> Marks | None:
 
 
 class SkippingDeltas(ParsedDeltas):
-    """Runs the parser only near its marks, since a run costs more than all else for a token.
+    """Runs the parser only near its markers, since it is the largest cost of streaming a token.
 
-    Once the parser has passed a piece of text on unchanged, as thoughts or as content, it will do
-    so until a mark may begin. The pieces between go out without it, and it later reads them as one.
+    Once the parser has passed a piece of text on unchanged, as reasoning or as content, it will
+    keep doing so until a marker may begin. The pieces up to then are sent without calling it, and
+    it reads them later in one call.
     """
 
     def __init__(self, marks: Marks, count_runs: Callable[[int], None], *parsing: Any) -> None:
         super().__init__(*parsing)
         self._marks, self._count_runs = marks, count_runs
-        self._form = b""  # of the deltas, while the parser is skipped
+        self._form = b""  # the template for each delta while the parser is skipped, or else empty
         self._texts: list[str] = []
         self._ids: list[int] = []
 

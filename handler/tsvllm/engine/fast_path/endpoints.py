@@ -20,7 +20,8 @@ class Prepared:
     template_kwargs: dict[str, Any]
     id: str = ""
     engine_request: Any = None
-    parser: Any = None  # a reasoning parser is built early, since the engine needs its verdict
+    # A reasoning parser is built early, since the engine must know whether the reasoning has ended.
+    parser: Any = None
     media_tokens: dict[str, int] = field(default_factory=dict)
     # Why the engine's request could not be made. A stream reports this as an event.
     error: Exception | None = None
@@ -181,7 +182,10 @@ class Chat:
         )
 
     def _arguments(self, prepared: Prepared, results: AsyncIterator[Any]) -> tuple[Any, ...]:
-        """Those with which both of vLLM's ways to word a reply begin. They need no conversation."""
+        """The first arguments of vLLM's streaming and non-streaming chat generators.
+
+        Neither needs the conversation, so it is left empty.
+        """
         tokenizer, metadata = (
             self.service.renderer.tokenizer,
             self._metadata(request_id=prepared.id),

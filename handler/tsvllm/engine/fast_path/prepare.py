@@ -23,7 +23,8 @@ from tsvllm.engine.fast_path.renderer import CHAT_PARAMS, PromptTokenizer
 MAX_BYTES = 32 * 1024**2
 # In memory, a precedent takes this many bytes, plus this many times the packed size of its options.
 _ENTRY_BYTES, _GROWTH = 12_000, 20
-# These may differ from the precedent's, within the range where vLLM treats all values alike.
+# A request can reuse a precedent with other values of these fields, as long as both are in these
+# ranges, where vLLM's validation treats all values alike.
 _NUMBERS = {
     "max_tokens": range(1, 2**31),
     "max_completion_tokens": range(1, 2**31),
@@ -130,7 +131,7 @@ class Preparer:
     async def _as_vllm_reports(
         self, error: Exception, prompt: Any, params: Any, adapter: Any
     ) -> Exception:
-        """`generate` meets the same error, and wraps some kinds in another."""
+        """Gets the same error from `generate`, which wraps some kinds in another exception."""
         try:
             await anext(self._engine.generate(prompt, params, "invalid", lora_request=adapter))
         except Exception as reported:
@@ -229,7 +230,8 @@ class Preparer:
         template = ChatTemplate(renderer, known.chat_params, self._messages)
         known.is_usable = True
         text = template.render(messages, salt)
-        # Transformers changes apart from vLLM, so the first text is compared with vLLM's own.
+        # Transformers is released separately from vLLM, so the first text is compared with vLLM's
+        # own.
         validated = self._endpoint.request_type.model_validate(
             copy.deepcopy({"messages": messages})
         )

@@ -214,7 +214,7 @@ class _Route:
         return state
 
     async def _run(self, request: Any, result: Callable[[], Awaitable[Any]]) -> Any:
-        """Sends the request to the engine, and takes it back if this ends before it does."""
+        """Sends the request to the engine, and aborts it there if this task ends first."""
         engine = self._engine
         try:
             # Requests that came together then leave together, and wake the engine's threads once.

@@ -18,7 +18,8 @@ _KNOWN_FIELDS = {
 }
 # vLLM validates this many well-formed messages, parts, calls and tools in a fraction of a second.
 _MAX_ITEMS = 5000
-# The other fields cannot hold many wrong values in this much room.
+# If the other fields fit in this many bytes, they cannot hold enough wrong values to make
+# validation slow.
 _MAX_OTHER_BYTES = 3000
 
 

@@ -1,7 +1,8 @@
 """Writes a stream's events straight from vLLM's output loop, with no task woken for a token.
 
-Each event is written into a form. The forms are cut from a short stream that vLLM writes for that
-purpose, so they have whatever fields the installed release has.
+Each event is made by filling in a byte template, called a form here. The forms are taken from a
+short stream that vLLM writes for that purpose, so they have whatever fields the installed release
+has.
 """
 
 import asyncio
@@ -89,8 +90,8 @@ def _slot(value: re.Match[bytes]) -> bytes:
 class Stream:
     """Stands in for the queue of one request in vLLM's output processor.
 
-    `rest` gives None once the stream is written, or else what vLLM has to word: an error, or an
-    end that came before any token.
+    `rest` gives None once the stream is written, or else what vLLM's own code must turn into
+    events: an error, or an end that came before any token.
     """
 
     def __init__(

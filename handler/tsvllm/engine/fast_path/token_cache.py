@@ -121,7 +121,8 @@ def _safe_cuts(added: list[Any]) -> list[str]:
         for token in added
         if token.special
         and not (token.normalized or token.lstrip or token.single_word)
-        # To the token before it, punctuation looks like the end of the text.
+        # A preceding token that must end at a word boundary treats punctuation like the end of the
+        # text, so a cut here does not change how it matches.
         and token.content[0] in _PUNCTUATION
         and len(token.content) <= 64
         and not can_overlap(token.content)

@@ -50,7 +50,7 @@ class Prompts:
         return tokens["prompt_token_ids"]
 
     def _variables(self) -> dict[str, Any]:
-        """The server's variables for the template, under those of the request's preset."""
+        """The server's variables for the chat template, which the request's preset overrides."""
         owner, variables = OWNER.get(), dict(self._chat.chat_template_kwargs)
         preset = owner.preset_fields if owner else {}
         if effort := preset.get("reasoning_effort"):
