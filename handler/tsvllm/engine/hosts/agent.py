@@ -19,7 +19,8 @@ from tsvllm.system.processes import resident_bytes
 
 _HEARTBEAT_S = 0.25
 _MEASURE_EVERY_S = 2
-# If the head asks for no heartbeat for this long, it has given the engine up: it waits less.
+# If the head asks for no heartbeat for this long, it has given up on the engine, since its own
+# timeout is shorter.
 _ABANDONED_AFTER_S = 8
 
 

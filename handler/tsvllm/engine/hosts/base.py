@@ -70,7 +70,7 @@ class Place(Protocol):
     def ram(self) -> Ram: ...
 
     def lend(self) -> None:
-        """The engine sleeps, so others may have its devices."""
+        """Releases the devices of a sleeping engine, so that other engines may use them."""
 
     async def take_back(self) -> bool: ...
 
@@ -81,7 +81,7 @@ class Place(Protocol):
 
 class Host(Protocol):
     async def find_place(self) -> Place:
-        """May wait for room. Raises TsvllmError if there can be none."""
+        """Waits for devices with enough free memory. Raises TsvllmError if none will do."""
 
     async def has_room_for_another(self) -> bool: ...
 

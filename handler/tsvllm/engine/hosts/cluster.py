@@ -1,4 +1,4 @@
-"""Runs each engine on whichever machine of a Ray cluster has room. This is the worker's part.
+"""Runs each engine on whichever machine of a Ray cluster has the memory for it.
 
 Ray's library is used only by a driver: a child process for each engine, which ends when the engine
 does. vLLM takes the driver for the engine's process, so a lost machine is an engine's death.
@@ -75,7 +75,8 @@ class ClusterHost:
         pool = Pool(folder)
         variable, required = platform.device_control_env_var, Requirements.of([config])
         self._request = PlacementRequest(address, config.name, demand, variable, required, pool)
-        if config.on_demand and not pool.is_known:  # the controller must know if there is room
+        # The controller needs the cluster's size to tell whether the model fits.
+        if config.on_demand and not pool.is_known:
             in_driver(address, pool.refresh)
 
     async def find_place(self) -> "RemotePlace":

@@ -15,7 +15,7 @@ from tsvllm.engine.hosts.pool import MEMORY, Demand
 from tsvllm.errors import TsvllmError
 
 _NODE = "ray.io/node-id"
-# Ray answers in milliseconds where there is room, and never where there is none.
+# Ray answers in milliseconds if the resources are free, and otherwise does not answer.
 _ROOM_TIMEOUT_S = 2
 _TAKE_BACK_TIMEOUT_S = 10
 
@@ -34,7 +34,7 @@ class Reservation:
     """An engine's placement groups. Ray removes them when the driver ends, even if it is killed."""
 
     def __init__(self, request: PlacementRequest) -> None:
-        """Waits until a machine that can run the engine has room."""
+        """Waits until a machine that can run the engine has enough free resources."""
         self._request = request
         self._prefix = f"tsvllm/{request.model}/"
         unfit: dict[str, str] = {}
@@ -53,7 +53,11 @@ class Reservation:
             remove_placement_group(self._groups.pop())
 
     def take_back(self) -> bool:
-        """Ray cannot be asked for a certain device, so we take its offers until we have ours."""
+        """Reserves the same devices again, so that a sleeping engine can wake.
+
+        Ray cannot be asked for a certain device, so we reserve one after another until we have
+        ours, and then release the rest.
+        """
         demand, missing = self._request.demand, set(self.device_ids)
         others: list[Any] = []
         one = Demand(demand.resource, min(demand.amount, 1)) if missing else demand

@@ -1,8 +1,8 @@
 """Moves vLLM's sockets between a worker and its engine onto the network, closed to strangers.
 
 vLLM takes the engine for a local one, and names Unix sockets. Each becomes a TCP port that speaks
-ZeroMQ's CURVE, with a key made for this engine. Only a peer that knows the key can connect, and
-it reaches the engine through Ray alone.
+ZeroMQ's CURVE, with a key made for this engine. Only a peer that knows the key can connect, and the
+key reaches the engine through Ray alone.
 """
 
 import threading
@@ -24,7 +24,7 @@ class Routes:
 
 @contextmanager
 def listening_on(ip: str) -> Iterator[Routes]:
-    """The worker's end, for the sockets that this thread binds."""
+    """In the worker, turns each Unix socket that this thread binds into a TCP port."""
     key, secret = zmq.curve_keypair()
     routes, thread, bind = Routes(key), threading.current_thread(), zmq.Socket.bind
 
@@ -42,7 +42,7 @@ def listening_on(ip: str) -> Iterator[Routes]:
 
 
 def follow(routes: Routes) -> None:
-    """The engine's end."""
+    """Makes the engine connect to the worker's TCP ports in place of its Unix sockets."""
     connect = zmq.Socket.connect
 
     def connect_to_port(socket: Any, address: str) -> Any:

@@ -1,6 +1,6 @@
 """Copies KV blocks between the device and host RAM, in each of the model's processes.
 
-The copies run on CUDA streams of their own, beside the step that brought their orders. A step
+The copies run on CUDA streams of their own, in parallel with the step that requested them. A step
 waits only for those whose blocks it uses.
 """
 

@@ -22,7 +22,7 @@ Hasher = Callable[[Any], list[bytes]]
 
 
 class RememberingHasher:
-    """In place of vLLM's, which gives the hashes of the blocks that a request has none for yet."""
+    """Replaces vLLM's block hasher, which hashes the blocks that a request has no hash for yet."""
 
     def __init__(self, hasher: Hasher, block_size: int) -> None:
         self.usual = hasher

@@ -6,7 +6,10 @@ from tsvllm.engine.inside.queue.drafts import DraftRule
 
 
 class Drafts:
-    """For any speculative decoding. The rule is set only for that which tsvllm has turned on."""
+    """Controls the draft tokens of any kind of speculative decoding.
+
+    `DraftRule` chooses their number only if tsvllm, and not the user, has turned speculation on.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -39,7 +42,7 @@ class Drafts:
             self._rule.close(request.request_id)
 
     def before_step(self, without_drafts: list[Any]) -> None:
-        """Takes back the drafts that must not be checked, and sets how many the step will make.
+        """Drops the drafts that must not be verified, and sets how many the step will make.
 
         Checking a draft draws other random numbers than sampling does, which would change a seeded
         reply. And vLLM cannot give the logprobs of chosen tokens in a step that checks any draft.

@@ -1,4 +1,4 @@
-"""Carries the exception that ended an engine to the worker, which vLLM does not tell."""
+"""Tells the worker which exception ended its engine, since vLLM does not pass that on."""
 
 import logging
 import os
@@ -15,7 +15,8 @@ _MAX_BYTES = 1024
 # vLLM raises these in one process after the true cause in another.
 _ONLY_A_CONSEQUENCE = re.compile(r"[Ss]ee (the )?(root cause|stack trace)|: cancelled$")
 _HOST_CACHE_CODE = re.compile(r"/tsvllm/.*/(host_cache|block_copies)\.py$")
-_SURVIVED = "Invocation of "  # a call such as the load of an adapter failed, and no more
+# vLLM logs this when a call, such as the load of an adapter, fails and the engine lives on.
+_SURVIVED = "Invocation of "
 
 
 class Mailbox:
@@ -36,7 +37,11 @@ class Mailbox:
 
 
 def report_logged_exceptions() -> None:
-    """The engine's end. A handler would not last, since vLLM sets its logging up again."""
+    """In the engine, writes each logged exception to the worker's mailbox.
+
+    It wraps the record factory, since a logging handler would be lost when vLLM sets its logging up
+    again.
+    """
     mailbox = Path(os.environ[VARIABLE])
     make_record = logging.getLogRecordFactory()
 

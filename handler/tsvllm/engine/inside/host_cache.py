@@ -1,9 +1,9 @@
 """Keeps in host RAM the KV blocks of conversations that the device is about to evict.
 
 A block comes back under its own hash just before vLLM looks a prompt up, so vLLM sees an ordinary
-hit in its prefix cache, whatever kind of layer the block belongs to. The host gives up its copies
-of the device's blocks first, so the two caches add up. This is the scheduler's side, which does the
-bookkeeping. `block_copies.py` moves the bytes.
+hit in its prefix cache, whatever kind of layer the block belongs to. The host first evicts the
+blocks that the device also has, so the two capacities add up. This is the scheduler's side, which
+does the bookkeeping. `block_copies.py` moves the bytes.
 """
 
 import math
@@ -23,7 +23,10 @@ _BYTES_PER_S = 25e9
 
 @dataclass
 class Copies:
-    """What the model's processes must copy beside one step. Each pair is a slot and a block."""
+    """The copies that the model's processes make during one step.
+
+    Each mapping goes from a slot in host RAM to the id of a block on the device.
+    """
 
     stores: dict[int, int] = field(default_factory=dict)
     step_reuses_stored_blocks: bool = False
@@ -93,7 +96,10 @@ class HostCache:
         return request.request_id in self._loads
 
     def is_ready(self, request: Any) -> bool:
-        """False while the request's cached prefix is on its way to the device. This sends it."""
+        """Returns False while the request's cached prefix is being copied to the device.
+
+        It also starts that copy, if one is needed.
+        """
         if not self._by_hash or request.num_computed_tokens:
             return True
         if self.is_loading(request):
@@ -143,7 +149,8 @@ class HostCache:
         for request_id, load in list(self._loads.items()):
             if load.ends_at <= now:
                 self._end_load(self._loads.pop(request_id))
-                now = min(now, load.ends_at) if is_idle else now  # the rest go on beside this one
+                # The other loads continue during this step.
+                now = min(now, load.ends_at) if is_idle else now
 
     def _end_load(self, load: _Load) -> None:
         self._copies.awaited_loads.append(load.number)
