@@ -42,7 +42,8 @@ class KvCache:
             return 0  # only the connector knows how much its store holds
         offloading = connector.connector_scheduler
         ram_tier = getattr(offloading.manager, "primary_tier", offloading.manager)
-        # vLLM's connector holds a copy of what the device holds, so the two do not add up.
+        # vLLM's connector holds a copy of what the device holds, so the two capacities do not add
+        # up.
         host_blocks = ram_tier._num_chunks * offloading.config.blocks_per_chunk
         return max(self.sizes.device_blocks, host_blocks)
 
@@ -55,7 +56,7 @@ class KvCache:
 
     @property
     def free_blocks(self) -> int:
-        """With those that are cached, and that no request uses now."""
+        """The number of free blocks, including cached ones that no request uses now."""
         return self._pool.get_num_free_blocks()
 
     def cached_tokens(self, request: Any) -> int:
@@ -92,7 +93,7 @@ class KvCache:
             yield make_block_hash_with_group_id(block_hash, group.kv_cache_group_id)
 
     def evict_first(self, blocks: list[Any]) -> None:
-        """Those of the blocks that nobody uses now are the next to be given out."""
+        """Moves those of the blocks that no request uses to the front of the eviction order."""
         free = [block for block in blocks if block.ref_cnt == 0 and not block.is_null]
         for block in free:
             self._pool.free_block_queue.remove(block)

@@ -14,11 +14,13 @@ _NAME = "tsvllm"
 class Note(msgspec.Struct, omit_defaults=True):
     key: str = ""
     weight: float = 1.0
-    # What earlier engines have made of the reply.
+    # The tokens that earlier engines generated for this request before they died.
     tokens: list[int] = []
-    batch: str = ""  # "spare" or "due" for a line of a batch
+    # For a batch request, "spare" if it yields to interactive requests, or "due" if it runs as one
+    # of them.
+    batch: str = ""
     conversation: str = ""  # the client's prompt_cache_key
-    wait_s: float = 0  # how long it may be held for the sake of other conversations
+    wait_s: float = 0  # how long it may wait so that other conversations are not evicted
     is_repeat: bool = False  # an earlier engine has been given it
 
 

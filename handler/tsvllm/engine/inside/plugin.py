@@ -33,7 +33,7 @@ def _change_vllm() -> None:
         (copy_blocks_for_host_cache, ["host_cache"]),
         (remember_block_hashes, ["hash_cache"]),
         (mend_adapters_on_cpu, ()),
-        (send_media_with_each_request, ()),  # `report` looks at the outcome
+        (send_media_with_each_request, ()),  # `report` checks whether this took effect
     ):
         with verdicts.checking(*features):
             change()
@@ -91,7 +91,10 @@ def _catch_up(state: Any, post_init: Any) -> None:
 
 @cache
 def _cpu_generator_with_offset() -> type:
-    """vLLM takes back the draw of each unfinished prefill by an offset, which a CPU's lacks."""
+    """Gives a CPU's random generator the offset that a CUDA generator has.
+
+    vLLM rewinds that offset to undo the sample that it draws for an unfinished prefill.
+    """
     import torch
 
     class Generator(torch.Generator):
@@ -134,7 +137,8 @@ def send_media_with_each_request() -> None:
 def mend_adapters_on_cpu() -> None:
     """In the CPU build, a token of the base model can get an adapter that is in its batch.
 
-    Its index is -1, which selects the last one. A token whose input is zero gets nothing from it.
+    Such a token's adapter index is -1, which selects the last adapter. So we zero the token's
+    input, and the adapter then adds nothing.
     """
     from vllm.platforms import current_platform
 

@@ -1,4 +1,8 @@
-"""Decides, within one step, which requests must wait so that resident conversations stay cached."""
+"""Decides, within one step, which requests must wait so that cached conversations are not evicted.
+
+A request that waits for this reason is "held". A conversation is "resident" if it is running, or if
+it is in the KV cache and its next turn is expected soon.
+"""
 
 from collections import defaultdict
 from functools import cached_property
@@ -6,7 +10,8 @@ from functools import cached_property
 from tsvllm.engine.inside.queue.conversations import FILL, Conversations
 from tsvllm.engine.inside.queue.inputs import Ticket
 
-# A request is never held if it adds no more than these tokens, and this part of the cache.
+# A request is never held if it adds at most this many tokens, and at most this fraction of the
+# cache.
 _SHORT_TOKENS = 1024
 _SHORT_PART = 1 / 16
 
@@ -22,13 +27,13 @@ class Admission:
         self._keys_held: set[str] = set()
 
     def in_order(self, tickets: list[Ticket]) -> list[Ticket]:
-        """Where nobody is held, cached turns still go first, or they would be evicted meanwhile."""
+        """While holding is suspended, puts cached turns first, or they would be evicted waiting."""
         if self._do_turns_return and not self._does_holding_help:
             return sorted(tickets, key=self._may_wait)
         return tickets
 
     def may_start(self, ticket: Ticket) -> bool:
-        """Ask in the order in which the requests should start."""
+        """Whether a request may start now. Call it in the order in which requests should start."""
         conversations = self._conversations
         is_holding = self._do_turns_return and self._does_holding_help
         if not (is_holding and conversations.is_newcomer(ticket)):
@@ -58,7 +63,7 @@ class Admission:
 
     @cached_property
     def _longest_hold_s(self) -> float:
-        """Longer holds would give more turns, but starve those who are held."""
+        """Longer holds would give more throughput, but starve those who are held."""
         return self._conversations.wait_without_admission_s(self._now)
 
     def _fits(self, blocks: float) -> bool:
@@ -67,7 +72,7 @@ class Admission:
         return not self.held and self._conversations.has_room(wanted, self._now)
 
     def _is_within_share(self, ticket: Ticket, blocks: float) -> bool:
-        """A key that has less than its share of the cache pushes out those of other keys."""
+        """A key with less than its share of the cache may evict other keys' conversations."""
         resident, weights = self._by_key
         others = sum(weights.values()) - weights.get(ticket.key, 0)
         share = FILL * ticket.weight / (ticket.weight + others)

@@ -1,4 +1,4 @@
-"""Follows which conversations are in the KV cache, and what a newcomer would push out of it.
+"""Tracks which conversations are in the KV cache, and which a new one would evict.
 
 vLLM evicts what was used longest ago, and so does the host cache behind it. This keeps the same
 order, a conversation at a time, and counts in vLLM's blocks.
@@ -24,7 +24,8 @@ _CHECKPOINTS = 2
 # Older checkpoints, the windows of a prefill and other requests take blocks that we do not count.
 # So the part of the cache that is usable falls each time a conversation was evicted unexpectedly.
 _AFTER_A_MISS, _AFTER_A_HIT, _LEAST_USABLE = 0.95, 1.002, 0.4
-# Newcomers may fill this much of the cache. The rest is for the others to grow into.
+# New conversations may fill this fraction of the cache. The rest is for the cached ones to grow
+# into.
 FILL = 0.9
 
 
@@ -35,7 +36,7 @@ class Conversation:
     tokens: int = 0
     blocks: float = 0  # a chunk that several share counts for the one that used it last
     chunks: Sequence[Hashable] = ()
-    pause: Pause | None = None  # its latest
+    pause: Pause | None = None  # the gap since its last turn ended
     is_open: bool = False  # one of its requests waits or runs
     has_returned: bool = False
 
@@ -82,7 +83,7 @@ class Conversations:
             self._by_label[label] = conversation
 
     def _recognize(self, ticket: Ticket) -> Conversation | None:
-        """The pausing conversation whose last prompt begins this one, or that has its label."""
+        """Finds the idle conversation whose last prompt begins this one, or that has its label."""
         known = self._by_last_block
         last_block = next(filter(known.__contains__, reversed(ticket.request.block_hashes)), None)
         by_prefix = known.pop(last_block, None)
@@ -157,7 +158,11 @@ class Conversations:
         return bool(conversation and conversation not in self._cached and not ticket.has_started)
 
     def confirm_newcomer(self, ticket: Ticket) -> bool:
-        """Our picture is not exact, and a conversation that is held in error is soon evicted."""
+        """Checks the real cache once, to confirm that the conversation is not in it.
+
+        Our model of the cache is not exact, and a cached conversation that is made to wait by
+        mistake would soon be evicted.
+        """
         if not ticket.was_looked_up:
             ticket.was_looked_up = True
             conversation = self._open[ticket]
@@ -170,7 +175,7 @@ class Conversations:
         return self.is_newcomer(ticket)
 
     def has_room(self, blocks: float, now: float) -> bool:
-        """Whether these would push out only conversations that are not worth waiting for."""
+        """Whether these blocks fit without evicting a conversation that is expected back soon."""
         missing = self._blocks + blocks - FILL * self._usable * self.capacity
         for conversation in self._cached:
             if missing <= 0:
@@ -191,14 +196,14 @@ class Conversations:
     def wait_without_admission_s(self, now: float) -> float:
         """About how long each turn would wait if nobody were held.
 
-        Conversations would then push each other out, and each would be prefilled once in a round.
+        Conversations would then evict each other, and each would be prefilled once in a round.
         """
         tokens = sum(each.tokens for each in self.residents(now))
         tokens += sum(each.uncached_tokens for each in self._open if self.is_newcomer(each))
         return tokens / self.patience.prefill_tokens_per_s
 
     def used_since(self, time: float) -> Iterator[Conversation]:
-        """Those that are cached and do not run now."""
+        """Yields the cached conversations that are not running and were used since that time."""
         for conversation in reversed(self._cached):
             if not conversation.is_open and conversation.pause and conversation.pause.began < time:
                 return

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from statistics import median
 
 _NEW_WEIGHT = 1 / 8  # of each step, in a reply's average gain
-# A reply without drafts shows that it copies when its last tokens stand earlier in its context.
-# That counts as a step in which this many drafts were accepted.
+# A reply that had no drafts is taken to be copying from its context if its last this many tokens
+# also occur earlier there. That counts as a step in which this many drafts were accepted.
 _MATCH_TOKENS = 3
 _LEAST_GAIN = 1.02
 _TIMED_STEPS = 3
@@ -110,7 +110,10 @@ def _size_class(size: int) -> int:
 
 
 def _hoped_for_seconds(known: dict[int, float], count: int, size: int) -> float:
-    """For a number of drafts that has not been timed. It is low, so that the number gets tried."""
+    """Estimates a step's time for a number of drafts that has not been timed.
+
+    The estimate is optimistic, so that the number gets tried.
+    """
     if fewer := [each for each in known if each < count]:
         least, most = fewer[0], fewer[-1]
         per_draft_s = max(0, known[most] - known[least]) / max(1, most - least)

@@ -13,7 +13,8 @@ class Sizes:
     hash_tokens: int  # how many tokens each of a request's block hashes adds
     device_blocks: int
     blocks_per_token: float  # in the layers with full attention
-    checkpoint_blocks: Callable[[int], int]  # in those with a window or a state, by a length
+    # The blocks that a given length takes in the layers with a sliding window or a recurrent state.
+    checkpoint_blocks: Callable[[int], int]
     draft_blocks: int  # the extra states that a request holds while it runs with drafts
 
     def blocks(self, tokens: int) -> float:
@@ -41,8 +42,9 @@ class Ticket:
     is_batch: bool = False  # a batch request, which takes only what interactive ones leave
     label: str = ""  # the client's own name for the conversation
     arrived_at: float = 0
-    longest_hold_s: float = 0  # how long it may wait for the sake of other conversations
-    passed_over_until: float = 0  # after this time no smaller request takes its turn
+    longest_hold_s: float = 0  # how long it may wait so that other conversations are not evicted
+    passed_over_until: float = 0  # after this time, no smaller request may overtake it
     uncached_tokens: int = 0  # as last estimated
     has_started: bool = False
-    was_looked_up: bool = False  # in the real cache, and not only in our picture of it
+    # Whether we have checked the real KV cache, not only our model of it.
+    was_looked_up: bool = False

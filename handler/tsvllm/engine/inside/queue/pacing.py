@@ -1,4 +1,4 @@
-"""Learns how many tokens of a batch a step can take before interactive requests are slowed.
+"""Learns how many tokens of batch requests fit in a step before interactive requests slow down.
 
 It times the engine's steps, so it needs to know nothing of the model or the device.
 """
@@ -10,12 +10,14 @@ from statistics import median
 _SLOWDOWN = 1.33  # how much longer a batch may make the steps that decode interactive replies
 # A request that arrives waits for the step under way, which may take this part of a prefill's time.
 _PART_OF_A_PREFILL = 0.4
-_LONGEST_STEP_S = 1  # of a batch that is alone, since a request may come at any moment
-_TIME_DECODING_EVERY = 24  # steps; in one of these the batch sits out
+# This limits steps with only batch requests, since an interactive request may come at any moment.
+_LONGEST_STEP_S = 1
+# One step in this many runs no batch request, to time interactive decoding alone.
+_TIME_DECODING_EVERY = 24
 
 
 class Interactive(enum.Enum):
-    """What the requests that are not a batch's are doing in a step."""
+    """What the interactive requests are doing in a step."""
 
     PREFILLING = enum.auto()
     DECODING = enum.auto()
@@ -46,14 +48,20 @@ class Pacing:
         return int(self._tokens[interactive])
 
     def note_speed(self, tokens: int, seconds: float) -> None:
-        """Of any step. A short one is mostly overhead, so it shows only that more would fit."""
+        """Learns from any step how many tokens fit in `_LONGEST_STEP_S`.
+
+        A short step is mostly overhead, so it may raise that estimate but never lower it.
+        """
         if tokens and seconds > 0:
             fitting = max(1, tokens * _LONGEST_STEP_S / seconds)
             if seconds > _LONGEST_STEP_S or fitting > self._tokens_alone:
                 self._tokens_alone = fitting
 
     def note_step(self, interactive: Interactive, allowed: int, used: int, seconds: float) -> None:
-        """If the batch used none of its tokens, it needs more, as when a prompt cannot be split."""
+        """Adjusts the tokens that batch requests are allowed, by how long this step took.
+
+        If they used none, the allowance was too small, as when a prompt cannot be split.
+        """
         if interactive is Interactive.ABSENT:
             if allowed and not used:
                 self._tokens_alone *= 2

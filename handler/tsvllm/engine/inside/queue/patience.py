@@ -1,4 +1,4 @@
-"""Learns for how long a pausing conversation is worth keeping in the cache while others wait.
+"""Learns how long to keep an idle conversation in the KV cache while other requests wait.
 
 Prefilling a conversation again takes the engine's time, and keeping it takes the cache's. If the
 engine can fill its whole cache in ten seconds, then to lose a conversation costs as much as to keep
@@ -11,8 +11,8 @@ from dataclasses import dataclass
 _PAUSES = 2048
 _MARGIN = 1.25  # the next pause may be a little longer than the longest so far
 _FEWEST_TOKENS_TIMED = 256  # a smaller step shows the engine's overhead, not its speed
-# Holding is judged by so many returning turns. If too few of them hit the cache even so, nobody
-# is held for several times as long as that trial took.
+# Making new conversations wait is judged over this many returning turns. If too few of those hit
+# the cache even so, no request is made to wait for several times as long as those turns took.
 _TRIAL_TURNS = 64
 _FEWEST_HITS = 1 / 4
 _REST_TIMES = 8
@@ -52,11 +52,15 @@ class Patience:
             self._speeds.append(tokens / seconds)
 
     def seconds(self, capacity: int, now: float) -> float:
-        """0 if waiting does not pay, as when few conversations return, or they return late."""
+        """How long to wait for a conversation's next turn before it may be evicted.
+
+        It is 0 if waiting does not pay, as when few conversations return, or they return late.
+        """
         if now >= self._good_until and self._speeds:
             self.prefill_tokens_per_s = sorted(self._speeds)[len(self._speeds) * 3 // 4]
             self._seconds = _MARGIN * self._cheapest_limit(capacity, now)
-            self._good_until = now + len(self._pauses) / _PAUSES  # more take longer to go through
+            # More pauses take longer to analyse, so the result is then reused for longer.
+            self._good_until = now + len(self._pauses) / _PAUSES
         return self._seconds
 
     def _cheapest_limit(self, capacity: int, now: float) -> float:

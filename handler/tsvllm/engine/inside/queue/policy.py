@@ -1,6 +1,6 @@
 """The one policy for who runs next.
 
-Keys take turns by their fair shares. A new conversation waits while it would push out one that is
+Keys take turns by their fair shares. A new conversation waits while it would evict one that is
 about to return. Batch requests get the slots, the memory and the time that are left.
 """
 
@@ -15,12 +15,16 @@ from tsvllm.engine.inside.queue.fair_share import FairShare
 from tsvllm.engine.inside.queue.inputs import Request, Sizes, Ticket
 from tsvllm.engine.inside.queue.pacing import Interactive, Pacing
 
-_EXTRA_OFFERS = 8  # vLLM passes over a request whose grammar, adapter or prefix is not ready
+# vLLM is offered this many requests beyond its free slots, since it skips any whose grammar,
+# adapter or prefix is not ready.
+_EXTRA_OFFERS = 8
 # After an interactive request, a batch keeps its steps short for a moment, and leaves that
 # request's conversation in the cache for longer.
 _RECENT_S = 10
 _PROTECTED_S = 120
-_PART_FOR_FIRST_TURNS = 1 / 4  # of the cache; most of those have no second turn
+# Batch requests leave at most this fraction of the cache to conversations with only one turn, since
+# most of those never have a second.
+_PART_FOR_FIRST_TURNS = 1 / 4
 _PASSED_OVER_S = 0.3
 _HEADROOM = 1 / 16  # of the cache, for the batch requests that run to grow into
 
@@ -34,7 +38,7 @@ class EngineState:
     free_slots: int
     free_blocks: int  # of the device's cache, with those that could be evicted
     is_mid_step: bool = False  # the step before this one is still under way
-    has_refused: bool = False  # in the last step, it did not start an interactive request
+    has_refused: bool = False  # in the last step, vLLM could not start an interactive request
 
 
 @dataclass
@@ -114,7 +118,7 @@ class Queue:
             self._pacing.note_step(plan.interactive, plan.batch_tokens, of_batch, seconds)
 
     def needs_plan(self, is_anyone_waiting: bool, now: float) -> bool:
-        """If not, vLLM's own order is the right one for this step."""
+        """Whether this step needs our policy. If not, vLLM's own order is already right."""
         is_shared = self._interactive or now - self._interactive_ended_at < _PROTECTED_S
         if self._batches and (is_shared or self._pacing.allowance(Interactive.ABSENT)):
             return True
@@ -155,7 +159,8 @@ class Queue:
         """Frees slots and blocks for interactive requests, and returns the blocks that are left."""
         slots = engine.free_slots - len(starting)
         blocks = engine.free_blocks - self.protected_blocks(now)
-        for ticket in starting:  # what the device has cached of it is among the protected blocks
+        # A request's cached prefix on the device is already counted among the protected blocks.
+        for ticket in starting:
             tokens = ticket.request.num_tokens if self._has_host_cache else ticket.uncached_tokens
             blocks -= self._sizes.blocks(tokens)
         while plan.batch and (slots < 0 or blocks < 0 or (engine.has_refused and not plan.preempt)):
@@ -198,9 +203,10 @@ class Queue:
         return self.conversations.capacity > self._sizes.device_blocks
 
     def protected_blocks(self, now: float) -> float:
-        """Of pausing conversations, the blocks that a batch must leave in the device's cache.
+        """Counts the blocks of idle conversations that batch requests must not evict.
 
-        A host cache keeps as many of them as it holds, since it takes no batch request's blocks.
+        A host cache keeps as many of those as it can hold, since it takes no batch request's
+        blocks.
         """
         first_turns = later_turns = 0.0
         for conversation in self.conversations.used_since(now - _PROTECTED_S):
