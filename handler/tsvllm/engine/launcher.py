@@ -1,4 +1,4 @@
-"""Starts one replica's engines, each in its turn on its devices, and explains a failed start."""
+"""Starts one replica's engines, one start at a time on each device, and explains a failed start."""
 
 import asyncio
 import logging

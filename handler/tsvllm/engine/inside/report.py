@@ -28,7 +28,7 @@ def answer_the_worker() -> None:
 
 
 def _report(core: Any, off_in_worker: dict[str, str]) -> dict[str, str]:
-    """What is off in this engine, once it has heard what the worker has turned off."""
+    """Takes the features that the worker has turned off, and returns all that are off here."""
     verdicts.OFF.update(off_in_worker)
     with verdicts.checking(*IN_SCHEDULER):
         if not isinstance(core.scheduler, Additions):

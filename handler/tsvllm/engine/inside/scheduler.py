@@ -63,7 +63,7 @@ class Additions(ReplaysGrammars):
         return self._kv_cache.cached_tokens(request)
 
     def forget_figures(self) -> None:
-        """The worker's checks are no part of what clients have sent."""
+        """Resets the statistics, so that the requests of the startup checks do not count."""
         self._hit_rate, self._tokens_per_step = RecentRatio(), RecentRatio()
 
     def tsvllm_figures(self) -> dict[str, Any]:
@@ -137,7 +137,7 @@ class Additions(ReplaysGrammars):
             queue.conversations.capacity = self._kv_cache.capacity + self.host_cache.capacity
         if queue.needs_plan(bool(self.waiting), now):
             plan = queue.plan(self._engine_state(), now)
-        if self.drafts:  # a batch that yields has few tokens in a step, and none to spare
+        if self.drafts:  # batch requests with a token limit get no drafts, which would use it up
             self.drafts.before_step(plan.batch if plan and plan.batch_tokens is not None else [])
         if plan:
             with self._batch_held_to(plan), self._showing_only(plan.start):
@@ -194,7 +194,7 @@ class Additions(ReplaysGrammars):
         self.max_num_scheduled_tokens = step_tokens
 
     def _has_too_many_adapters(self) -> bool:
-        """While batch requests sit out, vLLM before 0.36 gives their adapters' slots to others."""
+        """Before 0.36, vLLM gives the LoRA slots of batch requests that skip a step to others."""
         if not self.lora_config:
             return False
         adapters = {each.lora_request.lora_int_id for each in self.running if each.lora_request}
@@ -239,7 +239,8 @@ class Additions(ReplaysGrammars):
                 prompt_tokens = request.num_prompt_tokens
                 self._hit_rate.note(min(each.num_computed_tokens, prompt_tokens), prompt_tokens)
         if started and self._by_priority and self._queue.is_contested:
-            # vLLM preempts by priority too, and one key's must not push out another's request.
+            # vLLM preempts by priority too, and one key's priority must not preempt another key's
+            # request.
             for request in self.running:
                 request.priority = _LAST if self._queue.is_batch(request) else 0
 

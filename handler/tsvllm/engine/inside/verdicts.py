@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from tsvllm.engine.features import Broken, reason_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-# Not a feature that users see: the scheduler takes the worker's notes off the requests.
+# Users do not see this feature. It means that the scheduler strips the worker's metadata
+# (`notes.py`) from each request.
 NOTES = "notes"
 
 OFF: dict[str, str] = {}

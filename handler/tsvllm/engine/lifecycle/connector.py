@@ -34,7 +34,7 @@ def why_no_sleep(args: argparse.Namespace) -> str:
 
 
 class EngineIds:
-    """Gives each engine an id of its own. Peers would take a second one for the first."""
+    """Gives each engine its own id, or the connector's peers would mistake it for the last one."""
 
     def __init__(self, config: Config, args: argparse.Namespace) -> None:
         self._args = args

@@ -1,4 +1,4 @@
-"""Decides whether a model's engines draft tokens from each request's own context."""
+"""Decides whether a model gets speculative decoding, with drafts from each request's context."""
 
 import argparse
 import copy
@@ -101,7 +101,10 @@ def _why_not(config: Config, args: argparse.Namespace) -> str:
 
 
 def _allow_beam_allowlists() -> None:
-    """vLLM refuses these beside speculation, but our engine checks no draft while one runs."""
+    """Lets beam search ask for the logprobs of chosen tokens while speculation is on.
+
+    vLLM refuses that, but our engine verifies no draft while such a request runs.
+    """
     from vllm.sampling_params import BeamSearchParams
 
     configure = BeamSearchParams.configure_logprobs

@@ -81,7 +81,7 @@ def _inspect_model(usual: Callable[..., Any], function: Callable[[], Any]) -> An
 
 def _fork_or_spawn(process: Any) -> Any:
     if not getattr(process._target, "__module__", "").startswith("vllm."):
-        return _spawn(process)  # a hook's own
+        return _spawn(process)  # a user's hook is starting this process
     if _is_python_replaced() and not numa.can_bind(os.environ.get(_NUMACTL_ARGUMENTS, "")):
         _say_spawned(f"vLLM runs them through {os.fsdecode(spawn.get_executable())}")
         return _spawn(process)
@@ -158,7 +158,8 @@ def _bind_threads() -> None:
     import torch
 
     if cores := os.environ.get("GOMP_CPU_AFFINITY", "").split():
-        with suppress(ValueError):  # a user's own, with ranges, was there when OpenMP was loaded
+        # A value with ranges is the user's, which OpenMP applied when it was loaded.
+        with suppress(ValueError):
             os.sched_setaffinity(0, map(int, cores))
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads.isdigit() and int(threads) != torch.get_num_threads():

@@ -79,7 +79,7 @@ class Gate:
         waiters, self._waiters = self._waiters, {}
         for waiter in (each for each in waiters if not each.done()):
             if is_open:
-                # Counted here, so that the engine cannot be put away before the request has run.
+                # Counted here, so that the engine cannot be unloaded before the request has run.
                 self.running += 1
                 waiter.set_result(None)
             else:

@@ -15,7 +15,8 @@ from tsvllm.engine import vllm_args
 from tsvllm.system import machine
 from tsvllm.system.processes import find_room_for_title
 
-# Frequent young collections cost more than they free: a request's objects die by their counts.
+# Frequent young collections cost more than they free: a request's objects are freed by reference
+# counting.
 _GC_THRESHOLDS = (50_000, 20, 20)
 _MODULES = (
     "vllm.v1.engine.async_llm",
@@ -72,12 +73,12 @@ def _noting_variables() -> Iterator[None]:
 
 
 def variables() -> dict[str, str]:
-    """Those that the import has read or set, and that a worker must therefore keep."""
+    """The environment variables that the import has read or set, which a worker must keep."""
     return {name: value for name, value in _read_at_import.items() if value is not None}
 
 
 def changed_variables() -> list[str]:
-    """Those that have changed since the import, which a fork would therefore not obey."""
+    """The variables that have changed since the import, which a fork would therefore ignore."""
     return sorted(name for name, value in _read_at_import.items() if os.environ.get(name) != value)
 
 

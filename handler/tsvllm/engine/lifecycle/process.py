@@ -100,7 +100,8 @@ class EngineProcess:
         if self.client.resources.engine_dead:
             return "the engine's process exited"
         now = time.monotonic()
-        # A long gap between looks means that our own loop was blocked, which is not its fault.
+        # A long gap between calls means that our own event loop was blocked, which is not the
+        # engine's fault.
         elapsed, self._last_look = min(now - self._last_look, 1), now
         if self._probe and not self._probe.done():
             self._silent_s += elapsed
@@ -147,7 +148,7 @@ class EngineProcess:
         return (await self.place.cause_of_end()).text
 
     async def stop(self) -> None:
-        """Frees the device. A hung engine ignores a polite request, so it gets none."""
+        """Frees the device. It kills the engine outright, since a hung one would ignore SIGTERM."""
         self._note_descendants()
         kill_all(self.processes)
         self.place.close()
