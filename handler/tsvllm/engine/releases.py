@@ -1,4 +1,4 @@
-"""The installed vLLM's version. It is only ever shown: `features.py` says what decides."""
+"""The installed vLLM's version. It is only displayed, since checks decide which features run."""
 
 from importlib import metadata, util
 from pathlib import Path

@@ -13,7 +13,8 @@ from tsvllm.system.device_queue import DeviceQueue
 
 log = logging.getLogger("tsvllm")
 
-# A sleeping engine keeps 1 to 3 GiB of its card, so whoever may sit beside one leaves that free.
+# A sleeping engine keeps 1 to 3 GiB of its GPU, so an engine that may share a GPU with one leaves
+# that much free.
 _SHARE_BESIDE_SLEEPERS = 0.9
 # PyTorch rounds pinned memory up, and the machine needs some for itself.
 _HOST_BYTES_PER_WEIGHT_BYTE = 1.5
@@ -86,9 +87,10 @@ class Sleep:
         return True
 
     async def rehearse(self, engine: EngineProcess) -> bool:
-        """A first sleep pins host memory, which would hold up the next model. So it is done now.
+        """Sleeps and wakes once now, since a first sleep pins host memory and would delay a swap.
 
-        False if that has spoilt the engine. Later ones are then stopped in place of sleeping.
+        Returns False if that has broken the engine. Later engines are then stopped, not put to
+        sleep.
         """
         try:
             if await self._sleep(engine):

@@ -73,7 +73,7 @@ class Supervisor:
 
     @property
     def last_obeyed(self) -> int:
-        """The number of the latest order, once the state shows what came of it."""
+        """The number of the latest order whose effect shows in the state."""
         is_pending = self._must_load or (self._must_unload and self.state is State.READY)
         return self._order - is_pending
 
@@ -90,8 +90,9 @@ class Supervisor:
         self._must_load = self._must_unload = False
         self.lifecycle.move(State.LOADING)
         began, self.key_at_fault = time.monotonic(), ()
-        # A load that was killed is tried again only on demand. Otherwise the command that waits for
-        # it reports the kill, since memory has most likely run out and would again.
+        # A load that was killed is retried only for an on-demand model. For any other, the command
+        # that waits for the load reports the kill, since memory has most likely run out and would
+        # again.
         tries = 1 + self._config.limits.engine_retries * self._config.on_demand
         try:
             if not await self._wake():
@@ -184,8 +185,8 @@ class Supervisor:
         self.lifecycle.move(State.ASLEEP if self.engine else State.UNLOADED)
 
     async def _recover(self, fault: str) -> None:
-        # The plugin holds new requests from now on. Those that it has sent already join the open
-        # ones, and so can carry on at another replica's engine.
+        # The plugin holds new requests from now on. Those that it has sent already pass the gate
+        # and are put on record, and so can carry on at another replica's engine.
         self.gate.is_open = self.has_plugin
         await self._requests.engine_died()
         if not self._config.limits.hold_s:

@@ -23,14 +23,17 @@ _MODELS = "openai_serving_models"
 
 
 class Paths(NamedTuple):
-    """The two ways by which a request can be served."""
+    """The two ways to serve a request: vLLM's FastAPI app, and our fast path."""
 
     fastapi: Any
     fast: FastPath | None
 
 
 def may_call_tools(payload: object) -> bool:
-    """In any of the APIs. Anthropic's takes an empty list of tools or a null choice for "auto"."""
+    """Whether the request lets the model call a tool, in any of the APIs.
+
+    Anthropic's API takes an empty list of tools or a null choice to mean "auto".
+    """
     if not isinstance(payload, dict):
         return False
     choice = payload.get("tool_choice")
@@ -64,7 +67,7 @@ class WithTools:
         return paths
 
     async def _state_with(self, parser: str) -> State:
-        """vLLM's services once more. They share the adapters, and the stored Responses."""
+        """Builds vLLM's services again with this parser. They share the adapters and Responses."""
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 
         plain = self._plain.fastapi.state

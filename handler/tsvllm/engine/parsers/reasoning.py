@@ -58,7 +58,8 @@ def constrain_raw_prompts_at_once(llm: Any) -> None:
     """With a reasoning parser, the engine applies a grammar only after the closing mark.
 
     A completion's prompt leads to no such mark, so a parser that nobody asked for would turn its
-    structured output off. Only the routes that parse thoughts say anything of them to the engine.
+    structured output off. Only the routes that parse reasoning set these fields, so any other
+    request is marked as past its reasoning.
     """
     assign_id = llm.input_processor.assign_request_id
 
@@ -113,7 +114,10 @@ class Mode(NamedTuple):
 
 
 def _modes(template: Template) -> list[Mode]:
-    """The usual mode, then on, then off. It may add to the template's defaults."""
+    """Returns the default mode, then thinking on, then thinking off.
+
+    It may add a variable to the template's defaults.
+    """
     usual = template.render([QUESTION])
     for switch in SWITCHES:
         on, off = (
@@ -129,7 +133,7 @@ def _modes(template: Template) -> list[Mode]:
 
 
 def _answers_at_once(template: Template, prompt: str) -> bool:
-    """True for most models that do not think, which are so spared the search at each start."""
+    """True for most models that do not think, so that their starts can skip the search."""
     answered = template.render([QUESTION, said(ANSWER)])
     return answered.partition(ANSWER)[0].strip() == prompt.strip()
 
@@ -154,7 +158,11 @@ def _marks(template: Template, modes: list[Mode]) -> Marks | None:
 
 
 def _is_right(reader: Reader, template: Template, mode: Mode, marks: Marks) -> bool:
-    """Where the prompt leaves it open whether the model will think, both must be read."""
+    """Whether the parser correctly reads every kind of reply that this prompt allows.
+
+    If the prompt leaves it open whether the model thinks, that is a reply with reasoning and one
+    without.
+    """
     prompt = mode.prompt.rstrip()
     has_begun, has_ended = prompt.endswith(marks.start), prompt.endswith(marks.end)
     may_think = has_begun or not (has_ended or mode.is_on is False)

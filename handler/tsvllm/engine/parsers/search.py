@@ -46,9 +46,11 @@ class Choice:
 def best_parser(
     kind: Kind, family: str, trial: Callable[[str], list[bool] | None]
 ) -> Choice | None:
-    """`trial` gives a parser's merits, weightiest first. For a wrong one it raises or gives None.
+    """`trial` tries a parser, and the one that does best is returned.
 
-    A parser that is named after the model's `family` comes before any other that passes.
+    It returns which optional tests the parser passed, the most important first. For a wrong parser
+    it raises or returns None. A parser that is named after the model's `family` comes before any
+    other that passes.
     """
     names: defaultdict[type, list[str]] = defaultdict(list)  # one parser can have several names
     merits = {}

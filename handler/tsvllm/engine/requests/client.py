@@ -1,4 +1,4 @@
-"""Stands where vLLM's AsyncLLM expects its engine's client, and stays while engines come and go.
+"""The engine client that vLLM's AsyncLLM is given. It stays the same when the engine is replaced.
 
 So nothing above it learns of a death: not the detokenizer, a tool parser, `usage` or any route.
 """
@@ -88,7 +88,8 @@ class StableClient:
                 if engine is self._engine:
                     self.detach()  # the supervisor sees the death by itself
                 continue
-            # What an engine says after we have given it up would come twice.
+            # Output from a detached engine is dropped, since the next engine will generate those
+            # tokens again.
             if engine is self._engine:
                 break
         lost: list[Record] = []
@@ -107,7 +108,8 @@ class StableClient:
         """Engines end by their supervisor, not with the AsyncLLM."""
 
     async def _send_held(self) -> None:
-        # A suspect is not sent to a borrowed engine, which it might kill as well.
+        # A request that is suspected of killing our engine is not sent to another replica's, which
+        # it might kill as well.
         while (engine := self._engine) is not None and (
             record := self._records.take_next(with_suspects=engine is self.latest)
         ):
@@ -123,7 +125,7 @@ class StableClient:
 
     def _with_note(self, record: Record) -> Any:
         request, owner = record.request, record.owner
-        # A borrower has attached its own.
+        # The request of another replica already carries that replica's note.
         if not self._features.engine_reads_notes or owner.is_borrower:
             return request
         note = notes.Note(

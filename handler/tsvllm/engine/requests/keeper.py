@@ -42,7 +42,10 @@ class Keeper:
         _RESUMED.labels(model_name)
 
     async def attach(self, llm: Any, client: Any) -> None:
-        """`llm` stands on our client, and `client` is vLLM's own for the engine that serves now."""
+        """Moves the open requests to a new engine of our own.
+
+        `llm` is the AsyncLLM that uses our StableClient. `client` is vLLM's client for the engine.
+        """
         self._llm, self.has_lost_engine = llm, False
         if self._borrowed:
             self._end_loan()
@@ -111,7 +114,10 @@ class Keeper:
         )
 
     def _can_go_on(self, record: Record) -> bool:
-        """If it cannot be resumed, it runs from its start, which must give the same tokens."""
+        """Whether the request can continue on another engine.
+
+        Without resumption it must run again from its start, and so must be deterministic.
+        """
         if record.request.resumable:  # vLLM's word for a request whose input is streamed
             return False
         if not record.tokens or self._features.is_on("resume"):
@@ -123,7 +129,7 @@ class Keeper:
         await self._end(records, engine_stopped(), "cannot_resume")
 
     async def fail_all(self, error: RequestError) -> None:
-        """Ends the requests that have no engine. Those on a borrowed one have."""
+        """Ends the requests that have no engine. Those running on another replica's go on."""
         running = set(self.records.sent.values() if self._borrowed else ())
         waiting = [each for each in self.records.all() if each not in running]
         await self._end(waiting, error, "no_engine")

@@ -133,7 +133,7 @@ class Loan:
             request.lora_request = self._adapters.get(theirs.lora_name)
             if not request.lora_request or request.lora_request.lora_path != theirs.lora_path:
                 return  # it has been removed or replaced, so this request waits for its own engine
-            # What is cached here under that name may be of weights that it has had before.
+            # Our KV cache may hold blocks from earlier weights of an adapter with this name.
             request.cache_salt = f"{self._salt}{request.cache_salt or ''}"
         self._ids.add(request.request_id)
         await self._client.add(request, self._owner)

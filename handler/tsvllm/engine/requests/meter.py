@@ -1,6 +1,6 @@
 """Counts each key's tokens where vLLM counts a reply's `usage`: in its output processor.
 
-It needs none of our other additions to vLLM, and does nothing for a single token.
+It needs none of our other additions to vLLM, and adds no work per token.
 """
 
 import time
@@ -19,7 +19,8 @@ class Meter:
         self._open: set[Owner] = set()
         self._usage: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
         self._resized: set[Owner] = set()
-        # The key's other requests may be waiting in the plugin to hear how long a prompt is.
+        # Sends the usage to the plugin early, since the key's other requests may be waiting there
+        # until this prompt's length is known.
         self.report_soon: Callable[[], object] = lambda: None
 
     def watch(self, llm: Any) -> None:
