@@ -111,7 +111,8 @@ class Service:
             await self.host_cache.start(engine, self.llm.vllm_config)
             await self.drafts.start(engine)
             await engine_checks.run_trials(self.features, engine, self.llm, self._passed)
-            await engine_checks.ask_engine(self.features, engine)  # it hears of their outcome
+            # This tells the engine which features have failed their checks.
+            await engine_checks.ask_engine(self.features, engine)
         await self.adapters.attach(engine, self.app.models)
         await self.requests.attach(self.llm, engine.client)
 

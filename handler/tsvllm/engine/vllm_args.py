@@ -113,7 +113,10 @@ def argument_name(option: str) -> str:
 
 
 def cpu_defaults(config: Config) -> dict[str, Any]:
-    """Compiling needs a C++ compiler and minutes, and vLLM's cache would take 92% of the RAM."""
+    """Our defaults for a CPU engine: no compilation, and a small KV cache.
+
+    Compiling needs a C++ compiler and takes minutes, and vLLM's cache would take 92% of the RAM.
+    """
     engine = config.engine
     options: dict[str, Any] = {}
     if not {"compilation_config", "optimization_level"} & engine.keys():
@@ -125,7 +128,8 @@ def cpu_defaults(config: Config) -> dict[str, Any]:
     shape = read_shape(config)
     length = size(engine.get("max_model_len"))
     bytes_per_value = 4 if engine.get("dtype") in ("float", "float32") else 2
-    # vLLM starts only if one request of full length fits, in whole blocks and beside a spare one.
+    # vLLM starts only if one request of full length fits, in whole blocks and with one block left
+    # over.
     tokens = (length or shape.get("length")) + 1024
     cache = max(_CPU_KV_CACHE_BYTES, tokens * shape.kv_values_per_token * bytes_per_value)
     if not length and cache > (most := max(_CPU_KV_CACHE_BYTES, machine.cpu().total_bytes // 2)):

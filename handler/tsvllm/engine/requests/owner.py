@@ -23,13 +23,15 @@ class Owner:
     key: str = ""
     cache_scope: str = ""  # equal for keys that share caches; empty with no keys or a fixed one
     weight: float = 1.0
-    batch: str = ""  # "spare" or "due" for a line of a batch
+    # For a batch request, "spare" if it yields to interactive requests, or "due" if it runs as one
+    # of them.
+    batch: str = ""
     tokens_left: int | None = None  # what the key's limits allowed when the request came
     reservation: int = 0  # the plugin's number for the tokens that it has reserved, if it has
     conversation: str = ""  # the request's prompt_cache_key
     conversation_wait_s: float = 0
     preset: str = ""  # the name that its reply gives as the model, if it asked for a preset
-    # What a preset or the model's defaults add, for a route whose body has no place for it.
+    # What a preset or the model's defaults add, for a route whose body has no such fields.
     preset_fields: dict[str, Any] = field(default_factory=dict)
     is_borrower: bool = False  # it stands for another replica, which runs its requests here
     # vLLM's RequestState of each sequence, and the counts that `Meter.charge` last read there.
@@ -37,9 +39,10 @@ class Owner:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
-    # When its first sequence set out for the engine, by time.monotonic.
+    # When its first sequence was sent to the engine, by time.monotonic.
     sent_at: float = 0
-    # How long it had no engine: before that moment, then before its first token, and after it.
+    # How long it had no engine: before it was sent, then before its first token, and then after its
+    # first token.
     held_s: float = 0
     paused_in_queue_s: float = 0
     paused_in_output_s: float = 0
@@ -50,7 +53,7 @@ class Owner:
         return not all(each.is_prefilling for each in self.sequences)
 
     def note_pause(self, since: float) -> None:
-        """It has had no engine from then until now."""
+        """Adds the time since `since`, during which the request had no engine, to its pauses."""
         seconds = time.monotonic() - max(since, self.sent_at)
         if self.sequences and self.sequences[0].is_prefilling:
             self.paused_in_queue_s += seconds

@@ -33,7 +33,8 @@ class Record:
     clear_at: float = math.inf
     is_resumed: bool = False  # its present engine was given its tokens
     died_resumed_on_trial: bool = False
-    # While it runs again from its start: how many tokens it has made, and whether they are others.
+    # While it runs again from its start: how many tokens it has made, and whether they differ from
+    # those that the client has had.
     repeated: int | None = None
     differs: bool = False
 
@@ -99,7 +100,8 @@ class Records:
             if not record.differs and record.repeated == len(record.tokens):
                 record.repeated = None
                 del self.reruns[output.request_id]
-            # A trial goes on to its verdict, even if its client cannot have the rest.
+            # A suspect keeps running until it is cleared or blamed, even if its tokens differ and
+            # so cannot go to its client.
             is_undecided = record is self._on_trial and not record.is_past_last_death
             if record.differs and (has_ended or not is_undecided):
                 lost.append(record)
@@ -123,7 +125,7 @@ class Records:
             self._stop_resuming("a request crashed the engine when resumed, and not from its start")
 
     def _stop_resuming(self, evidence: str) -> None:
-        """The deaths so far are then ours, and make no request a suspect."""
+        """Turns resumption off. It caused the deaths so far, so no request stays a suspect."""
         self._features.turn_off("resume", evidence)
         self.unsent, self._suspects = self._suspects | self.unsent, {}
         for record in self.all():
@@ -141,7 +143,7 @@ class Records:
         return True
 
     def take_back(self) -> list[Record]:
-        """Holds all that were sent for another engine, ahead of the rest, and returns them."""
+        """Queues every sent request again, ahead of the unsent ones, and returns those requests."""
         sent, later = list(self.sent.values()), (self._suspects | self.unsent).values()
         self.sent, self.unsent, self._suspects, self.reruns, self._on_trial = {}, {}, {}, {}, None
         for record in (*sent, *later):
@@ -149,7 +151,7 @@ class Records:
         return sent
 
     def engine_died(self) -> list[Record]:
-        """Holds all that were sent for the next engine, and returns those that are to blame."""
+        """Queues every sent request for the next engine, and returns those that killed this one."""
         culprits, trial = [], self._on_trial
         for record in self.sent.values():
             got_further = record.is_past_last_death

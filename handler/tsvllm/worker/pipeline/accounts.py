@@ -36,7 +36,11 @@ class Accounts:
         return self._meter.take_usage()
 
     def charge_open(self, calls: Iterable[Call]) -> None:
-        """A request whose client has had nothing may yet move to a replica that charges for it."""
+        """Charges the open requests for their tokens so far.
+
+        One whose reply has not begun is left out, since it may yet move to another replica, which
+        would charge for it again.
+        """
         may_move = self._replica.config.workers > 1
         self._meter.charge_open(
             but={call.owner for call in calls if may_move and not call.reply.has_begun}

@@ -154,7 +154,7 @@ class Backend:
             await run_asgi(fastapi, call.scope(), call.body, reply)
 
     def _note_names(self, payload: dict[str, Any], owner: Owner) -> None:
-        """Of the conversation and the preset. A hook may have changed either."""
+        """Notes the request's conversation and preset, only now since a hook may change either."""
         owner.conversation_wait_s = self._limits.conversation_wait_s
         if type(name := payload.get("prompt_cache_key")) is str:
             owner.conversation = owner.cache_scope + name[:200].encode(errors="replace").decode()

@@ -12,7 +12,7 @@ from tsvllm.config import Config
 # Each entry of these is a setting of its own, which goes by a name with a dot here. Any other
 # object, such as a schema, is one value.
 _NESTED = ("chat_template_kwargs", "vllm_xargs", "reasoning", "text", "output_config")
-# Names that take the same values, with a chat's first.
+# Each group has the names of one setting in the different APIs, with the chat API's name first.
 _SYNONYMS = [
     ("max_tokens", "max_completion_tokens", "max_output_tokens"),
     ("stop", "stop_sequences"),

@@ -187,7 +187,7 @@ class GrpcStreamReply(Reply):
 
 
 class SingleReply(StockReply):
-    """For gRPC and `describe`, where a second prediction would kill the worker."""
+    """For gRPC and `describe`, where a reply in several parts would kill the worker."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

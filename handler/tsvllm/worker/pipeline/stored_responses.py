@@ -41,7 +41,10 @@ class StoredResponses:
             self._makers[new] = call.owner.key, call.owner.cache_scope
 
     def _is_for(self, response_id: str, owner: Owner) -> bool:
-        """The name counts too, since a key gets a new scope when it is rotated."""
+        """Whether this caller may read the Response.
+
+        The key's name is compared as well as its scope, since a rotated key gets a new scope.
+        """
         key, scope = self._makers.get(response_id, (owner.key, ""))
         return key == owner.key or scope == owner.cache_scope
 

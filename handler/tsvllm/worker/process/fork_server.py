@@ -25,7 +25,11 @@ T = TypeVar("T")
 
 
 class ForkServer:
-    """We hold the socket, so a request waits there while the process imports, or is replaced."""
+    """Runs the fork server, and starts it again if it is killed.
+
+    This process owns the socket, so a request for a fork waits there while the fork server imports
+    vLLM or is replaced.
+    """
 
     def __init__(self, folder: Path, environment: Mapping[str, str], log: Path) -> None:
         self._folder = folder
