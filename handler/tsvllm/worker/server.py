@@ -60,7 +60,7 @@ class Server:
             self._watch_download(),
             self._beat(),
         )
-        # A chore ends only by a fault, and then a new worker is the best remedy.
+        # A background task ends only by a fault, and then a new worker is the best remedy.
         waits: list[asyncio.Future[Any]] = [self._connection.closed, chores]
         done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         if error := done.pop().result():
@@ -74,7 +74,8 @@ class Server:
         match _CONTROLS.decode(job.headers[Header.CONTROL]):
             case Cancel():
                 dispatcher.cancel(job.id)
-                # No reply follows that would make the connection ask for what the request has cost.
+                # Usage goes out ahead of each write, and a cancelled request writes nothing more.
+                # So we flush, to report the tokens that it used.
                 asyncio.get_running_loop().call_later(0.01, self._connection.flush)
             case Revoked():
                 dispatcher.revoke(job.id)

@@ -23,7 +23,8 @@ class Siblings:
         """`folder` is shared by the workers of this server, and perhaps by other servers'."""
         self._replica = replica
         self._keeper = replica.service.requests
-        # A socket's path may have only 107 bytes, so the folder is reached by a short way.
+        # A socket's path may have only 107 bytes, so the folder is reached through a file
+        # descriptor.
         self._folder = Path(f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}")
         credentials = front_end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         # Another version may have other weights, and another server has other clients.

@@ -61,7 +61,8 @@ def listing_of(model: Model) -> Listing:
 def _engine_routes(has_app: bool, version: str) -> str:
     """Any other path goes to a worker in any state, so that a stray request loads no model."""
     posts = [r for r in routes.FIXED.values() if r.method == "POST" and r.served_by == "vllm"]
-    # A worker tokenizes with no engine, but gets its tokenizer only with its first one.
+    # A worker can tokenize with no engine, but only after its first load, which builds the
+    # tokenizer.
     paths = [re.escape(route.name) for route in posts if route.needs_engine or not has_app]
     if version == "v1":  # the path /predictions/NAME/v1 then stands for OpenAI's prefix too
         paths += [path.removeprefix("/v1") for path in paths if path.startswith("/v1/")]

@@ -51,7 +51,8 @@ class Loader:
         self._claims = {each: _claim(each, now) for model in models for each in model.replicas}
         self._note_exits(before, now)
         claims = [*self._claims.values(), *(each.claim for each in self._exiting)]
-        # The eviction for a model that has been loaded before need not wait for its worker's start.
+        # A model that has been loaded before has a known size, so others can be evicted for it
+        # before its worker starts.
         claims += [_early_claim(model, now) for model in models if _waits_for_a_worker(model)]
         self.room = Room(claims, self._settings.max_loaded)
         moves, abandoned = self.room.plan(), set()
@@ -104,7 +105,7 @@ def _order(replica: Replica, load: bool) -> None:
 
 
 def _is_called_back(replica: Replica) -> bool:
-    """A replica that is still draining serves on if a command wants it, or undoes an upgrade."""
+    """Whether a draining replica should serve again, for a load command or an undone upgrade."""
     return bool(replica.model.loads_asked) and replica.state_once_obeyed is State.DRAINING
 
 
@@ -142,8 +143,8 @@ def _note_failure(model: Model, now: float) -> None:
 
 
 def _note_demand(model: Model, now: float) -> None:
-    # A person's request brings back for good a model that `tsvllm unload` took away. A batch does
-    # not, since a model that is wanted for good evicts those that people are using.
+    # An interactive request pins a model again after `tsvllm unload`. A batch request does not,
+    # since a pinned model would evict those that interactive requests are using.
     is_in_use = model.state is State.READY and model.is_used_by_people
     is_needed = model.waiting.people or model.was_missed or is_in_use
     if model.has_served and is_needed and not model.config.on_demand:
@@ -181,7 +182,8 @@ def _claim(replica: Replica, now: float) -> Claim:
         claim.age_s = now - replica.use_since
     # A model that is about to unload anyway is the first choice for an eviction.
     claim.idle_s = math.inf if model.is_unloading else min(model.idle_s, now - replica.use_since)
-    # A turn as long as the load keeps a device at work for at least half of the time.
+    # A model may serve for as long as it took to load before it is evicted, so that the device
+    # spends at least half of its time serving.
     claim.turn_s = max(_SHORTEST_TURN_S, min(replica.load_s, _LONGEST_TURN_S))
     is_up = replica.report.status is not None
     claim.is_new = is_up and replica.state is State.UNLOADED and not replica.has_loaded
@@ -206,7 +208,10 @@ def _use(replica: Replica) -> Use:
 
 
 def _is_wanted(replica: Replica) -> bool:
-    """Held requests need only one replica. The others follow it if they evict no other model."""
+    """Whether this replica is to load.
+
+    Held requests need only one replica. The others load with it if they evict no other model.
+    """
     model = replica.model
     # A request for a route that we do not know may turn out, in the worker, to need an engine.
     needs_this_one = replica.report.is_awaited or replica.status.waiting

@@ -11,7 +11,7 @@ from tsvllm.protocol import FinishedRequest, Order, Status
 
 
 class Load(Struct):
-    """A number of requests. Those of batches are counted apart."""
+    """A number of requests, split into interactive ones (`people`) and batch requests."""
 
     people: int = 0
     batch: int = 0
@@ -32,11 +32,11 @@ class Exit(Struct):
 class WorkerReport(Struct):
     slot: str  # TorchServe's id, which the process that replaces a dead one keeps
     pid: int
-    has_started: bool = False  # whether any of its processes has
+    has_started: bool = False  # whether any of its processes has started
     failures: int = 0  # processes that have died since one was ready or had a request
     last_exit: Exit | None = None
-    failure: Status | None = None  # the last words of a process that could not start
-    # The rest needs a process that has started.
+    failure: Status | None = None  # the error from a process that could not start
+    # The fields below are set only once a process has started.
     id: str = ""
     status: Status | None = None
     open: int = 0
@@ -52,8 +52,8 @@ class ModelReport(Struct):
     open: Load  # all its requests, whether they are held or with a worker
     waiting: Load  # the held requests that need an engine
     queued: int = 0  # requests in TorchServe's own queue, as gRPC's are at first
-    idle_s: float = 0  # how long no person has had a request open
-    timed_out_at: float = 0  # this changes whenever a person's request outwaits `hold_s`
+    idle_s: float = 0  # how long it has had no interactive request open
+    timed_out_at: float = 0  # this changes whenever an interactive request waits past `hold_s`
     config_file: str = ""
 
 
@@ -79,7 +79,7 @@ class Listing(Struct):
     admin_routes: str  # a pattern for the routes that need an admin's key
     engine_routes: str  # a pattern for the routes that wait for a ready worker
     pages: dict[str, str]  # the replies, by route, to GETs that the plugin answers itself
-    hidden: bool  # it gets no new requests, since it is not whole yet or is being removed
+    hidden: bool  # it gets no new requests, since it is still being added or is being removed
     on_demand: bool  # a request would load it
     workers: int
     has_workers: bool  # whether those workers are to have processes now
@@ -97,7 +97,7 @@ class Table(Struct):
     """All that the controller has decided. It is sent whenever it changes."""
 
     opening: bool = False  # the first models are not all registered, so requests wait for that
-    started: bool = False  # each of them has been loaded or checked
+    started: bool = False  # each of the first models has been loaded or checked
     draining: bool = False  # the server is stopping, and takes no new requests
     cutting: bool = False  # the open ones are to end with an error now
     max_body_bytes: int = 0
@@ -121,7 +121,7 @@ class ControllerRequest(Struct):
 
 
 class Call(Struct, omit_defaults=True):
-    """A line to the plugin, with one field besides `id`. With none, it asks for a report."""
+    """A message to the plugin, with one field besides `id`. With none, it asks for a report."""
 
     id: int = 0
     table: Table | None = None
@@ -143,7 +143,7 @@ class _Finished(Struct):
 
 
 class News(Struct):
-    """A line from the plugin: a report, a worker's finished requests, or the end of a call."""
+    """A message from the plugin: a report, a worker's finished requests, or the end of a call."""
 
     report: Report | None = None
     finished: _Finished | None = None

@@ -46,8 +46,9 @@ class Replica:
         report, model = self.report, self.model
         if report.status:
             return report.status.state
-        # A worker that is killed as it starts is tried again only on demand. Otherwise a command
-        # is waiting to report the kill, since memory has most likely run out and would again.
+        # A worker that is killed as it starts is retried only for an on-demand model. For any
+        # other, a command is waiting to report the kill, since memory has most likely run out and
+        # would again.
         cannot_start = report.failure or (report.failures and not model.config.on_demand)
         is_out_of_tries = report.failures > model.config.limits.engine_retries
         if is_out_of_tries or (cannot_start and not report.has_started):
@@ -58,7 +59,10 @@ class Replica:
 
     @property
     def state_once_obeyed(self) -> State:
-        """Memory is planned by this, so that an order on its way is never given twice."""
+        """The state that it will have once it has obeyed its latest order.
+
+        Memory is planned from this, so that an order on its way is never given twice.
+        """
         state = self.state
         if self.order <= self.status.order:
             return state
@@ -100,12 +104,14 @@ class Model:
     takes_requests: bool = False
     is_leaving: bool = False  # it finishes its requests, and is then removed
     is_checked: bool = False  # until then, no request loads it and no model is evicted for it
-    is_pinned: bool = False  # it is not on demand, and its turn to load has come
-    keeps_workers: bool = False  # though it has no engine
+    # It is to stay loaded: it is not on demand, and its turn to load has come.
+    is_pinned: bool = False
+    keeps_workers: bool = False  # its workers stay up even with no engine
     is_unloading: bool = False
     is_being_replaced: bool = False  # by a version that needs its memory
-    was_loaded: bool = False  # before that, so it is to load again if the upgrade fails
-    loads_asked: int = 0  # by commands that are waiting
+    # It was loaded when its replacement began, so it is to load again if the upgrade fails.
+    was_loaded: bool = False
+    loads_asked: int = 0  # how many commands are waiting for it to load
     # Each is the body of vLLM's request that loads the adapter, or None for one that was removed.
     adapter_changes: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
@@ -116,13 +122,15 @@ class Model:
     last_status: Status = field(default_factory=lambda: Status(State.UNLOADED))
     last_fault: str = ""
     has_served: bool = False
-    # A person gave up waiting for it. It loads all the same, so that their retry finds it ready.
+    # An interactive request timed out waiting for it. It loads all the same, so that a retry finds
+    # it ready.
     was_missed: bool = False
 
     # What the loader has decided.
     has_workers: bool = False
     wanted_since: float | None = None
-    # Why it cannot be loaded: a failure that it rests from, or models that are never evicted.
+    # Why it cannot be loaded: a failed load, which is not retried until `rests_until`, or pinned
+    # models that hold the memory (`no_room`).
     failure: str = ""
     failures_in_a_row: int = 0
     rests_until: float = 0
@@ -203,7 +211,7 @@ class Model:
 
     @property
     def own_names(self) -> list[str]:
-        """Those by which a key can be given this model."""
+        """The names by which an API key can be given access to this model."""
         return [self.name, *self.config.served_names, *self.config.presets]
 
     @property

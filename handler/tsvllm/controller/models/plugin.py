@@ -43,7 +43,11 @@ class Plugin:
         self._server = await asyncio.start_unix_server(accept, path, limit=_MAX_LINE_BYTES)
 
     async def news(self) -> AsyncIterator[News]:
-        """All but the ends of calls, until TorchServe stops. Calls end only while this is read."""
+        """Yields the plugin's reports and finished requests, until TorchServe stops.
+
+        It also hands each answer to the call that waits for it, so calls return only while this is
+        being read.
+        """
         await self.connected.wait()
         try:
             while (line := await self._reader.readline()).endswith(b"\n"):

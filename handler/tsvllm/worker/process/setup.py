@@ -59,7 +59,8 @@ def set_up_process(model: str) -> None:
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)
     logging.getLogger("httpx").setLevel(logging.WARNING)
-    # A forked worker ends with the JVM by itself, and outlives its parent.
+    # A forked worker's parent is not the JVM, so the monitor is not given one to watch. Such a
+    # worker ends with the JVM by itself.
     arguments = (0 if forked_for else os.getppid(), output, log_fd)
     threading.Thread(target=_keep_a_monitor, args=arguments, daemon=True, name="monitor").start()
 

@@ -1,4 +1,4 @@
-"""What TorchServe starts in place of Python. It has the worker forked, and ends as that ends.
+"""What TorchServe starts in place of Python. It has a worker forked, and exits when that does.
 
 The worker dies with its stand-in, so TorchServe can kill and watch it as a child of its own.
 """

@@ -13,7 +13,8 @@ from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system import machine
 from tsvllm.worker.process.setup import front_end_id
 
-# `tsvllm serve` keeps the outer list here, since TorchServe cannot start on one that has UUIDs.
+# `tsvllm serve` moves the user's CUDA_VISIBLE_DEVICES (the "outer" list) into this variable, since
+# TorchServe cannot start if that list has UUIDs.
 OUTER_VARIABLE = "TSVLLM_VISIBLE_DEVICES"
 _CUDA = "CUDA_VISIBLE_DEVICES"
 _HIP = "HIP_VISIBLE_DEVICES"
@@ -72,7 +73,7 @@ def _set(variable: str, value: str | None) -> None:
 
 
 def _own_devices(config: Config, visible: list[str]) -> str | None:
-    """None if there are too few to choose from; vLLM then has the last word."""
+    """Picks this replica's devices. With too few it returns None, and vLLM decides what to do."""
     indexes = config.torchserve.get("deviceIds") or list(range(len(visible)))
     width = config.devices_taken
     if width > len(indexes) or max(indexes) >= len(visible):
