@@ -127,8 +127,11 @@ class Fields:
         self._unknown = self._defaults.keys() - _KNOWN_FIELDS
 
     def read_by_vllm(self, payload: dict[str, Any]) -> dict[str, Any]:
-        """The body without the fields that vLLM ignores, such as `metadata`."""
-        return {name: value for name, value in payload.items() if name in self._defaults}
+        """The body without the fields that vLLM ignores, such as `metadata`.
+
+        The `guided_*` fields stay, so that vLLM meets them and warns that it has dropped them.
+        """
+        return {k: v for k, v in payload.items() if k in self._defaults or k.startswith("guided_")}
 
     def are_ordinary(self, payload: object) -> bool:
         """True if it asks for one reply to one prompt, and for nothing that changes its form."""
