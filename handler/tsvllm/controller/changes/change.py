@@ -1,4 +1,7 @@
-"""One change to a server. It runs in the controller, so it ends whole whatever its command does."""
+"""One change to a server.
+
+It runs in the controller, so a killed command cannot leave it half done.
+"""
 
 import asyncio
 import logging
@@ -45,7 +48,7 @@ class Change:
         self.status.steps.append(text)
 
     def commit(self) -> None:
-        """From here on it is finished, not undone."""
+        """Marks the point after which an interruption no longer undoes the change."""
         self._can_undo = False
 
     @property

@@ -22,7 +22,7 @@ UPGRADE_ADVICE = " Add a new model with `tsvllm add`, or say with --name which o
 
 
 class Changes:
-    """The changes to one model take turns. Each returns what has come of it, in words."""
+    """Runs the changes to each model one at a time. Each returns a message for the user."""
 
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
@@ -131,7 +131,10 @@ class Changes:
             model.loads_asked -= 1
 
     async def _bring_in(self, change: Change, model: Model, old: Model | None) -> None:
-        """It gets no request until it is whole. If it fails, nothing of it is left."""
+        """Registers and loads a new version, which gets no request until that has succeeded.
+
+        If it fails, nothing of it is left.
+        """
         others = [each for each in self._catalog if each.name != model.name]
         for versions in (others, others[::-1]):  # one that is being upgraded may end as either
             configs = {each.name: replace(each.config, adapters=each.adapters) for each in versions}
@@ -173,7 +176,7 @@ class Changes:
         old.is_pinned, old.is_unloading, old.is_being_replaced = False, True, True
 
     async def _bring_back(self, change: Change, old: Model) -> None:
-        """After an upgrade that failed. The requests that were held meanwhile are then served."""
+        """Restores the old version after a failed upgrade, so that held requests are served."""
         try:
             old.is_unloading = False
             if old.is_being_replaced and old.was_loaded:
@@ -211,7 +214,7 @@ class Changes:
 
 
 def has_answered(model: Model) -> bool:
-    """Whether its workers have checked its options, and said how much room it takes."""
+    """Whether its workers have checked its options, and said how much memory it needs."""
     raise_if_failed(model)
     return bool(model.replicas) and all(replica.report.status for replica in model.replicas)
 
@@ -227,7 +230,7 @@ def raise_if_failed(model: Model) -> None:
 
 
 def _deadline_of(change: Change, model: Model) -> Callable[[], bool]:
-    """Gives a test of whether `drain_timeout_s` is over. It does not run during a load."""
+    """Gives a test of whether `drain_timeout_s` is over. The clock restarts during a load."""
     since = time.monotonic()
 
     def is_late() -> bool:

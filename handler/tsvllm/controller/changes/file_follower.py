@@ -50,7 +50,7 @@ class FileFollower:
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
             now = _contents(self._file.watched)
-            # A file that is half written may be valid, so it must stand still first.
+            # A file that is half written may be valid, so it must be the same in two polls.
             if now == before and (now != self._seen or self._problem):
                 is_new, self._seen = now != self._seen, now
                 await self._follow(is_new)
@@ -104,7 +104,7 @@ class FileFollower:
             await self._make(name, config)
 
     async def _check(self, file: ServerFile, changed: dict[str, Config], gone: list[str]) -> None:
-        """All that can be known before any model is touched."""
+        """Raises for any fault of the edit that can be found before a model is touched."""
         leaving = {
             model.name for name in (*changed, *gone) for model in self._catalog.versions(name)
         }
@@ -144,7 +144,7 @@ class FileFollower:
         self._applied |= {name: config} if config else {}
 
     async def _change(self, change: Change, name: str, config: Config | None) -> str:
-        """Gives no words if a command has made the change already."""
+        """Makes one model match the file. Returns "" if a command has done that already."""
         await self._changes.wait_for_turn(name)
         if config is None:
             with suppress(ConfigError):

@@ -71,7 +71,7 @@ class Registrar:
                 model.description = description
 
     async def try_out(self, config: Config) -> None:
-        """Raises what `package` and `describe` would of the model itself, and leaves nothing."""
+        """Runs the checks of `package` and `describe` on the model alone, and leaves no files."""
         await asyncio.to_thread(check_model, config)
         with tempfile.TemporaryDirectory() as scratch:
             model = Model("trial", "1", config, Path(scratch, "trial"))
@@ -79,7 +79,7 @@ class Registrar:
             await self.describe([model])
 
     async def register(self, model: Model) -> None:
-        """It has no worker until one is wanted."""
+        """Registers the model with TorchServe. It gets no worker until the loader wants one."""
         assert model.package is not None
         self._catalog.publish()
         await self._plugin.call(Call(register=model.package.name))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 # A client that sends one request after another leaves shorter gaps than this.
 IDLE_S = 0.5
-# A batch evicts only a model that no person has used for this long.
+# A batch evicts only a model that has had no interactive request for this long.
 IDLE_FOR_A_BATCH_S = 60
 _ROUNDING = 1e-6
 
@@ -30,9 +30,9 @@ class Claim:
     shares: dict[str, float]  # of each device
     use: Use
     age_s: float = 0  # how long it has had this use
-    idle_s: float = 0  # how long no person has had a request open
+    idle_s: float = 0  # how long it has had no interactive request open
     turn_s: float = 0  # how long it may go on serving while others wait
-    will_pin: bool = False  # it is wanted for good
+    will_pin: bool = False  # it will stay loaded, since it is not on demand
     for_batch: bool = False  # only a batch wants it
     is_new: bool = False  # its worker has yet to load, as when it replaces one that died
 
@@ -52,15 +52,20 @@ class Room:
         self._max_loaded = max_loaded
 
     def plan(self) -> Moves:
-        """Models get memory in the order in which they asked, and those that batches want last."""
+        """Gives models memory in the order in which they asked.
+
+        Those that will stay loaded come first, and those that only batch requests want come last.
+        """
         moves = Moves()
-        # This grows by each waiting claim, so that a later one cannot take what that waits for.
+        # Each waiting claim is added to this list, so that a later one cannot take the memory that
+        # it waits for.
         fixed = self._having(Use.PINNED)
         movable = self._having(Use.LEAVING, Use.LOADING_FOR_NOBODY, Use.SERVING, Use.LOADING)
         waiting = self._having(Use.WAITING)
         for wanted in sorted(waiting, key=lambda c: (not c.will_pin, c.for_batch, -c.age_s)):
             if self.why_never(wanted):
-                # Shares can be estimates, so vLLM has the last word on a model that was asked for.
+                # A share of memory can be an estimate, so a model that is to stay loaded is tried
+                # anyway, and vLLM decides whether it fits.
                 moves.load += [wanted] if wanted.will_pin else []
                 continue
             if self._fits(wanted, fixed + movable):
@@ -85,7 +90,7 @@ class Room:
         return all(self._fits(claim, others + wanted[:at]) for at, claim in enumerate(wanted))
 
     def why_never(self, wanted: Claim) -> str:
-        """Empty if it fits once every replica that is on demand has been evicted."""
+        """Says why it can never load, or nothing if evicting the on-demand models would do."""
         pinned = self._having(Use.PINNED)
         if self._fits(wanted, pinned):
             return ""
@@ -127,7 +132,10 @@ def _can_evict(claim: Claim, wanted: Claim) -> bool:
 
 
 def _fits_in_memory(wanted: Claim, others: list[Claim]) -> bool:
-    """Alone on a device it may always try: a share can be an estimate, and vLLM decides."""
+    """Whether the claim fits on its devices beside the others.
+
+    Alone on a device it always counts as fitting, since a share can be an estimate.
+    """
     taken: Counter[str] = Counter()
     for claim in others:
         taken.update(claim.shares)

@@ -8,7 +8,9 @@ import java.util.List;
 public final class Balancer {
     public static final long NO_CONVERSATION = 0;
 
-    /** How many requests more than twice the idlest replica's make a replica overloaded. */
+    /**
+     * A replica is overloaded if it has more than twice the idlest one's requests, plus this many.
+     */
     private static final int SLACK = 8;
 
     private final Cache<Long, Slot> homes = CacheBuilder.newBuilder().maximumSize(100_000).build();

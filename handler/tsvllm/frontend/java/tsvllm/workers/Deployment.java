@@ -23,7 +23,7 @@ import tsvllm.torchserve.Jvm;
 
 /** One version of one model: its replicas, and the requests that wait for one to be ready. */
 public final class Deployment {
-    /** A waiting request sees this often whether its time is up, or its key is revoked. */
+    /** A held request checks this often whether it has timed out, or its key has been revoked. */
     private static final double RETRY_HELD_EVERY_S = 0.5;
 
     public final Model model;
@@ -36,7 +36,7 @@ public final class Deployment {
     volatile boolean isOurs;
     volatile boolean isDefault;
     volatile boolean isRegistered = true;
-    /** When a person's request last ended, and last gave up waiting. */
+    /** When an interactive request last ended, and when one last timed out while it was held. */
     volatile double usedAt = Jvm.now();
     volatile double timedOutAt;
     final Balancer balancer = new Balancer();
@@ -91,7 +91,10 @@ public final class Deployment {
         Registry.reportSoon();
     }
 
-    /** A number of workers that someone has set through TorchServe's own API stays. */
+    /**
+     * Starts or stops all the workers. If they already run, their number is left alone, since
+     * someone may have set it through TorchServe's own API.
+     */
     private void setHasWorkers(boolean wanted) {
         int count = wanted ? listing.workers : 0;
         synchronized (model.getModelVersionName()) {
@@ -158,7 +161,9 @@ public final class Deployment {
         }
     }
 
-    /** People's requests go first, and otherwise the oldest. */
+    /**
+     * Tries each held request again: interactive ones before batch requests, and the oldest first.
+     */
     synchronized void retryHeld() {
         retryAt = Jvm.now() + RETRY_HELD_EVERY_S;
         held.stream().sorted(Comparator.comparing(each -> each.isBatch)).forEach(Forwarding::retry);

@@ -15,8 +15,9 @@ import tsvllm.http.Refusal;
  * worker finds those that kill its engines. Those that end or hang a worker are found here, since
  * only the plugin outlives a worker.
  *
- * <p>One death says little, so every request that was open carries on. One that was open at two is
- * a suspect, and a worker runs one suspect at a time. So the third death shows which it is.
+ * <p>One death says little, so every request that was open carries on. One that was open at two
+ * deaths is a suspect, and a worker runs one suspect at a time. So the third death shows which it
+ * is.
  */
 final class FatalRequests {
     private static final int SUSPECT_AT = 2;

@@ -16,7 +16,7 @@ final class Fingerprint {
         parts.forEach(part -> size += part.length);
     }
 
-    /** From now on it holds none of the request's text. */
+    /** Hashes the request and drops its bytes, so that a stored fingerprint holds no body. */
     synchronized HashCode digest() {
         if (digest == null) {
             Hasher sha = Hashing.sha256().newHasher();

@@ -32,7 +32,7 @@ import tsvllm.torchserve.StockMetrics;
 public final class Forwarding implements Receiver {
     private static final double COMMENT_EVERY_S = 10;
     private static final String RANK = "x-data-parallel-rank";
-    /** These say how things stand now, so they never wait. */
+    /** Health checks and metrics report the present state, so they are never held. */
     private static final Pattern PROBE = Pattern.compile("(.*/)?(health|live|ready|metrics)");
 
     public long conversation = Balancer.NO_CONVERSATION;
@@ -257,7 +257,7 @@ public final class Forwarding implements Receiver {
         }
     }
 
-    /** For a held request. */
+    /** Tries again to send a held request to a worker. Any thread may call this. */
     void retry() {
         executor().execute(() -> {
             if (isHeld) {
@@ -266,7 +266,10 @@ public final class Forwarding implements Receiver {
         });
     }
 
-    /** For a request that is with a worker. Nothing tells us that a gRPC client has left. */
+    /**
+     * Checks whether a request that is with a worker has lost its client or its key, or is now
+     * known to be fatal. This is polled, since nothing tells us that a gRPC client has left.
+     */
     void review() {
         Refusal verdict = deployment.fatalRequests.verdicts.getIfPresent(fingerprint);
         if (sender.hasLeft()) {
