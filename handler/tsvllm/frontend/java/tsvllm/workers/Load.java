@@ -1,6 +1,9 @@
 package tsvllm.workers;
 
-/** Open requests. Those of batches are counted apart, so that they cost a person nothing. */
+/**
+ * Counts open requests. Batch requests are counted apart from interactive ones (`people`), so that
+ * they never use up an interactive request's limit.
+ */
 public final class Load {
     public volatile int people;
     volatile int batch;
@@ -13,7 +16,7 @@ public final class Load {
         }
     }
 
-    /** Those that a new request would compete with. The engine runs people's requests first. */
+    /** How many requests a new one competes with. The engine runs interactive ones first. */
     int rivals(boolean isBatch) {
         return isBatch ? people + batch : people;
     }

@@ -32,7 +32,10 @@ public final class Registry {
     /** It completes when `tsvllm serve` has registered its models. */
     public static final CompletableFuture<Void> OPENED = new CompletableFuture<>();
     private static final double HEARTBEAT_S = 0.45;
-    /** While a person waits, the controller must see promptly that another model has gone idle. */
+    /**
+     * While an interactive request is held, reports go out this often, so that the controller soon
+     * sees that another model is idle and can be evicted.
+     */
     private static final double QUICK_HEARTBEAT_S = 0.08;
 
     public static volatile Table table = new Table();
@@ -41,7 +44,10 @@ public final class Registry {
     /** The versions that take new requests, in the order of the table. */
     public static volatile List<Deployment> serving = List.of();
 
-    /** Also other handlers' models, as only a worker's first words show whose a handler is. */
+    /**
+     * This includes other handlers' models, since only a worker's load reply shows whether its
+     * handler is ours.
+     */
     private static final List<Deployment> ALL = new ArrayList<>();
     private static double reportedAt;
 
@@ -142,7 +148,7 @@ public final class Registry {
         return found == null ? List.of(name) : found.listing.ownNames;
     }
 
-    /** Once the server has started, one model's crash spares the others. */
+    /** True while any model can serve, so that one model's crash does not fail the server. */
     public static boolean healthy() {
         return table.started && !table.draining && serving.stream().anyMatch(Deployment::canServe);
     }

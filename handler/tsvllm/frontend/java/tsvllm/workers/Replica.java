@@ -62,7 +62,10 @@ final class Replica {
         }
     }
 
-    /** Counts only the time that we were there to listen, as the machine may have been paused. */
+    /**
+     * Kills a worker that has been silent for too long. A long gap between calls counts as one
+     * second, since the whole machine may have been paused.
+     */
     private void killIfHung(Process process) {
         double now = Jvm.now();
         silentS = Math.min(silentS + Math.min(now - refreshedAt, 1), now - worker.heardAt);

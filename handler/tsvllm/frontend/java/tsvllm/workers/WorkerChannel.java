@@ -83,7 +83,10 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         return isConnected() && status.order > 0;
     }
 
-    /** An order to unload passes through here, so no request can follow it on the socket. */
+    /**
+     * Whether it may be sent requests. This turns false before an order to unload is written, so no
+     * request can follow that order on the socket.
+     */
     boolean isReady() {
         return isToServe && status.state.equals("ready");
     }
@@ -247,7 +250,8 @@ public final class WorkerChannel extends ChannelDuplexHandler {
                         .add(() -> job.receive(part, last));
             }
         }
-        // One hand-over for all the streams of a frame, where TorchServe makes one a token.
+        // Each executor gets one task for all its streams in this frame, where TorchServe would
+        // submit one for each token.
         deliveries.forEach((executor, batch) -> executor.execute(() -> runEach(batch)));
         deliveries.clear();
     }
