@@ -23,7 +23,7 @@ from tsvllm.system.processes import call_in_child
 
 
 async def _in_child(function: Callable[..., Any], *arguments: object) -> Any:
-    """So that we do not carry vLLM's memory for as long as we run."""
+    """Runs a function in a child process, so that the controller never holds vLLM in memory."""
     return await asyncio.to_thread(call_in_child, partial(function, *arguments))
 
 

@@ -35,7 +35,10 @@ def page_size(request: Request, default: int, most: int) -> int:
 
 
 def following(records: list[Record], after: str | None, oldest_first: bool) -> list[Record]:
-    """Takes records oldest first. `after` may be the id of one that has been deleted since."""
+    """The records that come after the id `after`, in the order asked for.
+
+    `records` must be sorted oldest first. `after` may be the id of one that has been deleted since.
+    """
     if oldest_first:
         return [each for each in records if not after or each.id > after]
     return [each for each in reversed(records) if not after or each.id < after]

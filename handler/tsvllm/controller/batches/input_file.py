@@ -24,7 +24,7 @@ _MAX_MODELS = 100
 _MAX_PROBLEMS = 100
 # The fields that make up a prompt, in the order in which a template lays them out.
 _PROMPT_FIELDS = ("cache_salt", "tools", "system", "instructions", "messages", "prompt", "input")
-# With these the reply would not be the whole result.
+# These fields are dropped, since with them the reply would not be one complete result.
 _DROPPED_FIELDS = ("stream", "stream_options", "background")
 # Windows leaves a byte-order mark in each of several files that were joined, and Ctrl-Z at the end.
 _BLANK = "\ufeff\x1a \t\r\n"
@@ -63,7 +63,7 @@ class BatchRequest(NamedTuple):
 class Backlog:
     """The requests that have no result yet, in the order in which to send them."""
 
-    total: int = 0  # also counts those that have one
+    total: int = 0  # this also counts the requests that have a result
     by_model: dict[str, list[Span]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 

@@ -96,7 +96,7 @@ class Batch(Struct):
         return f"file-{self.id.partition('_')[2]}-errors"
 
     def result_files(self) -> dict[str, str]:
-        """The id and the kind of each that holds a result."""
+        """The id and the kind of each result file that is not empty."""
         files = {self.output_file_id: "output"} if self.tally.succeeded else {}
         return files | ({self.error_file_id: "error"} if self.tally.failed else {})
 
@@ -109,12 +109,12 @@ class Batch(Struct):
         self.move_to("failed")
 
     def wait_for(self, reason: str | None) -> None:
-        """Tells the owner why nothing moves, or with None that it moves again."""
+        """Records why the batch is waiting, for its owner to see. None clears that."""
         others = [problem for problem in self.problems if problem.code != "waiting"]
         self.problems = others + ([Problem("waiting", reason)] if reason else [])
 
     def is_due(self) -> bool:
-        """Whether it has fallen so far behind that its requests must compete with people's.
+        """Whether it has fallen so far behind that its requests must compete with interactive ones.
 
         It is held to a steady pace that starts when a quarter of its completion window has passed,
         and finishes at three quarters.

@@ -47,7 +47,7 @@ class _Queue:
     model: str
     spans: deque[Span]
     in_flight: int = 0
-    # After a refusal that will pass, one request at a time tries again, from this moment on.
+    # After a temporary refusal, such as a 429, one request at a time is tried, from this time on.
     try_again_at: float = 0
     refusal: str | None = None
     tries: Counter[Span] = field(default_factory=Counter)
@@ -158,7 +158,7 @@ class Sender:
         model = slot.model if queue.model else shared.slots.model_of(model_in(answer))
 
         def write_and_charge() -> None:
-            """Both in the disk's thread, where a cancel cannot come between them."""
+            """Runs both on the disk thread, so that a cancel cannot leave a result uncharged."""
             if counts := self._results.add(request.custom_id, request_id, answer):
                 loop.call_soon_threadsafe(shared.charge, self._batch.key, model, counts)
 
@@ -183,6 +183,9 @@ class Sender:
         return message.encode(errors="replace").decode() or f"The model answers {answer.status}."
 
     def _key_is_gone(self) -> bool:
-        """A 401 alone does not show it, since a hook may answer one request so."""
+        """Whether the key is revoked or has expired.
+
+        A 401 is no proof, since a hook may send one.
+        """
         key = self._shared.keys.get(self._batch.key)
         return 0 < key.expires_at <= time.time() if key else bool(self._batch.key)

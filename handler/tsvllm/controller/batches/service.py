@@ -139,13 +139,14 @@ class Batches:
         return "failed"
 
     async def _send(self, batch: Batch, sender: Sender) -> None:
-        """Returns when all is sent, when the batch must stop, or when it falls due."""
+        """Returns when all is sent, the batch must stop, or it falls behind and needs priority."""
         task = asyncio.create_task(sender.send())
         saved = None
         try:
             while not (task.done() or _must_stop(batch) or batch.is_due() > sender.is_due):
                 batch.wait_for(sender.why_waiting())
-                if saved != batch.tally.ended:  # only for what is shown right after a restart
+                # The counts are saved only so that clients see them right after a restart.
+                if saved != batch.tally.ended:
                     saved = batch.tally.ended
                     with suppress(OSError):
                         await self.store.save(batch)

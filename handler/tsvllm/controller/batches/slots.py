@@ -88,8 +88,9 @@ class Slots:
     async def follow_models(self) -> None:
         """Fits the slots to what the engines report, and empties them when a model drains.
 
-        A model that is evicted or upgraded first finishes its open requests. People would wait for
-        hundreds of batch requests then, so those are cancelled, and are sent again later.
+        A model that is evicted or upgraded first finishes its open requests. Interactive requests
+        would wait for hundreds of batch requests then, so those are cancelled, and are sent again
+        later.
         """
         while True:
             await asyncio.sleep(_FOLLOW_EVERY_S)
@@ -118,7 +119,7 @@ class Slots:
         if not ready:
             return _FEWEST_SLOTS
         most = sum(worker.max_in_flight for worker in ready)
-        most -= most // 32  # left for a batch that is due
+        most -= most // 32  # these are kept for a batch that has fallen behind
         if in_flight is None:
             return min(most, _FIRST_SLOTS * len(ready))
         running = max(0, in_flight - sum(worker.queued for worker in ready))
@@ -130,7 +131,10 @@ class Slots:
             asyncio.get_running_loop().call_soon(self._grant_one, model)
 
     def _grant_one(self, model: _Model) -> None:
-        """One in each turn of the loop, so that its batch has asked again before the next."""
+        """Grants one slot for each turn of the event loop.
+
+        Its batch can then ask again before the next grant, and so competes fairly for that too.
+        """
         model.will_grant = False
         model.wanted = [slot for slot in model.wanted if not slot.granted.done()]
         if allowed := [slot for slot in model.wanted if self._may_go(model, slot)]:

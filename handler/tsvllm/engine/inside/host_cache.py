@@ -223,7 +223,7 @@ class HostCache:
         return slot
 
     def evict_from_device(self) -> None:
-        """Leaves every free block that we keep on the host alone, for the check of this cache."""
+        """Moves the free blocks that we keep from the device to the host, for a startup check."""
         block_ids = {each for each in self._wanted if not self._pool.blocks[each].ref_cnt}
         for block_id in block_ids:
             self._store(self._pool.blocks[block_id])
