@@ -83,7 +83,10 @@ class Controller:
         return ServerStatus(report.healthy, report.unsent, models, usage, *rest)
 
     async def learn_card(self, model: Model) -> None:
-        """A loaded model knows its final length, and its hooks may change what it lists."""
+        """Reads the model's entry in `/v1/models` from a ready worker.
+
+        Only a loaded model knows its final `max_model_len`, and its hooks may change the entry.
+        """
         for replica in [each for each in model.replicas if each.state is State.READY][:1]:
             answer = await self.plugin.ask_worker(replica.report.id, "/v1/models")
             with suppress(ValueError, LookupError):  # a user's middleware may refuse us

@@ -16,9 +16,9 @@ class Settings:
     max_loaded: int = 0  # 0 is no limit
     allows_changes: bool = True
     ray: str | None = None
-    # A server with no file has a stand-in, with those of its flags that hold for every model.
+    # A server with no file gets an empty one, which carries the flags that apply to every model.
     file: ServerFile = field(default_factory=lambda: ServerFile(Path()))
-    refused_edit: str = ""  # why the file, as it stands, is not wholly in force
+    refused_edit: str = ""  # why the latest edit of the server's file has not fully taken effect
     log: Path = Path(os.devnull)
 
     def apply(self, config: Config) -> Config:

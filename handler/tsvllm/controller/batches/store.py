@@ -69,7 +69,7 @@ class Store:
         return [batch for batch in self.all(Batch, key) if not batch.has_ended]
 
     def add(self, record: File | Batch) -> None:
-        """Only in memory, until it is saved."""
+        """Adds a record in memory only. `save` writes it to the disk."""
         self._records[record.id] = record
 
     async def save(self, *records: File | Batch) -> None:

@@ -31,7 +31,7 @@ async def serve_routes(routes: Sequence[BaseRoute], path: Path) -> None:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The controller stops in its own way."""
+        """Keeps uvicorn from taking the signals, since the controller drains on them itself."""
         yield
 
 

@@ -53,7 +53,7 @@ def _merge(page: bytes, worker: str, families: dict[bytes, list[bytes]]) -> None
 
 
 class _HeldSeries(Collector):
-    """The plugin's part of two series in which a worker with no plugin counts what it holds."""
+    """Adds the requests that the plugin holds to two series that the workers also report."""
 
     def __init__(self, controller: Controller) -> None:
         self._catalog = controller.catalog

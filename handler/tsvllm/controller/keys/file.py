@@ -53,7 +53,8 @@ class Key:
         """Names the caches that its requests use. None stands for those of the fixed keys."""
         if self.team == FIXED_TEAM:
             return None
-        # A name may pass to another person once it is revoked, so a key's digest stands for it.
+        # A name may pass to another person once it is revoked, so the scope comes from the key's
+        # digest and not from its name.
         return digest(f"team {self.team}" if self.team else f"key {self.sha256}")[:32]
 
     @property

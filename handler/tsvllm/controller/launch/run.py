@@ -48,7 +48,9 @@ from tsvllm.protocol import State
 
 log = logging.getLogger("tsvllm")
 
-_LAST_REPLIES_S = 5  # for the errors of cut requests to leave; only a stalled reader takes it all
+# How long to wait for the errors of cut requests to be sent; only a client that has stopped reading
+# needs it all.
+_LAST_REPLIES_S = 5
 
 
 @dataclass(frozen=True)
@@ -202,7 +204,8 @@ class _Server:
         await self._plugin.connected.wait()
         for model in models:
             model.takes_requests = True
-            # So that a wrong option of the last model is named before the first has loaded.
+            # All workers start now, so that a wrong option of the last model is reported before the
+            # first has loaded.
             model.keeps_workers = not model.config.on_demand
             self._catalog.add(model)
             await registrar.register(model)
@@ -258,7 +261,10 @@ class _Server:
         return ""
 
     def _exit_if_all_gave_up(self) -> None:
-        """Whatever started us may do better. A model that `add` could not load is no reason."""
+        """Exits once every model has failed for good, so that a service manager can restart us.
+
+        A model that never served, such as one that `add` could not load, is no reason to exit.
+        """
         models = [model for model in self._catalog if model.is_serving]
         if models and all(m.is_pinned and m.has_served and m.state is State.FAILED for m in models):
             raise self._progress.error(f"gave up: {models[0].replicas[0].cause}")

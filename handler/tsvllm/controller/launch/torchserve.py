@@ -43,7 +43,7 @@ def properties_text(settings: Mapping[str, object]) -> str:
 
 
 class TorchServe:
-    """The `torchserve` command is not used: it would leave us the JVM's parent in name only."""
+    """Runs the JVM as our direct child. The `torchserve` command would put a process in between."""
 
     def __init__(
         self, state: Path, settings: Mapping[str, object], extra: Mapping[str, str]
@@ -146,7 +146,10 @@ def _environment(state: Path) -> dict[str, str]:
 
 
 def _numbered_devices() -> dict[str, str]:
-    """TorchServe only counts the devices, and cannot start on UUIDs. The workers map back."""
+    """Numbers the visible devices from 0, since TorchServe cannot start on UUIDs.
+
+    It only counts them, and each worker maps its number back to the real device.
+    """
     if not (outer := os.environ.get("CUDA_VISIBLE_DEVICES")):
         return {}
     numbers = ",".join(map(str, range(outer.count(",") + 1)))

@@ -35,7 +35,7 @@ def _for_everyone(model: ModelStatus) -> dict[str, Any]:
 
 
 def _for_admins(model: ModelStatus) -> dict[str, Any]:
-    """These tell of the machines, and a fault can quote a path or another key's request."""
+    """Only admins see these, since they describe the machines, and a fault can quote a request."""
     replicas = model.workers
     faults = [each.cause for each in replicas if each.cause]
     faults += [f"Last fault: {each.last_fault}" for each in replicas if each.last_fault]

@@ -1,4 +1,4 @@
-"""The page's files, and what it asks of the controller. A user is told only of their own."""
+"""Serves the page's files and its API. A user who is not an admin sees only their own data."""
 
 import time
 from collections.abc import Awaitable, Callable
