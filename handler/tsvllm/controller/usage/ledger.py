@@ -31,7 +31,8 @@ class NewUsage(Struct):
     """What the plugin has counted since it last reported."""
 
     tokens: dict[str, dict[str, list[int]]] = {}  # by model, and then as in `protocol.Usage`
-    paid_at: dict[str, float] = {}  # when each key's tokens_per_minute will have paid for it all
+    # The time at which each key's usage will have drained from its tokens_per_minute bucket.
+    paid_at: dict[str, float] = {}
 
 
 class Ledger:

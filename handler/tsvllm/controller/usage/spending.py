@@ -14,7 +14,8 @@ class Spending:
 
     def __init__(self, now: float) -> None:
         self.starts = {span: start_of(span, now) for span in BUDGET_SPANS}
-        # When each key's tokens_per_minute will have paid for what it used in earlier runs.
+        # The time at which each key's usage from earlier runs will have drained from its
+        # tokens_per_minute bucket.
         self.paid_at: Mapping[str, float] = {}
         self.teams: dict[str, str] = {}  # also of revoked keys, whose last requests may still run
         self.revision = 0  # it rises whenever the plugin needs a new `stop_at` for the same budget
@@ -51,5 +52,8 @@ class Spending:
         return self._used[span][key]
 
     def stop_at(self, key: str, span: Span, budget: int) -> int:
-        """The plugin's count of the key's tokens, since the start, at which the budget is spent."""
+        """The value of the plugin's own token count for this key at which the budget is spent.
+
+        The plugin counts only interactive requests, and only since the server started.
+        """
         return self._known_to_plugin[key] + budget - self.used(key, span)

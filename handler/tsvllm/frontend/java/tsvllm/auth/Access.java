@@ -86,7 +86,9 @@ public final class Access {
         return ADAPTERS.matcher(path).matches();
     }
 
-    /** The metrics name every key and model, so a user gets them neither whole nor of one model. */
+    /**
+     * The metrics name every key and model, so a user's key may not read them, even for one model.
+     */
     private static Role roleFor(String path, Caller caller) {
         boolean scrape = path.equals("/metrics") || path.equals("/metrics/")
                 || caller.role == Role.USER && ANY_METRICS.matcher(path).lookingAt();

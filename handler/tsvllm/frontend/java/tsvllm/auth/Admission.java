@@ -74,7 +74,7 @@ public final class Admission {
         }
     }
 
-    /** Takes a worker's word on how much of a reservation is still needed. */
+    /** Resizes a reservation to the tokens that the worker says the request still needs. */
     static void resize(long number, long tokens) {
         Admission admission = RESERVING.get(number);
         if (admission != null) {

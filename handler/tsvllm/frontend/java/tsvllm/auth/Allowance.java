@@ -25,7 +25,7 @@ final class Allowance {
     private final Set<Admission> waiting = new LinkedHashSet<>();
     private Caller key = Caller.ANYONE;
     private long reserved;
-    /** The tokens that `tokens_per_minute` has not paid for yet. They drain at that rate. */
+    /** The used tokens that still count against `tokens_per_minute`. They drain at that rate. */
     private double debt;
     private long drainedAt;
     private long spentSinceStart;
@@ -113,7 +113,7 @@ final class Allowance {
         wakeNext();
     }
 
-    /** Returns the time, in seconds since 1970, at which the rate will have paid for them all. */
+    /** Charges the tokens, and returns when the debt will have drained, in seconds since 1970. */
     synchronized double spend(long tokens) {
         drain();
         spentSinceStart += tokens;

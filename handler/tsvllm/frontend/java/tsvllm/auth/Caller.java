@@ -46,7 +46,10 @@ public final class Caller {
     long tokensPerMinute;
     double expiresAt;
     Budget budget;
-    /** When `tokensPerMinute` will have paid for what it used before the server last stopped. */
+    /**
+     * When the key's usage from before the server last stopped will no longer count against
+     * `tokensPerMinute`.
+     */
     double paidAt;
 
     Caller(String name, Role role) {

@@ -63,7 +63,10 @@ public final class Link extends SimpleChannelInboundHandler<String> {
                 .connect(new DomainSocketAddress(folder + "/" + socket));
     }
 
-    /** What nobody has asked for must not pile up for a controller that has stopped reading. */
+    /**
+     * Whether the controller is reading. If not, callers skip the messages that it has not asked
+     * for, so that those do not pile up.
+     */
     public static boolean isReading() {
         return channel != null && channel.isWritable();
     }

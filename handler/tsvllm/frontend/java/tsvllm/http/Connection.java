@@ -42,7 +42,7 @@ import tsvllm.torchserve.Jvm;
 final class Connection extends ChannelDuplexHandler {
     /** The event that comes once a second. */
     static final Object TICK = new Object();
-    /** How long a client may send nothing of a request that it owes, or read nothing of a reply. */
+    /** How long a client may stall while sending a request, or while reading a reply. */
     static final int TIMEOUT_S = 30;
     /** Longer than the minute for which most proxies keep a connection, so that they close it. */
     private static final int IDLE_TIMEOUT_S = Integer.parseInt(
@@ -254,7 +254,8 @@ final class Connection extends ChannelDuplexHandler {
         boolean isSending = unsent != null && unsent.current() != null;
         if (isSending && slowReader.isStuck(unsent)) {
             Counters.add("refusals", "slow_reader");
-            channel.pipeline().firstContext().close(); // past TLS, which would wait to say goodbye
+            // This bypasses the TLS handler, which would wait to send its close_notify.
+            channel.pipeline().firstContext().close();
         }
         silentSeconds = awaitsClient() && !isSending ? silentSeconds + 1 : 0;
         boolean isIdle = current == null && !isNew && !closing;

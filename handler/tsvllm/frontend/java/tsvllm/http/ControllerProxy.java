@@ -42,7 +42,7 @@ final class ControllerProxy extends SimpleChannelInboundHandler<HttpObject> {
     ControllerProxy(Client client, Exchange exchange, Runnable readOn) {
         this.exchange = exchange;
         this.readOn = readOn;
-        exchange.markSent(); // the controller waits for the other replies when it stops
+        exchange.markSent(); // a drain does not wait for the controller's own replies
         HttpRequest head = exchange.request;
         // Netty writes a header's characters as Latin-1.
         String caller = new String(exchange.caller.json().getBytes(UTF_8), ISO_8859_1);

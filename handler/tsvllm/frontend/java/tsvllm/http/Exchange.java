@@ -112,7 +112,9 @@ public final class Exchange implements Sender {
         addedHeaders = headers;
     }
 
-    /** Writes the client's headers for a worker, and ours but for the key's and the path. */
+    /**
+     * Writes the client's headers and ours for a worker. The key and the path are added elsewhere.
+     */
     public void writeHeaders(Map<String, String> headers) {
         for (Map.Entry<String, String> header : request.headers()) {
             String name = header.getKey().toLowerCase(Locale.ROOT);
