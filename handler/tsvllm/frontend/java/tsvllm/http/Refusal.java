@@ -53,7 +53,8 @@ public final class Refusal extends Exception {
         }
         JsonObject error = new JsonObject();
         error.addProperty("message", getMessage());
-        // Clients retry a rate limit, so a spent budget has the names that these APIs give to that.
+        // Clients retry a rate limit, so a spent budget gets each API's error type for billing,
+        // which they do not retry.
         boolean isSpent = reason.equals(SPENT_BUDGET);
         if (path.matches(".*/messages(/count_tokens|/batches.*)?/?")) {
             error.addProperty("type", isSpent ? "billing_error" : type("anthropic"));

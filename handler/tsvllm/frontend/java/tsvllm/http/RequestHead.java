@@ -59,7 +59,10 @@ public final class RequestHead {
         return codings.isEmpty() || String.join(",", codings).equalsIgnoreCase("chunked");
     }
 
-    /** For a base URL that ends in a slash. A model's name may begin with one, and keeps it. */
+    /**
+     * Collapses the double slashes that come from a base URL with a trailing slash. A model's name
+     * may begin with a slash, and keeps it.
+     */
     static String singleSlashes(String target) {
         if (!target.contains("//")) {
             return target;

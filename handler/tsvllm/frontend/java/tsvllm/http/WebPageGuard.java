@@ -57,7 +57,10 @@ final class WebPageGuard {
         return AROUND_NAME.matcher(address.toLowerCase(Locale.ROOT)).replaceAll("");
     }
 
-    /** Nobody can register the others. Containers and nginx's upstreams go by such names. */
+    /**
+     * Whether an attacker could own this name. Nobody can register an IP address, a name with no
+     * dot, or one under .localhost or .internal, which containers and nginx's upstreams use.
+     */
     private static boolean isPublicName(String host) {
         return host.contains(".") && !NetUtil.isValidIpV4Address(host) && !host.startsWith("[")
                 && !host.endsWith(".localhost") && !host.endsWith(".internal");

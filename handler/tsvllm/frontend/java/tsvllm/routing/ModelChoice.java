@@ -78,7 +78,9 @@ public final class ModelChoice {
                 .min(Comparator.comparing(known -> distance(name, known)));
     }
 
-    /** In edits, leaving aside case, punctuation and an organization that is left out. */
+    /**
+     * The edit distance, ignoring case, punctuation and an organization prefix that was left out.
+     */
     private static int distance(String typed, String known) {
         String from = plain(typed);
         String to = plain(typed.contains("/") ? known : known.replaceFirst(".*/", ""));
