@@ -56,7 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _split(words: list[str], own_flags: Collection[str]) -> tuple[list[str], list[str]]:
-    """Parts ours from vLLM's. Left to argparse, an unknown flag's value would become a target."""
+    """Separates our options from vLLM's.
+
+    Left to argparse, the value of a flag that it does not know would be taken for a model.
+    """
     ours: list[str] = []
     theirs: list[str] = []
     side = ours

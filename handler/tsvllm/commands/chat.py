@@ -158,7 +158,7 @@ def _aside(text: str) -> None:
 
 
 def _write(text: str, stream: TextIO, dim: bool = False) -> None:
-    """A terminal obeys control characters, so a model's do not reach one."""
+    """Strips control characters from a model's text for a terminal, which would obey them."""
     if stream.isatty():
         text = text.translate(_CONTROL_CHARACTERS)
         text = f"\x1b[2m{text}\x1b[0m" if dim else text

@@ -1,4 +1,4 @@
-"""Changes a YAML file that people also edit, whole or not at all.
+"""Changes a YAML file that people also edit, completely or not at all.
 
 Only the lines of the entry that changes are written again. A round trip of the whole file would
 drop the comment that follows a deleted entry, and would indent every list alike.
@@ -51,7 +51,8 @@ def _overwrite(path: Path, descriptor: int, data: bytes) -> None:
     """In place, so that the file keeps its owner, its links, and its mount in a container."""
     before = path.read_bytes()
     try:
-        # Blank lines claim the room first, so that a full disk fails while the text is unchanged.
+        # The file is first extended with blank lines, so that a full disk fails the write while the
+        # text is still unchanged.
         _write_at(descriptor, b"\n" * (len(data) - len(before)), len(before))
         os.fsync(descriptor)
         _write_at(descriptor, data.ljust(len(before), b"\n"), 0)
@@ -71,7 +72,10 @@ def _write_at(descriptor: int, data: bytes, offset: int) -> None:
 
 
 class Draft:
-    """A file's text while it is edited. Check `document()` at the end: an alias can mislead it."""
+    """A file's text while it is edited.
+
+    Check `document()` at the end, since a YAML alias can make one edit change other entries too.
+    """
 
     def __init__(self, path: Path, text: str) -> None:
         self.path, self.text = path, text

@@ -17,7 +17,7 @@ Saved = tuple[list[Config], list[Config]]
 
 
 def save_model(path: Path, config: Config, replaces: str | None = None) -> Saved:
-    """Writes the model over the entry named `replaces` or named as it is, or else at the end."""
+    """Writes the model over the entry named `replaces`, or its own entry, or else at the end."""
     with edit_yaml(path.absolute()) as draft:
         file = load_server(draft.document())
         index = _index_of(file, replaces or config.name, config.served_names[0])
@@ -100,14 +100,17 @@ def _put(draft: Draft, file: ServerFile, index: int, config: Config) -> Saved:
 
 
 def _short_entries(file: ServerFile, config: Config) -> Iterator[str]:
-    """The config's path and its model's name, either of which may be entry enough."""
+    """Yields the config's path and its model's name, since either may be enough as an entry."""
     if config.source and config.source.resolve() != file.path.resolve():
         yield _from_folder(file, str(config.source.absolute()))
     yield config.served_names[0]
 
 
 def _in_place(file: ServerFile, config: Config) -> dict[str, Any]:
-    """Leaves out what the `server` section says, so that a change there reaches this model too."""
+    """The config written inline, without the settings that the `server` section gives.
+
+    A later change to that section then reaches this model too.
+    """
     if config.folder.resolve() != file.path.parent.resolve() or config.source != file.path:
         config = config.with_full_paths()
     document = config.document()

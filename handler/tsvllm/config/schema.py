@@ -134,7 +134,8 @@ class Config:
     def map_paths(self, function: Callable[[str], str]) -> "Config":
         """A copy in which `function` has replaced whatever may name a file or folder to read.
 
-        Places to write to become absolute. The model keeps the names that clients know it by.
+        Paths that are written to become absolute. The model keeps the names that clients know it
+        by.
         """
         engine = paths.map_options(self.engine, paths.INPUTS, function)
         engine = paths.map_options(

@@ -1,7 +1,7 @@
 """Keeps secrets out of packages and exports, which people copy, share and put into images.
 
 A secret's value becomes `${secret VARIABLE FILE}`. When the config is loaded, the value comes from
-that file, which only its user can read. On another machine it comes from the variable.
+that file, which only its owner can read. On another machine it comes from the variable.
 """
 
 import hashlib

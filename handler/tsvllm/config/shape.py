@@ -35,7 +35,7 @@ class Shape:
 
     @property
     def kv_values_per_token(self) -> int:
-        """As if every layer attended to every token, so never too few."""
+        """Counts as if every layer attended to every token, so it is never an underestimate."""
         if not self.is_decoder:
             return 0
         heads = self.get("num_key_value_heads", self.get("heads"))

@@ -113,7 +113,7 @@ class Slots:
         return states.count(State.DRAINING)
 
     def _size(self, model: str, in_flight: int | None) -> int:
-        """Twice what the engines are running, so that as many again are waiting in them."""
+        """The number of slots: twice the running requests, so that the engines have a queue."""
         found = self._find(model)
         ready = [w for w in found.workers if w.state is State.READY] if found else []
         if not ready:

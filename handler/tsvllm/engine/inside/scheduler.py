@@ -137,7 +137,9 @@ class Additions(ReplaysGrammars):
             queue.conversations.capacity = self._kv_cache.capacity + self.host_cache.capacity
         if queue.needs_plan(bool(self.waiting), now):
             plan = queue.plan(self._engine_state(), now)
-        if self.drafts:  # batch requests with a token limit get no drafts, which would use it up
+        # While batch requests are limited to a few tokens a step, they get no drafts, which would
+        # use those up.
+        if self.drafts:
             self.drafts.before_step(plan.batch if plan and plan.batch_tokens is not None else [])
         if plan:
             with self._batch_held_to(plan), self._showing_only(plan.start):
