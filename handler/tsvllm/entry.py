@@ -12,7 +12,10 @@ from tsvllm.worker import signatures
 
 
 def load_handler(module_name: str) -> type:
-    """The module's handler, or one that reports why there is none: TorchServe would bury that."""
+    """Returns the module's handler, or else one whose `initialize` raises the reason.
+
+    TorchServe would hide an error that was raised during the import.
+    """
     try:
         return handler_in(module_name)
     except TsvllmError as error:

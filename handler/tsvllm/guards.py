@@ -1,4 +1,4 @@
-"""Refuses a body that is too large or too costly, before it costs anyone anything."""
+"""Refuses a body that is too large or too costly, before it can slow other requests."""
 
 import json
 from itertools import accumulate
@@ -14,7 +14,7 @@ _STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 # Fields that hold one prompt or a list of them.
 _PROMPT_FIELDS = ["prompt", "prompt_embeds", "input", "texts", "inputs", "documents", "queries"]
 _PROMPT_FIELDS += ["items", "text_1", "text_2", "data_1", "data_2"]
-# These routes need a limit on their text. On the others, the model's context length is one.
+# These routes need a limit on their text. On the others, the model's context length is the limit.
 _TOKENIZERS = ("/tokenize", "/v1/messages/count_tokens")
 
 

@@ -20,7 +20,8 @@ class OpenAIHandler(host.BaseHandler):
         self.custom: dict[str, Any] = {}
         self._own_hooks = signatures.overridden(type(self), OpenAIHandler)
         self._initialize = self.initialize
-        # Around a subclass's `initialize` too: TorchServe would say only "Unknown exception".
+        # This also wraps a subclass's `initialize`, since for its errors TorchServe would say only
+        # "Unknown exception".
         self.initialize = self._initialize_or_explain  # type: ignore[method-assign]
 
     def initialize(self, context: Any) -> None:

@@ -70,8 +70,8 @@ def package(
 ) -> list[str]:
     """Writes the folder `target`, with an empty file for each of `marks`.
 
-    Until it is whole, an earlier one stays as it is. The config's secrets go to the folder
-    `secrets_in`, and the result names the variables that can stand in for them.
+    Until the new folder is complete, an earlier one stays as it is. The config's secrets go to the
+    folder `secrets_in`, and the result names the variables that can stand in for them.
     """
     check_name("name", name)
     check_name("version", version)

@@ -38,7 +38,7 @@ def check(configs: list[Config], report: Report, max_loaded: int = 0) -> None:
 
 
 def _device(config: Config, gpus: list[Device]) -> Device | None:
-    """The first that the model takes, if its memory can be read."""
+    """The first device that the model would use, or None if its memory cannot be read."""
     if not gpus:
         return machine.cpu() if machine.runs_on_cpu() else None
     first = next((index for index in placement.named_devices(config) if index < len(gpus)), 0)
@@ -103,7 +103,7 @@ def _check_handler(config: Config) -> None:
 
 def _check_ram(configs: list[Config], needs: list[int], report: Report) -> None:
     if len(configs) == 1 and configs[0].workers == 1 and not configs[0].standby:
-        return  # its own estimate has said it
+        return  # the model's own memory estimate has covered this already
     pairs = list(zip(configs, needs, strict=True))
     total = sum(need for config, need in pairs if not config.on_demand)
     total += max((need for config, need in pairs if config.on_demand), default=0)
@@ -137,7 +137,7 @@ def _can_be_described(config: Config, report: Report) -> bool:
         hf_hub_download(name, "config.json", revision=revision, token=token)
     except Exception as error:
         if isinstance(error, EntryNotFoundError) and not isinstance(error, FileNotFoundError):
-            return True  # the model is there, in Mistral's format for one
+            return True  # the model exists but has no config.json, as in Mistral's format
         problem = (
             f"'{name}' is not a folder in {config.folder}, and the hub did not give its config.json"
         )

@@ -1,4 +1,4 @@
-"""Estimates whether a model's weights and KV cache fit a device. vLLM has the last word."""
+"""Estimates whether a model's weights and KV cache fit a device. Only vLLM's start can be sure."""
 
 from dataclasses import dataclass
 
@@ -148,7 +148,7 @@ def _weights(config: Config, model: ModelSizes) -> _Weights | None:
 
 
 def _budget(config: Config, device: Device, weights_bytes: int) -> tuple[int, int]:
-    """The room for the weights, and the size of the KV cache."""
+    """The bytes available for the weights, and the size of the KV cache."""
     engine = config.engine if device.capability else cpu_defaults(config) | config.engine
     if fixed := size(engine.get("kv_cache_memory_bytes")):
         return device.free_bytes - OVERHEAD_BYTES - fixed, fixed

@@ -24,7 +24,10 @@ def _print_warning(text: str) -> None:
 
 
 def takes_what_is_free(config: Config) -> bool:
-    """With a cache that grows, a share is only a ceiling. Otherwise all of it must be free."""
+    """Whether the KV cache grows on demand, which makes the memory share only a ceiling.
+
+    Otherwise the whole share must be free when the engine starts.
+    """
     option = "enable_extensible_kv_cache"
     is_off = config.engine.get(option) is False or "kv_cache_memory_bytes" in config.engine
     return not is_off and has_option(option)
@@ -42,7 +45,8 @@ def place(configs: list[Config], gpus: list[Device], warn: Warn = _print_warning
     if not gpus and machine.runs_on_cpu():
         _check_ram(configs, warn)
         return configs
-    # vLLM takes seconds to say what else there is, and one engine needs no choice.
+    # Asking vLLM for other accelerators takes seconds, so that is skipped for a single engine,
+    # which needs no choice of device.
     if not gpus and sum(config.workers for config in configs) > 1:
         found = probe.platform()
         gpus = [Device(found.name)] * found.device_count
@@ -119,7 +123,8 @@ def _check_shares(
     resident = [config for config in engines if not config.on_demand]
     for count, config in enumerate(resident):
         _check_start(device, in_use, resident[:count], config, warn, is_gpu)
-    # These take turns, and what is in use now may be one of them, which would be evicted.
+    # On-demand models load one at a time. The memory in use now is not counted, since it may belong
+    # to one of them, which would be evicted.
     for config in engines:
         if config.on_demand:
             _check_start(device, 0, resident, config, warn, is_gpu)

@@ -146,5 +146,8 @@ def _warnings(runs: Runs) -> Iterator[str]:
 
 
 def _random_tokens(run: Figures) -> float:
-    """Nearly all that `bench` made up. The rest, such as a chat template's, are always cached."""
+    """A lower bound on the prompt tokens that `bench` generated at random.
+
+    The other tokens, such as a chat template's, are always cached.
+    """
     return _NEARLY_ALL * (run["input_len"] or 0) * run["completed"]

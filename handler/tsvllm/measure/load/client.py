@@ -30,7 +30,8 @@ class Access:
     model: str | None = None
     timeout_s: float = 600
     new_connections: bool = False  # each request opens its own
-    is_key_implicit: bool = False  # it is from the environment, and was not meant for other hosts
+    # The key came from the environment, so it is not sent to other hosts.
+    is_key_implicit: bool = False
 
     @property
     def headers(self) -> dict[str, str]:

@@ -28,7 +28,7 @@ _COUNTERS = (
 
 
 class Target:
-    """By itself this is a helper process (`helper.py`), which applies each load to its engine."""
+    """Something to measure. This base class is a bare engine in a process of `helper.py`."""
 
     def __init__(self, name: str, access: Access, child: Child | None) -> None:
         self.name = name
@@ -45,7 +45,7 @@ class Target:
         return self.child.is_ready()
 
     def apply(self, load: Load, work: Work, seed: int = 0) -> Figures:
-        """Only the client's figures."""
+        """Runs a load, and returns only the figures that the client can see."""
         assert self.child is not None
         return self.child.call(work, load, seed, self.access.timeout_s)
 
