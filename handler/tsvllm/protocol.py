@@ -46,7 +46,9 @@ class Header:
     CACHE_SCOPE = ":cache-scope"  # whose caches it uses; absent with no keys, and for fixed keys
     TOKENS_LEFT = ":tokens-left"  # what the key's limits allow now; absent if it has none
     RESERVATION = ":reservation"  # the number under which the plugin has reserved its tokens
-    BATCH = ":batch"  # a line of a batch: "spare" takes only spare time, "due" is running late
+    # Marks a batch request. It is "spare" if it yields to interactive requests, or "due" if its
+    # batch has fallen behind and it runs as one of them.
+    BATCH = ":batch"
     ADMIN = ":admin"  # the plugin has checked that the sender may change adapters
     HELD_S = ":held-s"  # how long the plugin has held it, for the record of where its time went
     GRPC_STREAM = ":grpc-stream"
@@ -54,7 +56,7 @@ class Header:
     CONTROL = ":control"
     # Worker to plugin, on a part of a reply.
     CUT_SHORT = ":cut-short"  # close the connection: the body is not whole
-    KEEP_ALIVE = ":keep-alive"  # a comment for a waiting stream, which may still move elsewhere
+    KEEP_ALIVE = ":keep-alive"  # a comment for a stream that may yet move to another worker
 
 
 class Hello(Struct, tag="hello"):
@@ -108,7 +110,7 @@ class Status(Message):
     last_fault: str = ""
     adapters: list[str] = field(default_factory=list)
     routes: list[str] = field(default_factory=list)  # empty until the first load
-    admin_routes: str = ""  # a pattern for those that we do not know
+    admin_routes: str = ""  # a pattern for vLLM's routes that we do not know, which need an admin
     features: dict[str, bool | str] = field(default_factory=dict)  # true, or why one is off
     host: str = ""  # the machine that the engine is on
     ranks: int = 1

@@ -1,7 +1,7 @@
 """Keeps the event loop off the cores to which vLLM has bound a model that runs on the CPU.
 
 The engine's scheduler spins on the others, so the kernel sees no idle core and picks any. Each time
-that it picks one of the model's, the whole step waits.
+that it runs our loop on one of the model's cores, the whole step waits.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 
 _ALLOWED = os.sched_getaffinity(0)
-# A new thread takes its maker's cores, and a hook's slow work should have them all.
+# A new thread inherits its creator's CPU affinity, but a hook's slow work should have every core.
 _POOL = ThreadPoolExecutor(initializer=os.sched_setaffinity, initargs=(0, _ALLOWED))
 
 

@@ -84,7 +84,7 @@ class Fork:
 
 
 def fork_a_server() -> socket.socket:
-    """Makes a fork server of this process as it is now, and returns the way to it.
+    """Makes a fork server of this process as it is now, and returns the socket to it.
 
     The server ends when we do. Call this only while no other thread may hold a lock.
     """
@@ -181,7 +181,11 @@ def _flush() -> None:
 
 
 def _let_go_of_pipes_and_sockets(keep: set[int]) -> None:
-    """Their other ends must see them close with our parent. Objects still own the numbers."""
+    """Replaces each inherited pipe and socket with /dev/null.
+
+    Their other ends must see them close when our parent ends. The descriptors are not just closed,
+    since Python objects still own those numbers.
+    """
     nothing = os.open(os.devnull, os.O_RDWR)
     for file in set(map(int, os.listdir("/proc/self/fd"))) - keep:  # noqa: PTH208
         with suppress(OSError):

@@ -239,7 +239,7 @@ class Search:
     def _meets_targets(self, level: Level, phase: str) -> bool:
         if phase == SEARCH:
             return level.strain <= 1
-        # The next run must meet the targets too, so leave room for the noise.
+        # The next run must meet the targets too, so leave a margin for the noise.
         room = 1 + 2 * noise(each.strains for each in self._all_levels())
         if level.overload is None or not _always_met(level):
             return False
