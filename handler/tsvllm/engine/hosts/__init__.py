@@ -1,4 +1,4 @@
-"""Where engines run: on this machine (`local`), or wherever a Ray cluster has room (`cluster`).
+"""Where engines run: on this machine (`local`), or on any machine of a Ray cluster (`cluster`).
 
 A remote engine is reached in these steps, each a process of its own:
 
