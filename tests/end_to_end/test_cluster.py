@@ -25,7 +25,7 @@ from tsvllm.config import Config
 from tsvllm.engine.hosts import check_cluster
 from tsvllm.engine.hosts.base import Needs
 from tsvllm.engine.hosts.check import Requirements
-from tsvllm.engine.hosts.cluster import RemotePlace
+from tsvllm.engine.hosts.cluster import RemotePlacement
 from tsvllm.engine.hosts.messages import PlacementRequest
 from tsvllm.engine.hosts.pool import Demand, Pool
 from tsvllm.errors import ConfigError
@@ -71,20 +71,20 @@ def test_a_sleeper_lends_its_gpu_and_takes_back_only_that_one(cluster, tmp_path)
     order = PlacementRequest(ADDRESS, "m", demand, "CUDA_VISIBLE_DEVICES", required, pool)
 
     async def run():
-        first, second, third = places = [RemotePlace(order, needs) for _ in range(3)]
+        first, second, third = places = [RemotePlacement(order, needs) for _ in range(3)]
         finding = {asyncio.ensure_future(each.wait_until_found()): each for each in places}
         try:
             while len(found := [each for task, each in finding.items() if task.done()]) < 2:
                 await asyncio.sleep(0.1)
             (first, second), [third] = found, set(places) - set(found)
             assert first.devices != second.devices
-            second.lend()
+            second.release()
             await asyncio.gather(*finding)
             assert third.devices == second.devices
-            first.lend()
-            assert not await second.take_back()
+            first.release()
+            assert not await second.reacquire()
             third.close()
-            assert await second.take_back()
+            assert await second.reacquire()
         finally:
             for each in places:
                 each.close()

@@ -55,7 +55,7 @@ def edit(path, name):
 def test_only_edits_are_followed_and_never_what_a_command_saved(
     tmp_path, monkeypatch, first, second
 ):
-    monkeypatch.setattr(file_follower, "_LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(file_follower, "_POLL_S", 0.01)
     path = tmp_path / "server.yaml"
     path.write_text("models:\n  - org/stays\n  - org/old\n")
 

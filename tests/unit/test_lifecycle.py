@@ -56,7 +56,7 @@ class Machine:
     def is_possible(self):
         return self.sleeps
 
-    async def has_room_for_another(self):
+    async def has_memory_for_another(self):
         return self.room
 
     async def attach(self, engine):
@@ -75,7 +75,7 @@ class Machine:
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    for name, value in {"LOOK_EVERY_S": 0.001, "MAX_BACKOFF_S": 0, "REST_S": 0.05}.items():
+    for name, value in {"POLL_S": 0.001, "MAX_BACKOFF_S": 0, "REST_S": 0.05}.items():
         monkeypatch.setattr(supervisor, name, value)
 
 
@@ -257,7 +257,7 @@ async def test_a_standby_that_fits_only_asleep_is_made_first_and_not_replaced():
     sleeper, serving = machine.made
     assert (sleeper.asleep, machine.attached, replica.standby.status) == (True, serving, "ready")
     serving.problem = "killed"
-    await until(lambda: replica.standby.status == standby.NO_ROOM)
+    await until(lambda: replica.standby.status == standby.NO_MEMORY)
     assert (sleeper.asleep, machine.attached, len(machine.made)) == (False, sleeper, 2)
     sleeper.problem = "killed"
     await until(lambda: len(machine.made) == 3 and replica.state is State.READY)
@@ -276,10 +276,10 @@ async def test_a_standby_that_dies_is_replaced_beside_the_engine_that_serves():
 @on_a_loop
 async def test_turns_are_taken_by_device(tmp_path):
     async def visit(*devices):
-        async with DeviceQueue(tmp_path).turn_on(devices):
+        async with DeviceQueue(tmp_path).lock(devices):
             pass
 
-    async with DeviceQueue(tmp_path).turn_on(["gpu0"]):
+    async with DeviceQueue(tmp_path).lock(["gpu0"]):
         shares = asyncio.ensure_future(visit("gpu1", "gpu0"))
         await visit("gpu1")
         await asyncio.sleep(0.05)

@@ -108,7 +108,7 @@ class SleepyEngine:
 
     def __init__(self, free_bytes=100 * GIB, wakes=True):
         self.client, self.has_slept, self.calls, self._wakes = self, False, [], wakes
-        self.place = SimpleNamespace(devices=["gpu0"], ram=lambda: Ram(free=free_bytes))
+        self.placement = SimpleNamespace(devices=["gpu0"], ram=lambda: Ram(free=free_bytes))
 
     async def unless_lost(self, work, timeout_s):
         return await work
@@ -124,24 +124,24 @@ class SleepyEngine:
             raise RuntimeError("out of memory")
 
 
-def rehearse(engine, folder, monkeypatch, **options):
+def first_sleep(engine, folder, monkeypatch, **options):
     monkeypatch.setattr(sleep, "_can_keep_connector", lambda: True)
     features = Features()
     features.turn_on("sleep")
     config, args = Config({"model": "m", **options}), Namespace(enable_sleep_mode=True)
     sleeper = sleep.Sleep(config, args, features, DeviceQueue(folder))
-    return asyncio.run(sleeper.rehearse(engine)), features.verdicts["sleep"]
+    return asyncio.run(sleeper.first_sleep(engine)), features.verdicts["sleep"]
 
 
 def test_a_sleep_keeps_the_connectors_store_and_counts_every_rank(tmp_path, monkeypatch):
     one, four = SleepyEngine(40 * GIB), SleepyEngine(40 * GIB)
-    assert rehearse(one, tmp_path, monkeypatch) == (True, True)
-    assert rehearse(four, tmp_path, monkeypatch, data_parallel_size=4) == (True, True)
+    assert first_sleep(one, tmp_path, monkeypatch) == (True, True)
+    assert first_sleep(four, tmp_path, monkeypatch, data_parallel_size=4) == (True, True)
     assert (one.calls, four.calls) == ([{"reset_connector": False}], [])
 
 
 def test_a_failed_trial_turns_sleep_off(tmp_path, monkeypatch):
-    outcome = rehearse(SleepyEngine(wakes=False), tmp_path, monkeypatch)
+    outcome = first_sleep(SleepyEngine(wakes=False), tmp_path, monkeypatch)
     assert outcome == (False, "a trial sleep failed: RuntimeError: out of memory")
 
 
@@ -200,4 +200,4 @@ def test_shares_of_the_cluster_add_up_to_one_when_it_is_full(tmp_path, demand, f
     pool.write(machines | {"lost": machines["b"]}, {"a": {"GPU": 0.3}, "lost": machines["b"]})
     pool.note_loss("lost")
     assert fit * pool.share_of(demand) <= 1 < (fit + 1) * pool.share_of(demand)
-    assert not pool.has_room_for(demand)
+    assert not pool.has_memory_for(demand)

@@ -8,7 +8,7 @@ from typing import Any
 from tsvllm.config import Config
 from tsvllm.config.schema import ENGINE
 from tsvllm.engine.builder import NeedsNewWorker
-from tsvllm.engine.hosts.base import Cause, Host, Place
+from tsvllm.engine.hosts.base import Cause, Host, Placement
 from tsvllm.engine.lifecycle.connector import EngineIds
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess, summary
 from tsvllm.engine.lifecycle.sleep import Sleep
@@ -41,37 +41,37 @@ class Launcher:
         self._timeout_s = config.torchserve.get("startupTimeout", 1200)
 
     async def start(self) -> EngineProcess:
-        engine = EngineProcess(await self._find_place(), self._ids.next())
+        engine = EngineProcess(await self._find_placement(), self._ids.next())
         try:
             self.step = "waiting for its turn on the device"
-            async with self._queue.turn_on(engine.place.devices):
+            async with self._queue.lock(engine.placement.devices):
                 await self._load(engine)
         except BaseException as error:
-            engine.place.close()
+            engine.placement.close()
             may_be_ours = isinstance(error, TsvllmError) and not isinstance(error, EngineLost)
             if not (may_be_ours and self._service.drafts.are_tried):
                 raise
             self._service.drafts.give_up(f"the engine did not start with them: {error}")
             return await self.start()
-        await engine.place.started(engine.processes)
-        if self._config.on_demand and not await self._sleep.rehearse(engine):
+        await engine.placement.started(engine.processes)
+        if self._config.on_demand and not await self._sleep.first_sleep(engine):
             await engine.stop()
             return await self.start()
         return engine
 
-    async def has_room_for_another(self) -> bool:
-        return await self._host.has_room_for_another()
+    async def has_memory_for_another(self) -> bool:
+        return await self._host.has_memory_for_another()
 
-    async def _find_place(self) -> Place:
-        self.step = "waiting for a machine with room"
+    async def _find_placement(self) -> Placement:
+        self.step = "waiting for a machine with enough free memory"
         try:
-            return await asyncio.wait_for(self._host.find_place(), self._timeout_s)
+            return await asyncio.wait_for(self._host.find_placement(), self._timeout_s)
         except asyncio.TimeoutError:
-            problem = f"no machine had room for the engine within {self._timeout_s} s"
+            problem = f"no machine had enough free memory for the engine within {self._timeout_s} s"
             raise TsvllmError(f"{problem} (startupTimeout)") from None
 
     async def _load(self, engine: EngineProcess) -> None:
-        self.step = f"starting the engine on {engine.place.host_name}"
+        self.step = f"starting the engine on {engine.placement.host_name}"
         log.info(self.step)
         try:
             await engine.start(self._service.start_engine, self._timeout_s)
@@ -79,7 +79,7 @@ class Launcher:
                 await engine.unless_lost(self._service.build_app(engine), self._timeout_s)
         except BaseException as error:
             log.debug("the engine did not start", exc_info=True)
-            cause = await engine.place.cause_of_end()
+            cause = await engine.placement.cause_of_end()
             await engine.stop()
             if isinstance(error, (NeedsNewWorker, ConfigError)) or not isinstance(error, Exception):
                 raise

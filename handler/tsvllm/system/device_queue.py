@@ -16,7 +16,7 @@ class DeviceQueue:
         self._folder = folder
 
     @asynccontextmanager
-    async def turn_on(self, devices: Iterable[str]) -> AsyncIterator[None]:
+    async def lock(self, devices: Iterable[str]) -> AsyncIterator[None]:
         async with AsyncExitStack() as held:
             for device in sorted(devices):  # one order for all, so that no two wait for each other
                 file = self._folder / f"{quote(device, safe='')}.lock"

@@ -33,7 +33,7 @@ def status(replica: Replica, backend: Backend, download: str = "") -> Status:
         **asdict(replica.figures),
         idle_s=round(supervisor.idle_s, 2),
         shares=replica.host.shares(),
-        host=engine.place.host_name if engine else "",
+        host=engine.placement.host_name if engine else "",
         memory_bytes=engine.memory_bytes(state is State.ASLEEP) if engine else 0,
         standby=supervisor.standby.status if supervisor.standby else "",
     )

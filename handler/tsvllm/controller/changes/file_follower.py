@@ -19,7 +19,7 @@ from tsvllm.errors import ConfigError, TsvllmError
 
 log = logging.getLogger("tsvllm")
 
-_LOOK_EVERY_S = 0.5
+_POLL_S = 0.5
 # A running server takes these up. The other flags need a restart.
 _LIVE_FLAGS = {"on_demand", "access_log", "max_loaded", "handler", "extra_files"}
 # Writes a command's change to a server's file.
@@ -48,7 +48,7 @@ class FileFollower:
     async def run(self) -> None:
         before = _contents(self._file.watched)
         while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_S)
             now = _contents(self._file.watched)
             # A file that is half written may be valid, so it must be the same in two polls.
             if now == before and (now != self._seen or self._problem):

@@ -50,7 +50,7 @@ class Cause(NamedTuple):
     is_loss: bool = False  # its machine was lost, so the engine is not at fault
 
 
-class Place(Protocol):
+class Placement(Protocol):
     """The devices of one engine, from before its start until after its end."""
 
     host_name: str
@@ -69,10 +69,10 @@ class Place(Protocol):
 
     def ram(self) -> Ram: ...
 
-    def lend(self) -> None:
+    def release(self) -> None:
         """Releases the devices of a sleeping engine, so that other engines may use them."""
 
-    async def take_back(self) -> bool: ...
+    async def reacquire(self) -> bool: ...
 
     async def cause_of_end(self) -> Cause: ...
 
@@ -80,10 +80,10 @@ class Place(Protocol):
 
 
 class Host(Protocol):
-    async def find_place(self) -> Place:
+    async def find_placement(self) -> Placement:
         """Waits for devices with enough free memory. Raises TsvllmError if none will do."""
 
-    async def has_room_for_another(self) -> bool: ...
+    async def has_memory_for_another(self) -> bool: ...
 
     def shares(self) -> dict[str, float]:
         """The part of each device, or pool of devices, that an engine takes while it is awake."""

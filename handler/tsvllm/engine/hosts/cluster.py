@@ -79,24 +79,24 @@ class ClusterHost:
         if config.on_demand and not pool.is_known:
             in_driver(address, pool.refresh)
 
-    async def find_place(self) -> "RemotePlace":
-        place = RemotePlace(self._request, self._needs)
+    async def find_placement(self) -> "RemotePlacement":
+        placement = RemotePlacement(self._request, self._needs)
         try:
-            await place.wait_until_found()
+            await placement.wait_until_found()
         except BaseException:
-            place.close()
+            placement.close()
             raise
-        return place
+        return placement
 
-    async def has_room_for_another(self) -> bool:
-        return self._request.pool.has_room_for(self._request.demand)
+    async def has_memory_for_another(self) -> bool:
+        return self._request.pool.has_memory_for(self._request.demand)
 
     def shares(self) -> dict[str, float]:
         demand = self._request.demand
         return {f"cluster {demand.resource}": self._request.pool.share_of(demand)}
 
 
-class RemotePlace:
+class RemotePlacement:
     def __init__(self, request: PlacementRequest, needs: Needs) -> None:
         self.host_name = ""
         self.devices: list[str] = []
@@ -167,13 +167,13 @@ class RemotePlace:
     def ram(self) -> Ram:
         return self._memory.ram
 
-    def lend(self) -> None:
+    def release(self) -> None:
         with suppress(OSError):
-            self._connection.send(messages.LEND)
+            self._connection.send(messages.RELEASE)
 
-    async def take_back(self) -> bool:
+    async def reacquire(self) -> bool:
         with suppress(OSError):
-            self._connection.send(messages.TAKE_BACK)
+            self._connection.send(messages.REACQUIRE)
         return not self._ended.done() and bool(await self._answers.get())
 
     async def cause_of_end(self) -> Cause:
@@ -194,10 +194,10 @@ class RemotePlace:
 class _DriverAsEngine(popen_fork.Popen):
     """Lets vLLM watch the driver's process as if it were the engine's."""
 
-    def __init__(self, place: RemotePlace) -> None:
+    def __init__(self, placement: RemotePlacement) -> None:
         self.returncode = None
-        self._driver = place.driver
-        self.pid, self.sentinel = place.driver.pid, os.dup(place.sentinel)
+        self._driver = placement.driver
+        self.pid, self.sentinel = placement.driver.pid, os.dup(placement.sentinel)
         self.finalizer = util.Finalize(self, os.close, [self.sentinel])
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:

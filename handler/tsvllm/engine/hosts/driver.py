@@ -74,10 +74,10 @@ class Driver:
     def _read_from_worker(self) -> None:
         with suppress(EOFError, OSError):
             while message := self._worker.recv():
-                if message == messages.LEND:
-                    self._reservation.lend()
-                elif message == messages.TAKE_BACK:
-                    self._send(self._reservation.take_back())
+                if message == messages.RELEASE:
+                    self._reservation.release()
+                elif message == messages.REACQUIRE:
+                    self._send(self._reservation.reacquire())
                 else:
                     self._agent.start.remote(message)
         os._exit(1)

@@ -15,7 +15,7 @@ from tsvllm.system.processes import resident_bytes
 
 
 class LocalHost:
-    """Every local engine of a worker gets the same devices, so this is also each one's `Place`."""
+    """A worker's local engines all get the same devices, so this is also their `Placement`."""
 
     def __init__(self, config: Config, needs: Needs, faults: Mailbox) -> None:
         from vllm.platforms import current_platform
@@ -29,10 +29,10 @@ class LocalHost:
         self._cpu_bytes = needs.cpu_bytes
         self._device_bytes: int | None = None
 
-    async def find_place(self) -> "LocalHost":
+    async def find_placement(self) -> "LocalHost":
         return self
 
-    async def has_room_for_another(self) -> bool:
+    async def has_memory_for_another(self) -> bool:
         if self._needs.is_cpu:
             return machine.cpu().free_bytes > self._cpu_bytes
         cards, share = await off_the_loop(self._cards), self._needs.share
@@ -68,10 +68,10 @@ class LocalHost:
     def ram(self) -> machine.Ram:
         return machine.ram()
 
-    def lend(self) -> None:
+    def release(self) -> None:
         """There is nobody to tell: the controller sees in the status that the replica sleeps."""
 
-    async def take_back(self) -> bool:
+    async def reacquire(self) -> bool:
         return True
 
     async def cause_of_end(self) -> Cause:

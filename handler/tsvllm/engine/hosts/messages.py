@@ -6,7 +6,7 @@ from tsvllm.engine.hosts.check import Requirements
 from tsvllm.engine.hosts.pool import Demand, Pool
 from tsvllm.system.machine import Ram
 
-LEND, TAKE_BACK = "lend", "take back"
+RELEASE, REACQUIRE = "release", "reacquire"
 
 
 class PlacementRequest(NamedTuple):

@@ -65,7 +65,7 @@ class Pool:
             return 0
         return math.floor(1e6 / max(1, self._count(demand, "total"))) / 1e6
 
-    def has_room_for(self, demand: Demand) -> bool:
+    def has_memory_for(self, demand: Demand) -> bool:
         return self.is_known and self._count(demand, "free") > 0
 
     def _count(self, demand: Demand, kind: str) -> int:

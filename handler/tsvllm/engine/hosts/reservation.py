@@ -17,7 +17,7 @@ from tsvllm.errors import TsvllmError
 _NODE = "ray.io/node-id"
 # Ray answers in milliseconds if the resources are free, and otherwise does not answer.
 _ROOM_TIMEOUT_S = 2
-_TAKE_BACK_TIMEOUT_S = 10
+_REACQUIRE_TIMEOUT_S = 10
 
 
 class _Offer(NamedTuple):
@@ -48,11 +48,11 @@ class Reservation:
         self.node, self.host_name, self.device_ids = offer.node, offer.host_name, offer.device_ids
         self._groups = [offer.group]
 
-    def lend(self) -> None:
+    def release(self) -> None:
         while self._groups:
             remove_placement_group(self._groups.pop())
 
-    def take_back(self) -> bool:
+    def reacquire(self) -> bool:
         """Reserves the same devices again, so that a sleeping engine can wake.
 
         Ray cannot be asked for a certain device, so we reserve one after another until we have
@@ -62,9 +62,9 @@ class Reservation:
         others: list[Any] = []
         one = Demand(demand.resource, min(demand.amount, 1)) if missing else demand
         while missing or not self._groups:
-            group = self._reserve(one, self.node, _TAKE_BACK_TIMEOUT_S)
+            group = self._reserve(one, self.node, _REACQUIRE_TIMEOUT_S)
             if not (group and (offer := self._inspect(group, one))):
-                self.lend()
+                self.release()
                 break
             is_ours = set(offer.device_ids) <= missing
             (self._groups if is_ours else others).append(group)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import psutil
 
 from tsvllm.engine.features import EngineLost as EngineLost
-from tsvllm.engine.hosts.base import Place
+from tsvllm.engine.hosts.base import Placement
 from tsvllm.engine.inside.figures import Figures
 from tsvllm.engine.lifecycle import connector
 from tsvllm.system.processes import kill_all, wait_until_gone
@@ -20,7 +20,7 @@ from tsvllm.system.processes import kill_all, wait_until_gone
 T = TypeVar("T")
 _STOP_TIMEOUT_S = 30
 _CALL_TIMEOUT_S = 300
-_LOOK_EVERY_S = 0.25
+_POLL_S = 0.25
 # The queues between an engine and its ranks, which a killed engine leaves in shared memory.
 _QUEUE_FILES = "/dev/shm/psm_*"
 _PROCESS_NAMES = ("EngineCore", "VLLM_DP_Coordinator")
@@ -31,8 +31,8 @@ _CHORES = ThreadPoolExecutor(4, "engine-chores")
 
 
 class EngineProcess:
-    def __init__(self, place: Place, engine_id: str) -> None:
-        self.place = place
+    def __init__(self, placement: Placement, engine_id: str) -> None:
+        self.placement = placement
         self._id = engine_id
         self.client: Any = None
         self.processes: set[psutil.Process] = set()
@@ -50,7 +50,7 @@ class EngineProcess:
         earlier = set(multiprocessing.active_children())
 
         def build() -> Any:
-            with self.place.starting():
+            with self.placement.starting():
                 return make_client()
 
         building = asyncio.get_running_loop().run_in_executor(_BUILDER, build)
@@ -78,7 +78,7 @@ class EngineProcess:
                 kill_all(self.processes)
             if ended:
                 return
-            await asyncio.wait([building], timeout=_LOOK_EVERY_S)
+            await asyncio.wait([building], timeout=_POLL_S)
 
     def _note_descendants(self) -> None:
         """Once a process is dead, its children and its files can no longer be found from it."""
@@ -142,16 +142,16 @@ class EngineProcess:
             raise
 
     def memory_bytes(self, is_asleep: bool) -> int:
-        return self.place.memory_bytes(self.processes, is_asleep)
+        return self.placement.memory_bytes(self.processes, is_asleep)
 
     async def last_exception(self) -> str:
-        return (await self.place.cause_of_end()).text
+        return (await self.placement.cause_of_end()).text
 
     async def stop(self) -> None:
         """Frees the device. It kills the engine outright, since a hung one would ignore SIGTERM."""
         self._note_descendants()
         kill_all(self.processes)
-        self.place.close()
+        self.placement.close()
         if self._probe:
             self._probe.cancel()
         if self.client is not None:

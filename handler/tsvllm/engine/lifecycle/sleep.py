@@ -72,11 +72,11 @@ class Sleep:
         except Exception as error:
             log.warning("the engine did not go to sleep: %s", summary(error))
             return False
-        engine.place.lend()
+        engine.placement.release()
         return True
 
     async def wake(self, engine: EngineProcess) -> bool:
-        if not await engine.place.take_back():
+        if not await engine.placement.reacquire():
             log.info("the sleeping engine's devices are taken, so a new engine starts elsewhere")
             return False
         try:
@@ -86,7 +86,7 @@ class Sleep:
             return False
         return True
 
-    async def rehearse(self, engine: EngineProcess) -> bool:
+    async def first_sleep(self, engine: EngineProcess) -> bool:
         """Sleeps and wakes once now, since a first sleep pins host memory and would delay a swap.
 
         Returns False if that has broken the engine. Later engines are then stopped, not put to
@@ -103,7 +103,7 @@ class Sleep:
     async def _sleep(self, engine: EngineProcess) -> bool:
         if not self.is_possible():
             return False
-        async with self._queue.turn_on(engine.place.devices):
+        async with self._queue.lock(engine.placement.devices):
             if not engine.has_slept and not await self._fits_in_host_memory(engine):
                 log.info("the weights do not fit in host memory, so the engine cannot sleep")
                 return False
@@ -115,7 +115,7 @@ class Sleep:
         return True
 
     async def _wake(self, engine: EngineProcess) -> None:
-        async with self._queue.turn_on(engine.place.devices):
+        async with self._queue.lock(engine.placement.devices):
             await engine.unless_lost(engine.client.wake_up_async(), self._timeout_s)
 
     async def _fits_in_host_memory(self, engine: EngineProcess) -> bool:
@@ -124,4 +124,4 @@ class Sleep:
         sizes = await engine.unless_lost(asking, self._timeout_s)
         # Only the first data-parallel engine answers, and the others are like it.
         weight_bytes = sum(sizes) * max(1, self._ranks // len(sizes))
-        return weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < engine.place.ram().free
+        return weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < engine.placement.ram().free

@@ -11,7 +11,7 @@ from tsvllm.errors import TsvllmError
 log = logging.getLogger("tsvllm")
 
 RETRY_AFTER_S = 60
-NO_ROOM = "none: there is no room to start one beside the engine that serves"
+NO_MEMORY = "none: there is not enough free memory to start one beside the engine that serves"
 
 
 class Engines(Protocol):
@@ -20,7 +20,7 @@ class Engines(Protocol):
     async def start(self) -> EngineProcess:
         """Raises TsvllmError with the cause, and leaves no process behind if it does."""
 
-    async def has_room_for_another(self) -> bool: ...
+    async def has_memory_for_another(self) -> bool: ...
 
 
 class Sleeper(Protocol):
@@ -47,7 +47,7 @@ class Standby:
     async def start(self) -> EngineProcess:
         """The engine to serve with. If two cannot be awake at once, the standby is made first."""
         first = await self._engines.start()
-        if not self._sleeper.is_possible() or await self._engines.has_room_for_another():
+        if not self._sleeper.is_possible() or await self._engines.has_memory_for_another():
             return first
         if await self._sleeper.sleep(first):
             try:
@@ -69,11 +69,11 @@ class Standby:
             await self.discard()
         if self._engine or self._preparing or time.monotonic() < self._next_try:
             return
-        if await self._engines.has_room_for_another():
+        if await self._engines.has_memory_for_another():
             self.status = "preparing"
             self._preparing = asyncio.ensure_future(self._prepare())
         else:
-            self._do_without(NO_ROOM)
+            self._do_without(NO_MEMORY)
 
     async def take(self) -> EngineProcess | None:
         """The standby, awake. If one is still starting, we wait: a new engine would take longer."""

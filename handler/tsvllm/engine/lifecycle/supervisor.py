@@ -17,7 +17,7 @@ from tsvllm.protocol import State
 
 log = logging.getLogger("tsvllm")
 
-LOOK_EVERY_S = 0.1
+POLL_S = 0.1
 MAX_BACKOFF_S = 30
 # How long a replica stays `failed`, at first and at most. It doubles with each failure.
 REST_S, MAX_REST_S = 15, 600
@@ -114,7 +114,7 @@ class Supervisor:
             else:
                 await self._watch_demand()
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), LOOK_EVERY_S)
+                await asyncio.wait_for(self._woken.wait(), POLL_S)
             self._woken.clear()
 
     async def _watch_engine(self) -> None:
@@ -127,7 +127,7 @@ class Supervisor:
                 self._must_load = False
                 self.lifecycle.move(State.READY)
             elif not (self.gate.running or self._requests.open or self.admitted):
-                await self._put_away()
+                await self._unload()
         elif self._must_unload or self._has_expired():
             self.lifecycle.move(State.DRAINING)
             self._woken.set()
@@ -172,7 +172,7 @@ class Supervisor:
         self.gate.release(is_open=True)
         self.lifecycle.move(State.DRAINING if interrupted_drain else State.READY)
 
-    async def _put_away(self) -> None:
+    async def _unload(self) -> None:
         assert self.engine is not None
         self.gate.is_open = False
         self._requests.detach()
@@ -225,7 +225,7 @@ class Supervisor:
         await asyncio.sleep(self._config.limits.hold_s)
         while True:  # one that had passed the gate may reach the engine's client later
             await self._requests.fail_all(engine_stopped())
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(POLL_S)
 
     async def _fail(self, cause: str) -> None:
         self.last_fault, self._must_unload, self._must_load = cause, False, False
@@ -238,7 +238,7 @@ class Supervisor:
         self._rest_s = min(2 * self._rest_s, MAX_REST_S)
         while time.monotonic() < until:
             await self._requests.fail_all(self.gate.refusal())
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(POLL_S)
         if self._config.on_demand:
             self.lifecycle.move(State.UNLOADED)
         else:
