@@ -46,8 +46,8 @@ class Header:
     CACHE_SCOPE = ":cache-scope"  # whose caches it uses; absent with no keys, and for fixed keys
     TOKENS_LEFT = ":tokens-left"  # what the key's limits allow now; absent if it has none
     RESERVATION = ":reservation"  # the number under which the plugin has reserved its tokens
-    # Marks a batch request. It is "spare" if it yields to interactive requests, or "due" if its
-    # batch has fallen behind and it runs as one of them.
+    # Marks a batch request. It is "background" if it yields to interactive requests, or "urgent"
+    # if its batch has fallen behind and it runs as one of them.
     BATCH = ":batch"
     ADMIN = ":admin"  # the plugin has checked that the sender may change adapters
     HELD_S = ":held-s"  # how long the plugin has held it, for the record of where its time went

@@ -304,8 +304,8 @@ def test_a_batch_that_is_stopped_accounts_for_every_line(rig, end):
     assert end != "revoked" or rig.wait(batch).errors.data[0].code == "key_revoked"
 
 
-def test_a_batch_that_gets_no_spare_time_falls_due(rig):
-    rig.holds = lambda key, headers, prompt: headers[Header.BATCH] == "spare"
+def test_a_batch_that_gets_no_time_in_the_background_becomes_urgent(rig):
+    rig.holds = lambda key, headers, prompt: headers[Header.BATCH] == "background"
     rig.submit(numbered(50), key="bob")
     wait_for(lambda: rig.open["bob"] == 32)
     batch = rig.submit(numbered(50))

@@ -207,7 +207,7 @@ def test_a_servers_file(check, llama, tmp_path):
     assert "s.yaml:2: anyone who can reach" in check_with("host: 0.0.0.0")["errors"][0]
     assert "The nearest valid key is 'on_demand'" in check_with("on_demnad: true")["errors"][0]
     assert "s.yaml:4: bad value for 'seed'" in check_with("seed: any")["errors"][0]
-    assert "need 2 places" in check_with("max_loaded: 1")["errors"][0]
+    assert "need at least 2" in check_with("max_loaded: 1")["errors"][0]
 
 
 def test_vllms_parser_judges_keys_and_values(check, llama):

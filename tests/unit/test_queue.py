@@ -62,7 +62,7 @@ def test_a_host_cache_no_larger_than_the_devices_doubles_the_conversations_kept(
 
 def test_short_chats_and_batches_cost_no_copy_to_the_host(model):
     engine = Engine(model, CACHE_TOKENS, host_tokens=CACHE_TOKENS, is_async=True)
-    clients = one_offs(32, 256, 32, held()) + one_offs(4, TASK_TOKENS, 8, Note(batch="spare"))
+    clients = one_offs(32, 256, 32, held()) + one_offs(4, TASK_TOKENS, 8, Note(batch="background"))
     assert sum(len(turn.prompt) for turn in run(engine, clients, 5)) > 3 * CACHE_TOKENS
     assert not engine.stores
 
@@ -101,7 +101,9 @@ def test_a_key_with_few_agents_does_not_wait_for_one_with_many(model):
 
 
 def test_a_batch_alone_has_the_whole_engine(model):
-    lines, plain = (turns_of(model, one_offs(300, 64, 64, Note(batch=b)), 5) for b in ("spare", ""))
+    lines, plain = (
+        turns_of(model, one_offs(300, 64, 64, Note(batch=b)), 5) for b in ("background", "")
+    )
     assert len(lines) == len(plain)
 
 
@@ -114,7 +116,7 @@ def test_on_a_slow_device_a_batch_keeps_its_steps_short_and_its_speed(model, spl
         yield 30
         yield Turn(words(16), 2, light)
 
-    lines, plain = (one_offs(64, 300, 4, Note(batch=batch)) for batch in ("spare", ""))
+    lines, plain = (one_offs(64, 300, 4, Note(batch=batch)) for batch in ("background", ""))
     ours, plain = (turns_of(model, [latecomer(), *each], 400, **slow) for each in (lines, plain))
     [ttft], [plain_ttft] = ([turn.ttft for turn in of(light, each)] for each in (ours, plain))
     assert ttft < 6 and plain_ttft > 40
@@ -122,7 +124,7 @@ def test_on_a_slow_device_a_batch_keeps_its_steps_short_and_its_speed(model, spl
 
 
 def test_a_batch_yields_to_a_light_user_and_keeps_over_half_its_speed(model):
-    light, line = held(key="light"), Note(key="night", batch="spare")
+    light, line = held(key="light"), Note(key="night", batch="background")
     [user], [same_user] = (one_offs(1, 128, 32, light, pause_s=0.3) for _ in range(2))
     alone = turns_of(model, [user], 20)
     own = turns_of(model, one_offs(128, 128, 128, line), 20, max_num_seqs=64)
@@ -134,7 +136,7 @@ def test_a_batch_yields_to_a_light_user_and_keeps_over_half_its_speed(model):
 
 
 def test_a_batch_leaves_peoples_conversations_in_the_cache(model):
-    people, line = held(), Note(key="night", batch="spare")
+    people, line = held(), Note(key="night", batch="background")
     clients = agents(4, TASK_TOKENS, 2, people) + one_offs(64, 1000, 16, line)
     turns = turns_of(model, clients)
     undisturbed = turns_of(model, agents(4, TASK_TOKENS, 2, people))
@@ -143,7 +145,7 @@ def test_a_batch_leaves_peoples_conversations_in_the_cache(model):
 
 
 def test_two_keys_batches_share_by_weight(model):
-    small, large = (Note(key=str(weight), weight=weight, batch="spare") for weight in (1, 3))
+    small, large = (Note(key=str(weight), weight=weight, batch="background") for weight in (1, 3))
     clients = one_offs(64, 64, 32, small) + one_offs(64, 64, 32, large)
     turns = turns_of(model, clients, 10, max_num_seqs=16)
     assert len(of(large, turns)) / len(of(small, turns)) == pytest.approx(3, rel=0.1)

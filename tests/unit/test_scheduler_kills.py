@@ -47,7 +47,7 @@ def random_calls(rng):
         prompt = rng.choice([earlier or more, earlier + more, earlier[:40] + more])[:400]
         prompts.append(prompt)
         note = {"key": rng.choice("aabc"), "weight": rng.choice([1, 3]), "wait_s": 60}
-        note["batch"] = rng.choice(["", "", "", "spare", "spare", "due"])
+        note["batch"] = rng.choice(["", "", "", "background", "background", "urgent"])
         note["conversation"] = rng.choice(["", "", "x", "y"])
         options = {"max_tokens": rng.choice([1, 10, 50, 70]), "priority": rng.randrange(3)}
         options["adapter"] = rng.choice([0, 0, 0, 1, 2, 3])

@@ -23,11 +23,11 @@ def test_no_name_of_another_model_can_be_taken(name):
         conflicts.check([other, config("new", name)], 0)
 
 
-def test_max_loaded_must_leave_a_place_for_the_models_on_demand():
+def test_max_loaded_must_leave_a_slot_for_the_models_on_demand():
     configs = [config("b", on_demand=True), config("c", on_demand=True)]
     conflicts.check([config("a", on_demand=True), *configs], 1)
     conflicts.check([config("a"), *configs], 2)
-    with pytest.raises(ConfigError, match="need 2 places"):
+    with pytest.raises(ConfigError, match="need at least 2"):
         conflicts.check([config("a"), *configs], 1)
 
 

@@ -123,11 +123,11 @@ class Config:
         """The file or folder that a path in the config names, if it exists."""
         try:
             wanted = Path(path).expanduser()
-            places = [self.folder / wanted]
-            places += [self.source.parent / wanted] if self.source else []
+            candidates = [self.folder / wanted]
+            candidates += [self.source.parent / wanted] if self.source else []
             # The archiver puts what is inside each extra folder at the top of the model's folder.
-            places += [self.folder / Path(x).expanduser() / wanted for x in self.extra_files]
-            return next((paths.lasting_path(place) for place in places if place.exists()), None)
+            candidates += [self.folder / Path(x).expanduser() / wanted for x in self.extra_files]
+            return next((paths.lasting_path(each) for each in candidates if each.exists()), None)
         except (OSError, RuntimeError, ValueError):  # a template's text is no path at all
             return None
 

@@ -14,6 +14,6 @@ def check(configs: list[Config], max_loaded: int) -> None:
     on_demand = [config.on_demand for config in configs]
     if 0 < max_loaded < (needed := on_demand.count(False) + any(on_demand)):
         raise ConfigError(
-            f"--max-loaded is {max_loaded}, and these models need {needed} places, since one that "
-            "is not on demand never gives up its own. Pass --on-demand, or set handler.on_demand."
+            f"--max-loaded is {max_loaded}, and these models need at least {needed}, since a "
+            "model is evicted only if it is on demand. Pass --on-demand, or set handler.on_demand."
         )

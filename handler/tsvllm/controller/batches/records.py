@@ -113,7 +113,7 @@ class Batch(Struct):
         others = [problem for problem in self.problems if problem.code != "waiting"]
         self.problems = others + ([Problem("waiting", reason)] if reason else [])
 
-    def is_due(self) -> bool:
+    def is_urgent(self) -> bool:
         """Whether it has fallen so far behind that its requests must compete with interactive ones.
 
         It is held to a steady pace that starts when a quarter of its completion window has passed,

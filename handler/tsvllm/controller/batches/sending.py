@@ -69,7 +69,7 @@ class Sender:
     def __init__(
         self, shared: Shared, batch: Batch, source: InputFile, results: Results, backlog: Backlog
     ) -> None:
-        self.is_due = batch.is_due()
+        self.is_urgent = batch.is_urgent()
         self._shared = shared
         self._batch = batch
         self._source = source
@@ -111,7 +111,7 @@ class Sender:
 
     async def _start(self, queue: _Queue) -> None:
         slots = self._shared.slots
-        slot = await slots.take(self._batch, slots.model_of(queue.model), self.is_due)
+        slot = await slots.take(self._batch, slots.model_of(queue.model), self.is_urgent)
         span = queue.spans.popleft()
         queue.in_flight += 1
         self._bytes_in_flight += span.size
@@ -138,7 +138,7 @@ class Sender:
             Header.METHOD: "POST",
             Header.PATH: request.url,
             Header.ID: (request_id := uuid.uuid4().hex),
-            Header.BATCH: "due" if self.is_due else "spare",
+            Header.BATCH: "urgent" if self.is_urgent else "background",
             "content-type": content_type,
         }
         if refusal := shared.keys.why_spent(self._batch.key):  # the plugin may not know it yet

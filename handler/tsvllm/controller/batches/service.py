@@ -143,7 +143,7 @@ class Batches:
         task = asyncio.create_task(sender.send())
         saved = None
         try:
-            while not (task.done() or _must_stop(batch) or batch.is_due() > sender.is_due):
+            while not (task.done() or _must_stop(batch) or batch.is_urgent() > sender.is_urgent):
                 batch.wait_for(sender.why_waiting())
                 # The counts are saved only so that clients see them right after a restart.
                 if saved != batch.tally.ended:

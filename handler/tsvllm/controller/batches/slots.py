@@ -26,7 +26,7 @@ class Slot:
 
     batch: Batch
     model: str
-    is_due: bool
+    is_urgent: bool
     granted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     call: asyncio.Future[Any] | None = None  # cancelled when the model needs the slot back
 
@@ -64,10 +64,10 @@ class Slots:
             return f"The model {model} waits for memory. {rule}"
         return f"The model {model} is {found.state.value}."
 
-    async def take(self, batch: Batch, model: str, is_due: bool) -> Slot:
+    async def take(self, batch: Batch, model: str, is_urgent: bool) -> Slot:
         if model not in self._models:
             self._models[model] = _Model(self._size(model, None), self._count_draining(model))
-        slot = Slot(batch, model, is_due)
+        slot = Slot(batch, model, is_urgent)
         self._models[model].wanted.append(slot)
         self._grant_soon(self._models[model])
         try:
@@ -147,8 +147,8 @@ class Slots:
 
     def _may_go(self, model: _Model, slot: Slot) -> bool:
         # On a busy model, low-priority requests never run and so never free their slots. A batch
-        # that is due therefore gets up to half as many slots again.
-        is_owed = slot.is_due and model.taken_by_batch[slot.batch.id] < model.size // 2
+        # that is urgent therefore gets up to half as many slots again.
+        is_owed = slot.is_urgent and model.taken_by_batch[slot.batch.id] < model.size // 2
         return (is_owed or len(model.taken) < model.size) and self._can_pay(slot.batch)
 
     def _can_pay(self, batch: Batch) -> bool:

@@ -16,8 +16,8 @@ class Note(msgspec.Struct, omit_defaults=True):
     weight: float = 1.0
     # The tokens that earlier engines generated for this request before they died.
     tokens: list[int] = []
-    # For a batch request, "spare" if it yields to interactive requests, or "due" if it runs as one
-    # of them.
+    # For a batch request, "background" if it yields to interactive requests, or "urgent" if it
+    # runs as one of them.
     batch: str = ""
     conversation: str = ""  # the client's prompt_cache_key
     wait_s: float = 0  # how long it may wait so that other conversations are not evicted

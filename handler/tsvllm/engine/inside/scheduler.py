@@ -83,7 +83,9 @@ class Additions(ReplaysGrammars):
         if not verdicts.is_on(_QUEUE) or request.request_id in self.requests:
             super().add_request(request)
             return
-        ticket = Ticket(request, note.key, note.weight, note.batch == "spare", note.conversation)
+        ticket = Ticket(
+            request, note.key, note.weight, note.batch == "background", note.conversation
+        )
         ticket.arrived_at = self.clock() - max(0, time.time() - request.arrival_time)
         ticket.longest_hold_s = 0 if note.tokens else note.wait_s  # a reply has begun already
         self._queue.open(ticket, self.clock())

@@ -23,8 +23,8 @@ class Owner:
     key: str = ""
     cache_scope: str = ""  # equal for keys that share caches; empty with no keys or a fixed one
     weight: float = 1.0
-    # For a batch request, "spare" if it yields to interactive requests, or "due" if it runs as one
-    # of them.
+    # For a batch request, "background" if it yields to interactive requests, or "urgent" if it
+    # runs as one of them.
     batch: str = ""
     tokens_left: int | None = None  # what the key's limits allowed when the request came
     reservation: int = 0  # the plugin's number for the tokens that it has reserved, if it has

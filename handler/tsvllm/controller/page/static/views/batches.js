@@ -24,7 +24,7 @@ export function showBatches(root, session, signal) {
         download(`../v1/files/${file}/content`, `${batch.id}-${text.toLowerCase()}.jsonl`),
       );
     const cancel = async () => {
-      if (confirm(`Cancel ${batch.id}? Its finished lines are kept.`))
+      if (confirm(`Cancel ${batch.id}? The results so far are kept.`))
         await post(`../v1/batches/${batch.id}/cancel`);
     };
     const canCancel = ["validating", "in_progress"].includes(batch.status);
@@ -77,7 +77,6 @@ function describe({ id, status, endpoint, model, metadata, errors }) {
     problem &&
       h(
         status === "failed" ? "div.note.fault" : "div.note.warning",
-        problem.line && `Line ${problem.line}: `,
         problem.message,
       ),
   ];
