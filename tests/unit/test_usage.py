@@ -209,7 +209,7 @@ def test_what_a_key_has_overspent_in_a_minute_outlasts_a_restart(tmp_path):
         run.ledger.take(NewUsage({"m": {"ann": [2999, 0, 1, 1]}}, {"ann": NOON + 300}))
         asyncio.run(run.ledger.write())
     with Run(tmp_path, NOON + 30, ann={"tokens_per_minute": 600}) as run:
-        assert run.ann()["paid_at"] == NOON + 300
+        assert run.ann()["rate_resets_at"] == NOON + 300
 
 
 def test_a_batch_leaves_the_plugin_less_of_a_budget_and_no_debt(tmp_path):
@@ -218,7 +218,7 @@ def test_a_batch_leaves_the_plugin_less_of_a_budget_and_no_debt(tmp_path):
         revision = run.ledger.spending.revision
         run.ledger.charge_batch("ann", "m", [20, 0, 10, 1])
         assert run.ledger.spending.revision > revision
-        assert (run.ann()["budget"]["stop_at"], run.ann()["paid_at"]) == (70, 0)
+        assert (run.ann()["budget"]["stop_at"], run.ann()["rate_resets_at"]) == (70, 0)
         assert run.ledger.since_start == {("ann", "m"): [24, 0, 11]}
         assert run.report()["rows"][0]["requests"] == 2
 

@@ -106,7 +106,7 @@ class KeyTable:
             "max_in_flight": key.max_in_flight,
             "tokens_per_minute": key.tokens_per_minute,
             "expires_at": int(key.expires_at),
-            "paid_at": self._spending.paid_at.get(name, 0),
+            "rate_resets_at": self._spending.rate_resets_at.get(name, 0),
             "budget": self._tighter_budget(name, key) if key.budgets else None,
         }
 

@@ -32,7 +32,7 @@ class NewUsage(Struct):
 
     tokens: dict[str, dict[str, list[int]]] = {}  # by model, and then as in `protocol.Usage`
     # The time at which each key's usage will have drained from its tokens_per_minute bucket.
-    paid_at: dict[str, float] = {}
+    rate_resets_at: dict[str, float] = {}
 
 
 class Ledger:
@@ -46,7 +46,7 @@ class Ledger:
         self._database = database
         self._clock = clock
         self._unwritten: store.Hourly = {}
-        self._paid_at: dict[str, float] = {}
+        self._rate_resets_at: dict[str, float] = {}
         self._writing = asyncio.Lock()
         self._reporting = asyncio.Lock()
         self._is_restored = False
@@ -58,7 +58,7 @@ class Ledger:
             self._restore(database.run_blocking(self._read_spending))
 
     def take(self, usage: NewUsage) -> None:
-        self._paid_at |= usage.paid_at
+        self._rate_resets_at |= usage.rate_resets_at
         for model, tokens in usage.tokens.items():
             self.add(model, tokens)
 
@@ -116,7 +116,7 @@ class Ledger:
         """Writes the last counts. The database must still be open."""
         if self._unwritten:
             try:
-                self._database.run_blocking(store.add, self._unwritten, self._paid_at)
+                self._database.run_blocking(store.add, self._unwritten, self._rate_resets_at)
             except DatabaseError as error:
                 log.error("the latest usage is lost: %s", error)
 
@@ -130,9 +130,11 @@ class Ledger:
         if not self._unwritten:
             return
         hourly, self._unwritten = self._unwritten, {}
-        paid_at = {key: self._paid_at[key] for _, key, *_ in hourly if key in self._paid_at}
+        rate_resets_at = {
+            key: self._rate_resets_at[key] for _, key, *_ in hourly if key in self._rate_resets_at
+        }
         try:
-            await self._database.run(store.add, hourly, paid_at)
+            await self._database.run(store.add, hourly, rate_resets_at)
         except DatabaseError:
             newer, self._unwritten = self._unwritten, hourly
             for group, counts in newer.items():

@@ -16,7 +16,7 @@ class Spending:
         self.starts = {span: start_of(span, now) for span in BUDGET_SPANS}
         # The time at which each key's usage from earlier runs will have drained from its
         # tokens_per_minute bucket.
-        self.paid_at: Mapping[str, float] = {}
+        self.rate_resets_at: Mapping[str, float] = {}
         self.teams: dict[str, str] = {}  # also of revoked keys, whose last requests may still run
         self.revision = 0  # it rises whenever the plugin needs a new `stop_at` for the same budget
         self._known_to_plugin: Counter[str] = Counter()
@@ -25,11 +25,13 @@ class Spending:
     def team_of(self, key: str) -> str:
         return FIXED_TEAM if FIXED_NAME.fullmatch(key) else self.teams.get(key, "")
 
-    def restore(self, used: Mapping[Span, Mapping[str, int]], paid_at: Mapping[str, float]) -> None:
+    def restore(
+        self, used: Mapping[Span, Mapping[str, int]], rate_resets_at: Mapping[str, float]
+    ) -> None:
         """Adds what earlier runs of the server have stored."""
         for span, tokens in used.items():
             self._used[span].update(tokens)
-        self.paid_at = paid_at
+        self.rate_resets_at = rate_resets_at
         self.revision += 1
 
     def add(self, key: str, tokens: int, now: float, is_known_to_plugin: bool) -> None:

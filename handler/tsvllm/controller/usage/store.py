@@ -21,14 +21,14 @@ _ADD = """
 _NO_END = 2**62
 
 
-def add(connection: Connection, hourly: Hourly, paid_at: Mapping[str, float]) -> None:
+def add(connection: Connection, hourly: Hourly, rate_resets_at: Mapping[str, float]) -> None:
     rows = (
         (span, start_of(span, hour), *names, *counts)
         for (hour, *names), counts in hourly.items()
         for span in get_args(Span)
     )
     connection.executemany(_ADD, rows)
-    connection.executemany("REPLACE INTO debts VALUES (?, ?)", paid_at.items())
+    connection.executemany("REPLACE INTO debts VALUES (?, ?)", rate_resets_at.items())
 
 
 def forget_old(connection: Connection, now: float) -> None:

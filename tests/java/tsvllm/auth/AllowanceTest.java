@@ -90,7 +90,7 @@ public class AllowanceTest {
     public void aDebtIsTakenOverFromTheLastRunOnce() {
         Caller key = new Caller("ann", Role.USER);
         key.tokensPerMinute = 60;
-        key.paidAt = System.currentTimeMillis() / 1000.0 + 600;
+        key.rateResetsAt = System.currentTimeMillis() / 1000.0 + 600;
         allowance.setLimits(key);
         allowance.setLimits(key);
         assertEquals("key_tokens_per_minute", take());

@@ -41,8 +41,8 @@ final class Allowance {
 
     synchronized void setLimits(Caller entry) {
         drain();
-        if (entry.paidAt != key.paidAt) {
-            debt += Math.max(0, entry.paidAt - now()) * entry.tokensPerMinute / 60;
+        if (entry.rateResetsAt != key.rateResetsAt) {
+            debt += Math.max(0, entry.rateResetsAt - now()) * entry.tokensPerMinute / 60;
         }
         key = entry;
         wakeNext();

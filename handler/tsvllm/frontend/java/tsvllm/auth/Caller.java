@@ -50,7 +50,7 @@ public final class Caller {
      * When the key's usage from before the server last stopped will no longer count against
      * `tokensPerMinute`.
      */
-    double paidAt;
+    double rateResetsAt;
 
     Caller(String name, Role role) {
         this.name = name;

@@ -11,7 +11,7 @@ public final class KeyUsage {
 
     /** By model, and then by key. */
     private final Map<String, Map<String, long[]>> tokens = new HashMap<>();
-    private final Map<String, Double> paidAt = new HashMap<>();
+    private final Map<String, Double> rateResetsAt = new HashMap<>();
 
     private KeyUsage() {}
 
@@ -21,7 +21,7 @@ public final class KeyUsage {
                                   .computeIfAbsent(key, any -> new long[counts.length]);
             Arrays.setAll(sums, kind -> sums[kind] + counts[kind]);
             long spent = counts[0] + counts[2]; // the cached tokens are a part of the prompt's
-            unreported.paidAt.put(key, Allowance.of(key).spend(spent));
+            unreported.rateResetsAt.put(key, Allowance.of(key).spend(spent));
         });
         // A reservation shrinks only after the charge, or a waiting request could slip in between.
         usage.reservations.forEach(Admission::resize);

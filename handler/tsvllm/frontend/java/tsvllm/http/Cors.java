@@ -15,11 +15,6 @@ public final class Cors {
     private static final boolean CREDENTIALS =
             Boolean.parseBoolean(Jvm.setting("tsvllm_cors_credentials", "false"));
 
-    private static final String EXPOSED = "x-request-id, retry-after, x-should-retry, "
-            + "x-ratelimit-limit-requests, x-ratelimit-remaining-requests, "
-            + "x-ratelimit-reset-requests, x-ratelimit-limit-tokens, "
-            + "x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens";
-
     private Cors() {}
 
     /** The items of a setting that has commas between them. */
@@ -44,8 +39,8 @@ public final class Cors {
             return;
         }
         boolean anyone = ORIGINS.contains("*") && !CREDENTIALS;
+        reply.set("access-control-expose-headers", String.join(", ", reply.names()));
         reply.set("access-control-allow-origin", anyone ? "*" : origin);
-        reply.set("access-control-expose-headers", EXPOSED);
         reply.add("vary", "Origin");
         if (CREDENTIALS) {
             reply.set("access-control-allow-credentials", "true");
