@@ -16,6 +16,8 @@ _PROMPT_FIELDS = ["prompt", "prompt_embeds", "input", "texts", "inputs", "docume
 _PROMPT_FIELDS += ["items", "text_1", "text_2", "data_1", "data_2"]
 # These routes need a limit on their text. On the others, the model's context length is the limit.
 _TOKENIZERS = ("/tokenize", "/v1/messages/count_tokens")
+# The fields of a content part that hold media, in OpenAI's API and in Anthropic's.
+_MEDIA_FIELDS = ("image_url", "audio_url", "video_url", "input_audio", "source")
 
 
 class Refusal(RequestError):
@@ -101,10 +103,18 @@ def _count(value: object) -> int:
     return len(value) if isinstance(value, list) else 0
 
 
-def _text_size(value: object) -> int:
-    """The bytes of text in UTF-8, leaving out inline media, which no tokenizer sees."""
+def _text_size(value: object, is_in_messages: bool = True) -> int:
+    """The bytes of text in UTF-8, leaving out inline media, which no tokenizer sees.
+
+    Media lies only in the content of messages. Anywhere else, as in a tool's schema or a call's
+    arguments, a field of the same name is text.
+    """
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode(errors="replace"))
     if isinstance(value, dict):
-        return sum(_text_size(item) for key, item in value.items() if key not in ("url", "data"))
-    return sum(map(_text_size, value)) if isinstance(value, list) else 0
+        return sum(
+            _text_size(item, is_in_messages and key in ("messages", "content"))
+            for key, item in value.items()
+            if not (is_in_messages and key in _MEDIA_FIELDS)
+        )
+    return sum(_text_size(item, is_in_messages) for item in value) if isinstance(value, list) else 0

@@ -64,7 +64,7 @@ def test_the_familys_parsers_are_found(tmp_path, template, family, tool_parser, 
         ("qwen3_instruct_2507_v2", "qwen3", "no reasoning parser was chosen"),
     ],
 )
-def test_templates_with_the_same_marks_are_told_apart(tmp_path, template, family, said):
+def test_templates_with_the_same_tags_are_told_apart(tmp_path, template, family, said):
     model = make_model_with_template(tmp_path / "model", template, family)
     assert choices(model, enable_auto_tool_choice=False).startswith(said)
 
@@ -140,7 +140,7 @@ def test_thoughts_come_apart_on_each_api(tmp_path, template, family, thoughts):
     front.close()
 
 
-def test_skipping_a_parser_between_its_marks_changes_no_delta():
+def test_skipping_a_parser_between_its_delimiters_changes_no_delta():
     """On every parser of vLLM's for which the fast path would do that."""
     from transformers import AutoTokenizer
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -162,7 +162,7 @@ def test_skipping_a_parser_between_its_marks_changes_no_delta():
         request = ChatCompletionRequest.model_validate(body)
         try:
             kind = ParserManager.get_parser(*pair, True)
-            found = deltas.marks_of(kind(tokenizer))
+            found = deltas.delimiters_of(kind(tokenizer))
         except Exception:
             continue  # this tokenizer lacks its tokens
         for _ in range(12 if found and kind.__base__.__name__ == "DelegatingParser" else 0):

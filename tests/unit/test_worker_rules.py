@@ -76,3 +76,15 @@ def test_inline_media_is_not_text_to_tokenize():
     guards.check_work({"messages": [{"content": [image]}]}, "/tokenize", limits)
     with pytest.raises(guards.Refusal, match="max_tokenize_bytes"):
         guards.check_work({"messages": [{"content": "한" * 40}]}, "/tokenize", limits)
+
+
+@pytest.mark.parametrize("field", ["url", "data", "image_url", "source"])
+def test_text_under_the_name_of_a_media_field_is_still_text(field):
+    hidden, limits = {field: "x" * 200}, Limits(max_tokenize_bytes=100)
+    call = {"role": "assistant", "content": [{"type": "tool_use", "input": hidden}]}
+    for body in ({"tools": [{"input_schema": hidden}]}, {"messages": [call]}):
+        with pytest.raises(guards.Refusal, match="max_tokenize_bytes"):
+            guards.check_work(body, "/v1/messages/count_tokens", limits)
+    picture = {"type": "image", "source": {"type": "base64", "data": "x" * 200}}
+    result = {"role": "user", "content": [{"type": "tool_result", "content": [picture]}]}
+    guards.check_work({"messages": [result]}, "/v1/messages/count_tokens", limits)

@@ -93,65 +93,67 @@ class ParsedDeltas(Deltas):
         return self._parser.count_reasoning_tokens(tuple(ids)) if has_reasoning else 0
 
 
-class Marks(NamedTuple):
-    """The markers, such as <think> or <tool_call>, at which a parser's state may change."""
+class Delimiters(NamedTuple):
+    """The delimiters, such as <think> or <tool_call>, at which a parser's state may change."""
 
     first_characters: set[str]
     token_ids: set[int]
 
 
-def marks_of(parser: Any) -> Marks | None:
-    """Returns None unless the reasoning and tool parsers both change state only at markers."""
-    marks = Marks(set(), set())
+def delimiters_of(parser: Any) -> Delimiters | None:
+    """Returns None unless the reasoning and tool parsers both change state only at delimiters."""
+    delimiters = Delimiters(set(), set())
     for part in filter(None, (parser.reasoning_parser, parser.tool_parser)):
         if is_vllms(type(part), "Hermes2ProToolParser"):
-            marks.first_characters.add("<")
+            delimiters.first_characters.add("<")
             continue
         try:
             machine = part._parser_engine._engine
-            marks.first_characters.update(machine._lexer._literal_first_chars)
-            marks.token_ids.update(machine._resolved_token_ids)
+            delimiters.first_characters.update(machine._lexer._literal_first_chars)
+            delimiters.token_ids.update(machine._resolved_token_ids)
         except AttributeError:
             return None
         # A subclass of the state machine, or a plugin's parser, may hold back other text too.
         is_stock = type(part._parser_engine).__module__.startswith("vllm.")
         if not (is_stock and is_vllms(type(machine), "StreamingParserEngine")):
             return None
-    return marks
+    return delimiters
 
 
 class SkippingDeltas(ParsedDeltas):
-    """Runs the parser only near its markers, since it is the largest cost of streaming a token.
+    """Runs the parser only near its delimiters, since it is the largest cost of streaming a token.
 
     Once the parser has passed a piece of text on unchanged, as reasoning or as content, it will
-    keep doing so until a marker may begin. The pieces up to then are sent without calling it, and
-    it reads them later in one call.
+    keep doing so until a delimiter may begin. The pieces up to then are sent without calling it,
+    and it reads them later in one call.
     """
 
-    def __init__(self, marks: Marks, count_runs: Callable[[int], None], *parsing: Any) -> None:
+    def __init__(
+        self, delimiters: Delimiters, count_runs: Callable[[int], None], *parsing: Any
+    ) -> None:
         super().__init__(*parsing)
-        self._marks, self._count_runs = marks, count_runs
-        self._form = b""  # the template for each delta while the parser is skipped, or else empty
+        self._delimiters, self._count_runs = delimiters, count_runs
+        self._template = b""  # for each delta while the parser is skipped, or else empty
         self._texts: list[str] = []
         self._ids: list[int] = []
 
     def next(self, text: str, ids: list[int], finished: bool) -> bytes | None:
-        characters, tokens = self._marks
+        characters, tokens = self._delimiters
         is_plain = text and not finished and characters.isdisjoint(text) and tokens.isdisjoint(ids)
         # Some parsers hold white space back, in case the thoughts end with it.
-        if is_plain and self._form and (self._form is _CONTENT or not text[-1].isspace()):
+        if is_plain and self._template and (self._template is _CONTENT or not text[-1].isspace()):
             self._texts.append(text)
             self._ids += ids
-            return self._form % encode(text)
+            return self._template % encode(text)
         if self._texts:
             super().next("".join(self._texts), self._ids, False)  # all of it has been sent
             self._texts.pop()  # vLLM has counted that run
             self._ids = []
             self.close()
-        delta, self._form = super().next(text, ids, finished), b""
+        delta, self._template = super().next(text, ids, finished), b""
         if is_plain and not text[-1].isspace():
-            forms = (each for each in (_CONTENT, _REASONING) if delta == each % encode(text))
-            self._form = next(forms, b"")
+            templates = (each for each in (_CONTENT, _REASONING) if delta == each % encode(text))
+            self._template = next(templates, b"")
         return delta
 
     def close(self) -> None:

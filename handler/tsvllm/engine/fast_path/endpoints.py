@@ -138,9 +138,13 @@ class Chat:
             return deltas.ToollessDeltas()
         parser = prepared.parser or self._new_parser(prepared)
         parsing = (parser, request, prepared.engine_request.prompt_token_ids, rules)
-        # A stop string holds text back, so that a mark's token can come before its text.
-        if self._is_delegating and not request.stop and (marks := deltas.marks_of(parser)):
-            return deltas.SkippingDeltas(marks, self._count_parser_runs, *parsing)
+        # A stop string holds text back, so that a delimiter's token can come before its text.
+        if (
+            self._is_delegating
+            and not request.stop
+            and (delimiters := deltas.delimiters_of(parser))
+        ):
+            return deltas.SkippingDeltas(delimiters, self._count_parser_runs, *parsing)
         return deltas.ParsedDeltas(*parsing)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Turns a body into the engine's request.
 
-vLLM does that for the first request with a given set of options, and the result is kept as a
-`Precedent`. A later request with the same options has only its prompt rendered and tokenized.
+vLLM does that for the first request with a given set of options, and the result is kept as
+`CachedOptions`. A later request with the same options has only its prompt rendered and tokenized.
 """
 
 import copy
@@ -21,9 +21,9 @@ from tsvllm.engine.fast_path.endpoints import Chat, Endpoint, Prepared
 from tsvllm.engine.fast_path.renderer import CHAT_PARAMS, PromptTokenizer
 
 MAX_BYTES = 32 * 1024**2
-# In memory, a precedent takes this many bytes, plus this many times the packed size of its options.
+# In memory, an entry takes this many bytes, plus this many times the packed size of its options.
 _ENTRY_BYTES, _GROWTH = 12_000, 20
-# A request can reuse a precedent with other values of these fields, as long as both are in these
+# A request can reuse an entry with other values of these fields, as long as both are in these
 # ranges, where vLLM's validation treats all values alike.
 _NUMBERS = {
     "max_tokens": range(1, 2**31),
@@ -41,7 +41,7 @@ log = logging.getLogger("tsvllm")
 
 
 @dataclass(slots=True)
-class Precedent:
+class CachedOptions:
     prepared: Prepared  # the first request, without its prompt
     size: int  # in bytes
     chat_params: Any
@@ -59,8 +59,8 @@ class Preparer:
         self._endpoint, self._service, self._engine = endpoint, endpoint.service, engine
         self._get_max_tokens = get_max_tokens
         self._tokenizer = tokenizer if _depends_only_on_options(endpoint, engine) else None
-        self._precedents: LRUCache[bytes | None, Precedent] = LRUCache(
-            MAX_BYTES, lambda known: known.size
+        self._cache: LRUCache[bytes | None, CachedOptions] = LRUCache(
+            MAX_BYTES, lambda cached: cached.size
         )
         self._messages = Messages(engine.model_config)
         self._reused = _REUSED.labels(model_name)
@@ -75,8 +75,8 @@ class Preparer:
     async def prepare(self, payload: dict[str, Any]) -> Prepared | Any | None:
         """The prepared request, or vLLM's ErrorResponse, or None for a body that is not valid."""
         key = self._key(payload) if self._tokenizer else None
-        known = self._precedents.get(key)
-        if known and known.is_usable and (prepared := await self._follow(known, payload)):
+        cached = self._cache.get(key)
+        if cached and cached.is_usable and (prepared := await self._reuse(cached, payload)):
             self._service._preflight()
             self._reused.inc()
             return prepared
@@ -87,11 +87,11 @@ class Preparer:
         prepared = await self._ask_vllm(request)
         if (
             key
-            and (known is None or self._is_stale(known))
+            and (cached is None or self._is_stale(cached))
             and isinstance(prepared, Prepared)
             and not prepared.error
         ):
-            self._precedents[key] = self._keep(prepared, _ENTRY_BYTES + _GROWTH * len(key))
+            self._cache[key] = self._keep(prepared, _ENTRY_BYTES + _GROWTH * len(key))
         return prepared
 
     def _key(self, payload: dict[str, Any]) -> bytes | None:
@@ -147,7 +147,7 @@ class Preparer:
             self._service.override_max_tokens,
         )
 
-    def _keep(self, prepared: Prepared, size: int) -> Precedent:
+    def _keep(self, prepared: Prepared, size: int) -> CachedOptions:
         request = prepared.request.model_copy(update={self._endpoint.prompt_field: None})
         request.model_extra.clear()  # what vLLM ignores is not in the key, and may be large
         bare = msgspec.structs.replace(
@@ -155,29 +155,29 @@ class Preparer:
         )
         kept = replace(prepared, request=request, engine_request=bare, media_tokens={})
         if not isinstance(self._endpoint, Chat):
-            return Precedent(kept, size, None)
+            return CachedOptions(kept, size, None)
         # A number or a list can make a template loop for long. vLLM renders on a thread, with a
         # time limit, and we render on the event loop.
         arguments = (request.chat_template_kwargs or {}).values()
-        return Precedent(
+        return CachedOptions(
             kept, size, CHAT_PARAMS.get(), all(type(one) in (bool, str) for one in arguments)
         )
 
-    def _is_stale(self, known: Precedent) -> bool:
+    def _is_stale(self, cached: CachedOptions) -> bool:
         """True if its adapter has been unloaded or replaced."""
-        adapter = self._service.models.lora_requests.get(known.prepared.request.model)
-        return adapter is not known.prepared.engine_request.lora_request
+        adapter = self._service.models.lora_requests.get(cached.prepared.request.model)
+        return adapter is not cached.prepared.engine_request.lora_request
 
-    async def _follow(self, known: Precedent, payload: dict[str, Any]) -> Prepared | None:
+    async def _reuse(self, cached: CachedOptions, payload: dict[str, Any]) -> Prepared | None:
         """None for a prompt that is unusual or wrong, which vLLM must then render or refuse."""
-        if self._is_stale(known):
+        if self._is_stale(cached):
             return None
         arrived, began = time.time(), time.perf_counter()
-        first, field = known.prepared, self._endpoint.prompt_field
+        first, field = cached.prepared, self._endpoint.prompt_field
         own = {name: payload[name] for name in _NUMBERS if type(payload.get(name)) is int}
         request = first.request.model_copy(update=own | {field: payload[field]})
         try:
-            ids = await self._token_ids(known, request, payload[field])
+            ids = await self._token_ids(cached, request, payload[field])
         except Exception:
             log.debug("A prompt is left to vLLM's renderer", exc_info=True)
             return None
@@ -200,15 +200,15 @@ class Preparer:
             self._time_rendering(served_name, self._endpoint.name, rendering_s)
         return prepared
 
-    async def _token_ids(self, known: Precedent, request: Any, prompt: Any) -> list[int]:
+    async def _token_ids(self, cached: CachedOptions, request: Any, prompt: Any) -> list[int]:
         assert self._tokenizer is not None
-        params, salt = known.length_limits, scoped(request.cache_salt)
+        params, salt = cached.length_limits, scoped(request.cache_salt)
         if params is None or (params.max_output_tokens or 0) != (
             self._endpoint.max_tokens(request) or 0
         ):
-            params = known.length_limits = request.build_tok_params(self._engine.model_config)
-        if known.chat_params:
-            prompt = self._render(known, prompt, salt)
+            params = cached.length_limits = request.build_tok_params(self._engine.model_config)
+        if cached.chat_params:
+            prompt = self._render(cached, prompt, salt)
         if type(prompt) is str and prompt:
             ids = await self._tokenizer.tokenize(prompt, params, salt)
             if self._ids_fit:
@@ -222,23 +222,23 @@ class Preparer:
             raise ValueError("a token that the model may not have")
         return ids
 
-    def _render(self, known: Precedent, messages: Any, salt: str | None) -> str:
-        if known.template:
-            return known.template.render(messages, salt)
+    def _render(self, cached: CachedOptions, messages: Any, salt: str | None) -> str:
+        if cached.template:
+            return cached.template.render(messages, salt)
         renderer = self._engine.renderer
-        known.is_usable = False
-        template = ChatTemplate(renderer, known.chat_params, self._messages)
-        known.is_usable = True
+        cached.is_usable = False
+        template = ChatTemplate(renderer, cached.chat_params, self._messages)
+        cached.is_usable = True
         text = template.render(messages, salt)
         # Transformers is released separately from vLLM, so the first text is compared with vLLM's
         # own.
         validated = self._endpoint.request_type.model_validate(
             copy.deepcopy({"messages": messages})
         )
-        if renderer.render_messages(validated.messages, known.chat_params)[1] != {"prompt": text}:
-            known.is_usable = False
+        if renderer.render_messages(validated.messages, cached.chat_params)[1] != {"prompt": text}:
+            cached.is_usable = False
             raise ValueError("vLLM renders this template differently")
-        known.template = template
+        cached.template = template
         return text
 
 

@@ -28,7 +28,7 @@ from tsvllm.engine.fast_path.endpoints import (
 )
 from tsvllm.engine.fast_path.prepare import Preparer
 from tsvllm.engine.fast_path.renderer import PromptTokenizer
-from tsvllm.engine.fast_path.stream import Forms, Stream, cut_forms
+from tsvllm.engine.fast_path.stream import EventTemplates, Stream, make_templates
 from tsvllm.engine.features import Broken
 
 _REQUESTS = Counter(
@@ -106,7 +106,7 @@ class _Route:
 
         self._endpoint, self._app, self._engine = endpoint, app, engine
         self._preparer = Preparer(endpoint, engine, tokenizer, model_name)
-        self._forms: LRUCache[Any, Forms] = LRUCache(256)
+        self._templates: LRUCache[Any, EventTemplates] = LRUCache(256)
         self._requests, self._streams = _REQUESTS.labels(model_name), _STREAMS.labels(model_name)
         self._decodes_prompts = not hasattr(detokenizer, "get_decode_stream_seed")
         self._new_queue = partial(RequestOutputCollector, RequestOutputKind.FINAL_ONLY)
@@ -182,7 +182,9 @@ class _Route:
         rest, request = prepared.error, prepared.engine_request
         try:
             if rest is None:
-                stream = Stream(self._endpoint, prepared, await self._forms_for(prepared), reply)
+                stream = Stream(
+                    self._endpoint, prepared, await self._templates_for(prepared), reply
+                )
                 stream.take_over(self._register(request, stream))
                 with closing(stream):
                     rest = await self._run(request, lambda: stream.rest)
@@ -192,15 +194,15 @@ class _Route:
             events = [event async for event in self._endpoint.events(prepared, replay(rest))]
             reply.write("".join(events).encode(), last=True)
 
-    async def _forms_for(self, prepared: Prepared) -> Forms:
+    async def _templates_for(self, prepared: Prepared) -> EventTemplates:
         fields = vars(prepared.request)
         has_usage = fields["stream_options"] and fields["stream_options"].include_usage
         choice = fields.get("tool_choice")
         tools = (choice if isinstance(choice, str) else type(choice), bool(fields.get("tools")))
         key = (prepared.model_name, has_usage, tools, *prepared.media_tokens.items())
-        if (forms := self._forms.get(key)) is None:
-            forms = self._forms[key] = await cut_forms(self._endpoint, prepared)
-        return forms
+        if (templates := self._templates.get(key)) is None:
+            templates = self._templates[key] = await make_templates(self._endpoint, prepared)
+        return templates
 
     def _register(self, request: Any, queue: Any) -> Any:
         """Tells vLLM's output processor of the request, and returns its RequestState there."""

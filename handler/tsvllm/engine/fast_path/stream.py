@@ -1,6 +1,6 @@
 """Writes a stream's events straight from vLLM's output loop, with no task woken for a token.
 
-Each event is made by filling in a byte template, called a form here. The forms are taken from a
+Each event is made by filling in a byte template. The templates are taken from a
 short stream that vLLM writes for that purpose, so they have whatever fields the installed release
 has.
 """
@@ -27,7 +27,7 @@ _VALUE = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Forms:
+class EventTemplates:
     """Each has a `%(name)b` or `%(name)d` where a value goes."""
 
     opening: bytes
@@ -50,7 +50,7 @@ def _result(end: str | None) -> Any:
     )
 
 
-async def cut_forms(endpoint: Endpoint, prepared: Prepared) -> Forms:
+async def make_templates(endpoint: Endpoint, prepared: Prepared) -> EventTemplates:
     prepared = replace(prepared, id="?")
     stream = endpoint.events(prepared, replay(_result(None), _result("?")))
     events = [_VALUE.sub(_slot, event.encode().replace(b"%", b"%%")) async for event in stream]
@@ -58,7 +58,9 @@ async def cut_forms(endpoint: Endpoint, prepared: Prepared) -> Forms:
     calls = CallRules()
     if isinstance(endpoint, Chat) and endpoint.parser_type:
         calls = await _learn_call_rules(endpoint, prepared)
-    return Forms(b"".join(events[:token]), events[token], b"".join(events[token + 1 :]), calls)
+    return EventTemplates(
+        b"".join(events[:token]), events[token], b"".join(events[token + 1 :]), calls
+    )
 
 
 async def _learn_call_rules(chat: Chat, prepared: Prepared) -> CallRules:
@@ -95,14 +97,14 @@ class Stream:
     """
 
     def __init__(
-        self, endpoint: Endpoint, prepared: Prepared, forms: Forms, reply: Outgoing
+        self, endpoint: Endpoint, prepared: Prepared, templates: EventTemplates, reply: Outgoing
     ) -> None:
         self.rest: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._service, self._id = endpoint.service, prepared.id
-        self._forms, self._reply = forms, reply
-        self._deltas = endpoint.new_deltas(prepared, forms.calls)
+        self._templates, self._reply = templates, reply
+        self._deltas = endpoint.new_deltas(prepared, templates.calls)
         self._values = {b"id": encode(prepared.id), b"created": int(time.time())}
-        self._opening = forms.opening % self._values
+        self._opening = templates.opening % self._values
         """Empty once it has been sent."""
         self._ids: list[int] = []
         self._written = 0
@@ -159,7 +161,7 @@ class Stream:
         return None
 
     def _write_start(self) -> None:
-        before, after = self._forms.token.split(b"%(delta)b")
+        before, after = self._templates.token.split(b"%(delta)b")
         self._before, self._after = before % self._values, after % self._values
         delta = self._delta()
         self._reply.write(self._opening + (self._before + delta + self._after if delta else b""))
@@ -190,7 +192,7 @@ class Stream:
             b"created_cache_tokens": state.num_cache_creation_tokens,
             b"reasoning_tokens": deltas.reasoning_tokens(self._ids),
         }
-        self._reply.write(self._opening + self._forms.closing % values, last=True)
+        self._reply.write(self._opening + self._templates.closing % values, last=True)
         self.put(None)
 
     def _leave_to_vllm(self, error: BaseException | None) -> None:

@@ -1,6 +1,6 @@
 """Finds the reasoning parser: the one that tells thoughts from an answer, and loses no answer.
 
-Many parsers take all that comes before their closing mark for thoughts. So each is tried on what
+Many parsers take all that comes before their closing tag for thoughts. So each is tried on what
 the model says with thinking on, with it off, and with neither asked for.
 """
 
@@ -21,7 +21,7 @@ log = logging.getLogger("tsvllm")
 SWITCHES = ("enable_thinking", "thinking")
 
 
-class Marks(NamedTuple):
+class ThinkTags(NamedTuple):
     """The texts between which a model thinks, such as <think> and </think>."""
 
     start: str
@@ -55,9 +55,9 @@ def add_parser(args: argparse.Namespace) -> bool:
 
 
 def constrain_raw_prompts_at_once(llm: Any) -> None:
-    """With a reasoning parser, the engine applies a grammar only after the closing mark.
+    """With a reasoning parser, the engine applies a grammar only after the closing tag.
 
-    A completion's prompt leads to no such mark, so a parser that nobody asked for would turn its
+    A completion's prompt leads to no such tag, so a parser that nobody asked for would turn its
     structured output off. Only the routes that parse reasoning set these fields, so any other
     request is marked as past its reasoning.
     """
@@ -86,14 +86,14 @@ def find_parser(renderer: Any, args: argparse.Namespace) -> tuple[Choice, dict[s
         may_think = modes[0].is_on is not None or not _answers_at_once(template, modes[0].prompt)
     except Exception as error:
         raise NoParser("reasoning", f"the chat template fails ({error!s:.200})") from error
-    if not (may_think and (marks := _marks(template, modes))):
+    if not (may_think and (tags := _tags(template, modes))):
         raise NoParser("reasoning", "the chat template shows no sign of thinking")
 
     def trial(name: str) -> list[bool] | None:
         ParserManager.get_parser(args.tool_call_parser, name, True)  # it raises if they do not mix
         parser = ParserManager.get_parser(None, name)
         usual, on, off = (
-            _is_right(Reader(parser, template, mode.variables), template, mode, marks)
+            _is_right(Reader(parser, template, mode.variables), template, mode, tags)
             for mode in modes
         )
         # To a model that cannot stop thinking, a parser that obeys "off" only gives the raw text.
@@ -101,7 +101,7 @@ def find_parser(renderer: Any, args: argparse.Namespace) -> tuple[Choice, dict[s
 
     if choice := best_parser("reasoning", renderer.model_config.hf_config.model_type, trial):
         return choice, template.defaults
-    problem = f"none of vLLM's reads {marks.start}...{marks.end} and is sure to keep the answer"
+    problem = f"none of vLLM's reads {tags.start}...{tags.end} and is sure to keep the answer"
     raise NoParser("reasoning", problem)
 
 
@@ -138,36 +138,36 @@ def _answers_at_once(template: Template, prompt: str) -> bool:
     return answered.partition(ANSWER)[0].strip() == prompt.strip()
 
 
-def _marks(template: Template, modes: list[Mode]) -> Marks | None:
-    """The marks of one of vLLM's parsers that the template writes, or cuts out of old turns."""
+def _tags(template: Template, modes: list[Mode]) -> ThinkTags | None:
+    """The tags of one of vLLM's parsers that the template writes, or cuts out of old turns."""
     known = set()
     for _, parser_type in registered("reasoning"):
         with unlogged(), suppress(Exception):  # the tokenizer lacks its tokens
             parser = parser_type(template.renderer.tokenizer)
             if parser.reasoning_start_str and parser.reasoning_end_str:
-                known.add(Marks(parser.reasoning_start_str, parser.reasoning_end_str))
-    for marks in sorted(known):
-        if any(mode.prompt.rstrip().endswith(marks) for mode in modes):
-            return marks
+                known.add(ThinkTags(parser.reasoning_start_str, parser.reasoning_end_str))
+    for tags in sorted(known):
+        if any(mode.prompt.rstrip().endswith(tags) for mode in modes):
+            return tags
         with suppress(Exception):
-            turn = said(marks.start + THOUGHT + marks.end + ANSWER)
+            turn = said(tags.start + THOUGHT + tags.end + ANSWER)
             later = template.render([QUESTION, turn, QUESTION])
             if ANSWER in later and THOUGHT not in later:
-                return marks
+                return tags
     return None
 
 
-def _is_right(reader: Reader, template: Template, mode: Mode, marks: Marks) -> bool:
+def _is_right(reader: Reader, template: Template, mode: Mode, tags: ThinkTags) -> bool:
     """Whether the parser correctly reads every kind of reply that this prompt allows.
 
     If the prompt leaves it open whether the model thinks, that is a reply with reasoning and one
     without.
     """
     prompt = mode.prompt.rstrip()
-    has_begun, has_ended = prompt.endswith(marks.start), prompt.endswith(marks.end)
+    has_begun, has_ended = prompt.endswith(tags.start), prompt.endswith(tags.end)
     may_think = has_begun or not (has_ended or mode.is_on is False)
     may_answer_at_once = has_ended or not (has_begun or mode.is_on)
-    thinking = template.encode(("" if has_begun else marks.start) + THOUGHT + marks.end + ANSWER)
+    thinking = template.encode(("" if has_begun else tags.start) + THOUGHT + tags.end + ANSWER)
     if may_think and not reader.reads(thinking, Reading(THOUGHT, ANSWER)):
         return False
     return not may_answer_at_once or (
