@@ -31,7 +31,7 @@ def front_end(folder, *flags, env=None):
     server = TorchServe(folder, where.properties(), env or {})
 
     def started():
-        assert server.process.poll() is None, server.last_words()
+        assert server.process.poll() is None, server.describe_exit()
         with socket.socket() as probe:  # the metrics port opens last
             return probe.connect_ex(("127.0.0.1", where.port + 2)) == 0
 

@@ -11,8 +11,8 @@ from tsvllm.config import Config
 from tsvllm.controller.changes.change import Change
 from tsvllm.controller.controller import Controller
 from tsvllm.controller.models.messages import Call
-from tsvllm.controller.models.model import AWAY, Model
-from tsvllm.controller.models.room import Claim, Use
+from tsvllm.controller.models.model import NOT_LOADED, Model
+from tsvllm.controller.models.planner import Claim, Use
 from tsvllm.deploy import conflicts, packaging
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import State
@@ -59,7 +59,7 @@ class Changes:
             self._set_taking_requests([old], False)
             change.step(f"switched to {new.version}; {old.version} finishes its requests")
             # Held requests have moved to the new version, except those that name the old one.
-            await self._drain(change, old, lambda: old.state in (*AWAY, State.LOADING))
+            await self._drain(change, old, lambda: old.state in (*NOT_LOADED, State.LOADING))
             await self._registrar.unregister(old)
             return f"{new.name} {new.version} is serving"
 
@@ -98,7 +98,9 @@ class Changes:
 
             def is_away() -> bool:
                 replicas = model.replicas
-                return not replicas or (model.open > 0 and all(r.state in AWAY for r in replicas))
+                return not replicas or (
+                    model.open > 0 and all(r.state in NOT_LOADED for r in replicas)
+                )
 
             try:
                 await self._wait_for(model, is_away)
@@ -165,14 +167,14 @@ class Changes:
         new.keeps_workers = False
         claims = [Claim(new.name, replica.status.shares, Use.WAITING) for replica in new.replicas]
         may_evict = old.is_pinned and not new.config.on_demand
-        if self._controller.loader.room.fits_all(claims, may_evict):
+        if self._controller.loader.planner.fits_all(claims, may_evict):
             change.step(f"loading {new.name} {new.version} beside {old.version}")
             return
         change.step(
             f"only one version fits, so {old.version} finishes its requests and leaves. "
             f"New requests wait while {new.name} {new.version} loads."
         )
-        old.was_loaded = old.state not in AWAY
+        old.was_loaded = old.state not in NOT_LOADED
         old.is_pinned, old.is_unloading, old.is_being_replaced = False, True, True
 
     async def _bring_back(self, change: Change, old: Model) -> None:
@@ -225,7 +227,7 @@ def raise_if_failed(model: Model) -> None:
             if key := replica.status.key:
                 raise model.config.error(replica.cause, *key)
             raise TsvllmError(f"{model.name} did not load: {replica.cause}")
-    if cause := model.failure or model.no_room:
+    if cause := model.failure or model.why_it_cannot_fit:
         raise TsvllmError(f"{model.name} did not load: {cause}")
 
 

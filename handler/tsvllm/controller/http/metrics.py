@@ -29,7 +29,7 @@ async def metrics_page(controller: Controller) -> bytes:
     families: dict[bytes, list[bytes]] = {}
     for worker, answer in zip(workers, answers, strict=True):
         if answer.status == 200:
-            _merge(answer.body, "" if is_alone else worker.slot, families)
+            _merge(answer.body, "" if is_alone else worker.torchserve_id, families)
     _merge(generate_latest(_HeldSeries(controller)), "frontend", families)
     lines = [line for family in families.values() for line in family]
     return b"".join(lines) + generate_latest(_OwnSeries(controller))
@@ -83,7 +83,7 @@ class _OwnSeries(Collector):
         waiting = _by_model("tsvllm_frontend_waiting", "Requests that wait for a worker.")
         for model in models:
             ready.add_metric([model.name], sum(r.state is State.READY for r in model.replicas))
-            waiting.add_metric([model.name], model.waiting.people)
+            waiting.add_metric([model.name], model.waiting.interactive)
         yield from (ready, waiting)
         for name, meaning in _BY_MODEL.items():
             family = CounterMetricFamily(f"tsvllm_frontend_{name}", meaning, labels=["model"])

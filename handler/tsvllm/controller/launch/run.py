@@ -239,7 +239,7 @@ class _Server:
             await asyncio.sleep(0.1)
             self._progress.follow()
             if self._torchserve.process.poll() is not None:
-                raise TsvllmError(self._torchserve.last_words())
+                raise TsvllmError(self._torchserve.describe_exit())
             for part in parts:
                 if part.done() and not isinstance(part.exception(), PluginGone):
                     part.result()

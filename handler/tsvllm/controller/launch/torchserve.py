@@ -107,7 +107,7 @@ class TorchServe:
                 *self._forks.descendants(),
             }
 
-    def last_words(self) -> str:
+    def describe_exit(self) -> str:
         tail = self.output.read_text(errors="replace").splitlines()[-_LAST_LINES:]
         said = f"The end of {self.output}:" if tail else "It said nothing."
         return "\n".join([f"TorchServe exited with code {self.process.returncode}. {said}", *tail])

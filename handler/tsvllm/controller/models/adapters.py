@@ -26,16 +26,19 @@ class Adapters:
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def add(self, model: Model, body: dict[str, Any]) -> None:
-        """`body` is that of vLLM's request. All replicas get the adapter, or none does."""
+        """`body` is that of vLLM's request. If one replica refuses it, the others undo it."""
         name = body["lora_name"]
         async with self._turns[model.name]:
-            is_new = name not in model.adapters
+            earlier = model.adapters.get(name)
             await self._check(model, body)
             # Only an engine can say for sure that it takes the adapter, so the workers try it now.
             answers = await self._ask_all(model, LOAD, body)
             # A worker that has just died gets the adapter when it is back.
             if refusal := next((a for a in answers if a.status not in (200, 503)), None):
-                if is_new:
+                if earlier:
+                    restored = {"lora_name": name, "lora_path": earlier, "load_inplace": True}
+                    await self._ask_all(model, LOAD, restored)
+                else:
                     await self._ask_all(model, UNLOAD, {"lora_name": name})
                 raise ModelError(refusal.body, refusal.status, {})
             await self._record(model, name, body)

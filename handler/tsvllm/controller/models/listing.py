@@ -14,7 +14,7 @@ _WHY_NOT_READY = {
     State.READY: "is ready only on another replica",
     State.LOADING: "is loading",
     State.REBUILDING: "is being rebuilt",
-    State.DRAINING: "is making room for another model",
+    State.DRAINING: "is finishing its requests before it unloads",
     State.ASLEEP: "is waiting for memory",
     State.UNLOADED: "is waiting for memory",
 }
@@ -23,7 +23,9 @@ _WHY_NOT_READY = {
 def listing_of(model: Model) -> Listing:
     config, limits, state = model.config, model.config.limits, model.state
     has_failed = state is State.FAILED and not model.is_being_replaced
-    refusal = model.failure or model.no_room or (model.replicas[0].cause if has_failed else "")
+    refusal = (
+        model.failure or model.why_it_cannot_fit or (model.replicas[0].cause if has_failed else "")
+    )
     why = f"cannot be loaded: {refusal}" if refusal else _WHY_NOT_READY.get(state, "is loading")
     on_demand = not model.is_pinned and (config.on_demand or model.has_served)
     is_healthy = on_demand and not refusal and state is not State.REBUILDING
@@ -53,7 +55,7 @@ def listing_of(model: Model) -> Listing:
         hold_is_paused=model.is_being_replaced or (is_downloading and limits.hold_s > 0),
         why_not_ready=f"The model {model.served_name} {why.removesuffix('.')}.",
         refuses=bool(refusal),
-        refusal_lasts=bool(model.no_room and not model.failure),
+        refusal_lasts=bool(model.why_it_cannot_fit and not model.failure),
     )
 
 

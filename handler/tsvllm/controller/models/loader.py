@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from tsvllm.controller.models.model import AWAY, Model, Replica
-from tsvllm.controller.models.room import Claim, Room, Use
+from tsvllm.controller.models.model import NOT_LOADED, Model, Replica
+from tsvllm.controller.models.planner import Claim, MemoryPlanner, Use
 from tsvllm.controller.settings import Settings
 from tsvllm.engine.lifecycle.supervisor import MAX_REST_S, REST_S
 from tsvllm.protocol import State
@@ -37,7 +37,7 @@ class Loader:
     """It only writes its decisions into the models. The table then takes them to the plugin."""
 
     def __init__(self, settings: Settings) -> None:
-        self.room = Room([], 0)
+        self.planner = MemoryPlanner([], 0)
         self._settings = settings
         self._claims: dict[Replica, Claim] = {}
         self._exiting: list[_Exiting] = []
@@ -54,13 +54,13 @@ class Loader:
         # A model that has been loaded before has a known size, so others can be evicted for it
         # before its worker starts.
         claims += [_early_claim(model, now) for model in models if _waits_for_a_worker(model)]
-        self.room = Room(claims, self._settings.max_loaded)
-        moves, abandoned = self.room.plan(), set()
+        self.planner = MemoryPlanner(claims, self._settings.max_loaded)
+        moves, abandoned = self.planner.plan(), set()
         for replica, claim in self._claims.items():
             model = replica.model
             must_go = claim in moves.evict or model.is_unloading
             if claim.use is Use.LOADING_FOR_NOBODY and must_go:
-                log.info("%s stops loading, since no person waits for it", model.served_name)
+                log.info("%s stops loading, since no client is waiting", model.served_name)
                 abandoned.add(model)
             elif claim.use is Use.SERVING and (must_go or _has_expired(replica)):
                 log.info("%s finishes its requests, and frees its memory", model.served_name)
@@ -68,16 +68,18 @@ class Loader:
             elif not model.is_unloading and (claim in moves.load or _is_called_back(replica)):
                 _order(replica, load=True)
             elif not replica.order:  # the plugin gives a worker requests only after its first order
-                _order(replica, load=replica.state not in AWAY)
+                _order(replica, load=replica.state not in NOT_LOADED)
         for model in models:
-            could_wait = model.config.on_demand and model.state in AWAY and not model.is_unloading
+            could_wait = (
+                model.config.on_demand and model.state in NOT_LOADED and not model.is_unloading
+            )
             wanted = Claim(model.name, model.last_status.shares, Use.WAITING)
-            model.no_room = self.room.why_never(wanted) if could_wait else ""
+            model.why_it_cannot_fit = self.planner.why_never(wanted) if could_wait else ""
             model.has_workers = model not in abandoned and _needs_workers(model)
 
     def _note_exits(self, before: dict[Replica, Claim], now: float) -> None:
         for replica, claim in before.items():
-            had_memory = replica.report.status and replica.state not in AWAY
+            had_memory = replica.report.status and replica.state not in NOT_LOADED
             if had_memory and replica not in self._claims:
                 leaving = Claim(claim.model, claim.shares, Use.LEAVING)
                 self._exiting.append(_Exiting(leaving, replica.report.pid, now))
@@ -118,10 +120,10 @@ def _has_expired(replica: Replica) -> bool:
 def _needs_workers(model: Model) -> bool:
     states = [replica.state_once_obeyed for replica in model.replicas if replica.report.status]
     if model.failure or model.is_unloading:
-        return any(state not in AWAY for state in states)
+        return any(state not in NOT_LOADED for state in states)
     if model.is_pinned or model.keeps_workers or model.loads_asked:
         return True
-    if (model.open or model.was_missed) and not model.no_room:
+    if (model.open or model.had_a_timeout) and not model.why_it_cannot_fit:
         return True
     # vLLM keeps stored Responses in the worker.
     holds_responses = model.has_served and os.environ.get(_STORE_VARIABLE, "0") != "0"
@@ -134,7 +136,7 @@ def _note_failure(model: Model, now: float) -> None:
     if model.failure and now > model.rests_until and not model.replicas:
         model.failure = ""
     failed = [each for each in model.replicas if each.state is State.FAILED]
-    is_down = failed and all(each.state in AWAY for each in model.replicas)
+    is_down = failed and all(each.state in NOT_LOADED for each in model.replicas)
     is_kept = model.is_pinned or model.keeps_workers or model.is_being_replaced
     if is_down and not (is_kept or model.failure):
         model.failure = model.last_fault = failed[0].cause or "its worker did not start"
@@ -145,11 +147,11 @@ def _note_failure(model: Model, now: float) -> None:
 def _note_demand(model: Model, now: float) -> None:
     # An interactive request pins a model again after `tsvllm unload`. A batch request does not,
     # since a pinned model would evict those that interactive requests are using.
-    is_in_use = model.state is State.READY and model.is_used_by_people
-    is_needed = model.waiting.people or model.was_missed or is_in_use
+    is_in_use = model.state is State.READY and model.is_in_interactive_use
+    is_needed = model.waiting.interactive or model.had_a_timeout or is_in_use
     if model.has_served and is_needed and not model.config.on_demand:
         model.is_pinned = not model.is_unloading
-    is_asked = model.is_checked and (model.waiting.total or model.was_missed)
+    is_asked = model.is_checked and (model.waiting.total or model.had_a_timeout)
     is_wanted = is_asked or model.is_pinned or model.loads_asked
     if not is_wanted or model.is_unloading or model.failure:
         model.wanted_since = None
@@ -165,7 +167,7 @@ def _waits_for_a_worker(model: Model) -> bool:
 
 def _early_claim(model: Model, now: float) -> Claim:
     waited_s = 0 if model.wanted_since is None else now - model.wanted_since
-    for_batch = bool(model.open) and not (model.is_used_by_people or model.was_missed)
+    for_batch = bool(model.open) and not (model.is_in_interactive_use or model.had_a_timeout)
     shares = model.last_status.shares
     return Claim(model.name, shares, Use.WAITING, waited_s, 0, 0, model.is_pinned, for_batch)
 
@@ -194,7 +196,7 @@ def _use(replica: Replica) -> Use:
     model, state = replica.model, replica.state_once_obeyed
     if replica.report.status is None or state is State.FAILED:
         return Use.PINNED if model.is_pinned and model.has_served else Use.IDLE
-    if state in AWAY:
+    if state in NOT_LOADED:
         return Use.WAITING if _is_wanted(replica) else Use.IDLE
     if state is State.DRAINING:
         return Use.LEAVING
@@ -204,7 +206,9 @@ def _use(replica: Replica) -> Use:
         return Use.SERVING
     # Only a first load can be stopped, since that is done by ending the model's workers.
     is_first_load = not any(each.has_loaded for each in model.replicas)
-    return Use.LOADING_FOR_NOBODY if is_first_load and not model.is_used_by_people else Use.LOADING
+    return (
+        Use.LOADING_FOR_NOBODY if is_first_load and not model.is_in_interactive_use else Use.LOADING
+    )
 
 
 def _is_wanted(replica: Replica) -> bool:

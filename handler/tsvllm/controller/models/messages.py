@@ -13,12 +13,12 @@ from tsvllm.protocol import FinishedRequest, Order, Status
 class Load(Struct):
     """A number of requests, split into interactive ones (`people`) and batch requests."""
 
-    people: int = 0
+    interactive: int = 0
     batch: int = 0
 
     @property
     def total(self) -> int:
-        return self.people + self.batch
+        return self.interactive + self.batch
 
 
 class Exit(Struct):
@@ -30,7 +30,7 @@ class Exit(Struct):
 
 
 class WorkerReport(Struct):
-    slot: str  # TorchServe's id, which the process that replaces a dead one keeps
+    torchserve_id: str  # the process that replaces a dead one keeps this
     pid: int
     has_started: bool = False  # whether any of its processes has started
     failures: int = 0  # processes that have died since one was ready or had a request

@@ -12,14 +12,14 @@ from typing import Any
 
 from tsvllm.config import Config
 from tsvllm.controller.models.messages import Load, ModelReport, Version, WorkerReport
-from tsvllm.controller.models.room import Use
+from tsvllm.controller.models.planner import Use
 from tsvllm.engine.description import Description
 from tsvllm.protocol import State, Status
 
 log = logging.getLogger("tsvllm")
 
 # In these states a replica holds no memory on its devices.
-AWAY = (State.UNLOADED, State.ASLEEP, State.FAILED)
+NOT_LOADED = (State.UNLOADED, State.ASLEEP, State.FAILED)
 # A model's state is that of the replica which is nearest to serving.
 _NEAREST = [State.READY, State.LOADING, State.REBUILDING, State.DRAINING, State.ASLEEP]
 _NEAREST += [State.UNLOADED, State.FAILED]
@@ -67,8 +67,8 @@ class Replica:
         if self.order <= self.status.order:
             return state
         if self.is_to_load:
-            return State.LOADING if state in (*AWAY, State.DRAINING) else state
-        return state if state in AWAY else State.DRAINING
+            return State.LOADING if state in (*NOT_LOADED, State.DRAINING) else state
+        return state if state in NOT_LOADED else State.DRAINING
 
     @property
     def status(self) -> Status:
@@ -124,25 +124,27 @@ class Model:
     has_served: bool = False
     # An interactive request timed out waiting for it. It loads all the same, so that a retry finds
     # it ready.
-    was_missed: bool = False
+    had_a_timeout: bool = False
 
     # What the loader has decided.
     has_workers: bool = False
     wanted_since: float | None = None
     # Why it cannot be loaded: a failed load, which is not retried until `rests_until`, or pinned
-    # models that hold the memory (`no_room`).
+    # models that hold the memory (`why_it_cannot_fit`).
     failure: str = ""
     failures_in_a_row: int = 0
     rests_until: float = 0
-    no_room: str = ""
+    why_it_cannot_fit: str = ""
 
     def take(self, report: ModelReport) -> None:
-        known = {(each.report.slot, each.report.id): each for each in self.replicas}
+        known = {(each.report.torchserve_id, each.report.id): each for each in self.replicas}
         exits = [each.report.last_exit for each in self.replicas]
-        self.was_missed |= report.timed_out_at != (self.report.timed_out_at if self.report else 0)
+        self.had_a_timeout |= report.timed_out_at != (
+            self.report.timed_out_at if self.report else 0
+        )
         self.report, self.replicas = report, []
         for worker in report.workers:
-            replica = known.get((worker.slot, worker.id)) or Replica(self, worker)
+            replica = known.get((worker.torchserve_id, worker.id)) or Replica(self, worker)
             replica.report = worker
             replica.has_loaded |= replica.state is State.READY
             self.replicas.append(replica)
@@ -154,7 +156,7 @@ class Model:
                 self.last_status = worker.status
         if self.state is State.READY:
             self.has_served, self.failures_in_a_row = True, 0
-        self.was_missed &= self.state not in (State.READY, State.FAILED)
+        self.had_a_timeout &= self.state not in (State.READY, State.FAILED)
 
     @property
     def state(self) -> State:
@@ -183,7 +185,7 @@ class Model:
         return self.report.waiting if self.report else Load()
 
     @property
-    def is_used_by_people(self) -> bool:
+    def is_in_interactive_use(self) -> bool:
         return bool(self.loads_asked or (self.report and self.open > self.report.open.batch))
 
     @property

@@ -12,7 +12,7 @@ from typing import Any
 from tsvllm.config import Config
 from tsvllm.controller.models.catalog import Catalog
 from tsvllm.controller.models.messages import Call
-from tsvllm.controller.models.model import AWAY, Model
+from tsvllm.controller.models.model import NOT_LOADED, Model
 from tsvllm.controller.models.plugin import Plugin, PluginError
 from tsvllm.controller.settings import Settings
 from tsvllm.deploy import packaging
@@ -107,7 +107,9 @@ class Registrar:
 
 def _without(models: list[Model], gpus: list[machine.Device]) -> list[machine.Device]:
     """The GPUs as they would be once these models had freed their memory."""
-    loaded = [r.status.shares for model in models for r in model.replicas if r.state not in AWAY]
+    loaded = [
+        r.status.shares for model in models for r in model.replicas if r.state not in NOT_LOADED
+    ]
     freed = []
     for index, gpu in enumerate(gpus):
         share = sum(shares.get(_device_name(index), 0) for shares in loaded)

@@ -106,7 +106,7 @@ def _replica_status(model: Model, replica: Replica | None) -> ReplicaStatus:
         queued=now.queued,
         max_in_flight=model.config.limits.max_in_flight,
         idle_s=now.idle_s if has_process else model.idle_s,
-        cause=model.failure or model.no_room or (replica.cause if replica else ""),
+        cause=model.failure or model.why_it_cannot_fit or (replica.cause if replica else ""),
         step=now.step,
         last_fault=(now.last_fault or replica.last_death) if replica else model.last_fault,
         shares=now.shares or model.last_status.shares,

@@ -13,7 +13,7 @@ from tsvllm.protocol import State
 
 _PHRASES = {
     State.REBUILDING: "is being rebuilt",
-    State.DRAINING: "is making room for another model",
+    State.DRAINING: "is finishing its requests before it unloads",
     State.FAILED: "gave up",
 }
 

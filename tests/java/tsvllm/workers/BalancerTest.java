@@ -9,10 +9,10 @@ public class BalancerTest {
     private static final long CONVERSATION = 7;
 
     private final Balancer balancer = new Balancer();
-    private final Slot one = new Slot(null, 0);
-    private final Slot other = new Slot(null, 0);
+    private final Rank one = new Rank(null, 0);
+    private final Rank other = new Rank(null, 0);
 
-    private Slot pick(long conversation, boolean isBatch) {
+    private Rank pick(long conversation, boolean isBatch) {
         return balancer.pick(List.of(one, other), conversation, isBatch, 16);
     }
 

@@ -61,7 +61,7 @@ final class ControllerRequest implements Sender {
         Caller caller = Keys.named(key);
         Deployment chosen = ModelChoice.choose(caller, model, headers.get(Header.PATH), true);
         OPEN.put(id, new Forwarding(this, caller, input, chosen));
-        OPEN.get(id).place();
+        OPEN.get(id).dispatch();
     }
 
     static void cancel(long callId) {

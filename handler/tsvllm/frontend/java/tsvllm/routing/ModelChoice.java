@@ -6,7 +6,6 @@ import java.util.List;
 import java.util.Locale;
 import java.util.Optional;
 import java.util.function.Predicate;
-import java.util.stream.IntStream;
 import tsvllm.auth.Caller;
 import tsvllm.http.Refusal;
 import tsvllm.torchserve.Jvm;
@@ -33,7 +32,7 @@ public final class ModelChoice {
             throws Refusal {
         List<Deployment> serving = serving(caller);
         Predicate<Deployment> hasRoute = each -> each.listing.routes.contains(path);
-        Predicate<Deployment> ready = each -> each.readySlots() > 0;
+        Predicate<Deployment> ready = each -> each.readyRanks() > 0;
         if (name != null && !name.isEmpty()) {
             Predicate<Deployment> named = each -> each.listing.names.contains(name);
             Predicate<Deployment> unknownYet = each -> !each.isListed();
@@ -68,32 +67,17 @@ public final class ModelChoice {
         return isNear ? unknown(name, caller) : null;
     }
 
-    /** Of the names that the caller may use, the one most like this, if any is like it. */
-    private static Optional<String> nearest(String name, Caller caller) {
-        return Registry.serving.stream()
-                .filter(each
-                        -> caller.mayUse(each.listing.ownNames) && name.length() <= SHOWN_CHARS)
-                .flatMap(each -> each.listing.names.stream())
-                .filter(known -> distance(name, known) <= name.length() / 4)
-                .min(Comparator.comparing(known -> distance(name, known)));
-    }
-
     /**
-     * The edit distance, ignoring case, punctuation and an organization prefix that was left out.
+     * Of the names that the caller may use, the shortest that contains this one, leaving aside case
+     * and punctuation. So "llama3-8b" finds "meta-llama/Meta-Llama-3-8B-Instruct".
      */
-    private static int distance(String typed, String known) {
-        String from = plain(typed);
-        String to = plain(typed.contains("/") ? known : known.replaceFirst(".*/", ""));
-        int[] edits = IntStream.rangeClosed(0, to.length()).toArray();
-        for (char letter : from.toCharArray()) {
-            int[] before = edits.clone();
-            edits[0]++;
-            for (int i = 1; i < edits.length; i++) {
-                int replacing = before[i - 1] + (letter == to.charAt(i - 1) ? 0 : 1);
-                edits[i] = Math.min(replacing, 1 + Math.min(before[i], edits[i - 1]));
-            }
-        }
-        return edits[to.length()];
+    private static Optional<String> nearest(String name, Caller caller) {
+        String typed = name.length() > SHOWN_CHARS ? "" : plain(name);
+        return Registry.serving.stream()
+                .filter(each -> caller.mayUse(each.listing.ownNames))
+                .flatMap(each -> each.listing.names.stream())
+                .filter(known -> !typed.isEmpty() && plain(known).contains(typed))
+                .min(Comparator.comparing(known -> known.equals(name) ? 0 : known.length()));
     }
 
     private static String plain(String name) {

@@ -71,7 +71,7 @@ public final class Router {
                 exchange.reply(200, "", "");
                 return true;
             case "/load":
-                int open = Registry.ours.stream().mapToInt(each -> each.open.people).sum();
+                int open = Registry.ours.stream().mapToInt(each -> each.open.interactive).sum();
                 exchange.reply(200, "application/json", "{\"server_load\":" + open + "}");
                 return true;
             case "/ping":
@@ -175,7 +175,7 @@ public final class Router {
     private void read(List<Deployment> candidates) {
         Deployment first = candidates.get(0);
         boolean needsFields = candidates.size() > 1 || first.listing.onDemand
-                || first.replicas.size() > 1 || first.readySlots() != 1;
+                || first.replicas.size() > 1 || first.readyRanks() != 1;
         ByteBuf content = request.content().retain();
         boolean large = content.readableBytes() > INLINE_BYTES;
         Executor reader = large ? Pipeline.SLOW_WORK : Runnable::run;
@@ -219,7 +219,7 @@ public final class Router {
             forwarding.conversation = fields.conversation();
             forwarding.home = home;
             exchange.onClientLeft(forwarding::end);
-            forwarding.place();
+            forwarding.dispatch();
         } catch (Refusal refusal) {
             exchange.fail(refusal);
         } catch (RuntimeException e) {

@@ -13,19 +13,19 @@ public final class Balancer {
      */
     private static final int SLACK = 8;
 
-    private final Cache<Long, Slot> homes = CacheBuilder.newBuilder().maximumSize(100_000).build();
+    private final Cache<Long, Rank> homes = CacheBuilder.newBuilder().maximumSize(100_000).build();
     private int turn;
 
-    synchronized Slot pick(List<Slot> slots, long conversation, boolean isBatch, int slotLimit) {
-        int first = (turn + 1) % slots.size();
-        Slot idlest = slots.get(first);
-        for (Slot slot : slots) {
-            idlest = slot.open.rivals(isBatch) < idlest.open.rivals(isBatch) ? slot : idlest;
+    synchronized Rank pick(List<Rank> ranks, long conversation, boolean isBatch, int rankLimit) {
+        int first = (turn + 1) % ranks.size();
+        Rank idlest = ranks.get(first);
+        for (Rank rank : ranks) {
+            idlest = rank.open.rivals(isBatch) < idlest.open.rivals(isBatch) ? rank : idlest;
         }
-        Slot home = homes.getIfPresent(conversation);
-        if (home != null && slots.contains(home)
-                && home.open.people <= 2 * idlest.open.people + SLACK
-                && home.open.people < slotLimit) {
+        Rank home = homes.getIfPresent(conversation);
+        if (home != null && ranks.contains(home)
+                && home.open.interactive <= 2 * idlest.open.interactive + SLACK
+                && home.open.interactive < rankLimit) {
             return home;
         }
         turn = first;

@@ -127,25 +127,25 @@ public final class Deployment {
         return workers;
     }
 
-    List<Slot> slots(Predicate<WorkerChannel> isFit) {
-        List<Slot> slots = new ArrayList<>();
+    List<Rank> ranks(Predicate<WorkerChannel> isFit) {
+        List<Rank> ranks = new ArrayList<>();
         for (WorkerChannel worker : workers()) {
-            slots.addAll(isFit.test(worker) ? worker.slots : List.of());
+            ranks.addAll(isFit.test(worker) ? worker.ranks : List.of());
         }
-        return slots;
+        return ranks;
     }
 
-    public int readySlots() {
-        return slots(WorkerChannel::isReady).size();
+    public int readyRanks() {
+        return ranks(WorkerChannel::isReady).size();
     }
 
     /** Whether a request would be served, if only after a load. */
     boolean canServe() {
-        return readySlots() > 0 || listing.onDemand && !listing.refuses;
+        return readyRanks() > 0 || listing.onDemand && !listing.refuses;
     }
 
     synchronized void hold(Forwarding request) {
-        if (held.isEmpty() || !request.isBatch && open.people == 1) {
+        if (held.isEmpty() || !request.isBatch && open.interactive == 1) {
             Registry.reportSoon();
         }
         held.add(request);
@@ -192,7 +192,7 @@ public final class Deployment {
         json.put("open", open);
         json.put("waiting", waiting());
         json.put("queued", model.getPendingRequestsInJobQueue());
-        json.put("idle_s", open.people > 0 ? 0 : Jvm.now() - usedAt);
+        json.put("idle_s", open.interactive > 0 ? 0 : Jvm.now() - usedAt);
         json.put("timed_out_at", timedOutAt);
         json.put("workers", replicas.stream().map(Replica::report).toArray());
         return json;

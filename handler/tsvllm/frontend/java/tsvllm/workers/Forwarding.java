@@ -55,7 +55,7 @@ public final class Forwarding implements Receiver {
 
     private Deployment deployment;
     /** Null while the request is with no worker. */
-    private Slot slot;
+    private Rank rank;
     private boolean isHeld;
     private boolean hasEnded;
     private boolean wasSent;
@@ -79,7 +79,7 @@ public final class Forwarding implements Receiver {
         this.isBatch = headers.containsKey(Header.BATCH);
         this.seeksResponseId = path.endsWith("responses");
         caller.writeHeaders(headers);
-        this.admission = new Admission(caller, input, sender, this::place);
+        this.admission = new Admission(caller, input, sender, this::dispatch);
         List<byte[]> parts = new ArrayList<>(List.of(path.getBytes(UTF_8)));
         input.getParameters().forEach(parameter -> parts.add(parameter.getValue()));
         this.fingerprint = new Fingerprint(parts);
@@ -87,7 +87,7 @@ public final class Forwarding implements Receiver {
     }
 
     /** Sends the request to a worker, or holds it, or refuses it. */
-    public void place() {
+    public void dispatch() {
         if (hasEnded || sender.hasLeft()) {
             end();
             return;
@@ -160,24 +160,24 @@ public final class Forwarding implements Receiver {
         if (home != null && (!home.isUp() || home.deployment != deployment)) {
             home = null;
         }
-        List<Slot> slots =
-                deployment.slots(each -> each.isReady() && (home == null || each == home));
-        if (slots.isEmpty()) {
+        List<Rank> ranks =
+                deployment.ranks(each -> each.isReady() && (home == null || each == home));
+        if (ranks.isEmpty()) {
             needsEngine = !"GET".equals(input.getHeaders().get(Header.METHOD))
                     && deployment.listing.engineRoutes.matcher(path).matches();
-            slots = deployment.slots(each -> !needsEngine && (home == null || each == home));
+            ranks = deployment.ranks(each -> !needsEngine && (home == null || each == home));
         }
-        if (slots.size() > 1 && slots.stream().anyMatch(each -> each.worker.isResponsive())) {
-            slots.removeIf(each -> !each.worker.isResponsive());
+        if (ranks.size() > 1 && ranks.stream().anyMatch(each -> each.worker.isResponsive())) {
+            ranks.removeIf(each -> !each.worker.isResponsive());
         }
-        if (slots.isEmpty()) {
+        if (ranks.isEmpty()) {
             hold(true);
             return;
         }
-        int limit = deployment.listing.maxInFlight / slots.get(0).worker.slots.size();
-        Slot chosen = slots.size() == 1
-                ? slots.get(0)
-                : deployment.balancer.pick(slots, conversation, isBatch, limit);
+        int limit = deployment.listing.maxInFlight / ranks.get(0).worker.ranks.size();
+        Rank chosen = ranks.size() == 1
+                ? ranks.get(0)
+                : deployment.balancer.pick(ranks, conversation, isBatch, limit);
         if (!deployment.fatalRequests.isSuspect(fingerprint)
                 || chosen.worker.isResponsive()
                         && chosen.worker.suspect.compareAndSet(null, this)) {
@@ -195,7 +195,7 @@ public final class Forwarding implements Receiver {
             throw Refusals.notReady(model);
         }
         if (!isHeld) {
-            int others = (isBatch ? deployment.open.batch : deployment.open.people) - 1;
+            int others = (isBatch ? deployment.open.batch : deployment.open.interactive) - 1;
             // A request that a worker had admitted is never turned away for those that came later.
             if (!wasSent && others >= (long) model.maxInFlight * Math.max(1, model.workers)) {
                 throw Refusals.full(model.maxInFlight);
@@ -228,32 +228,32 @@ public final class Forwarding implements Receiver {
         }
     }
 
-    private void send(Slot chosen) throws Refusal {
-        slot = chosen;
-        slot.open.add(isBatch, 1);
-        BodyBudget.checkBacklog(slot.worker.channel);
+    private void send(Rank chosen) throws Refusal {
+        rank = chosen;
+        rank.open.add(isBatch, 1);
+        BodyBudget.checkBacklog(rank.worker.channel);
         stopHolding();
         if (heldS > 0) {
             input.getHeaders().put(Header.HELD_S, String.valueOf(heldS));
         }
-        if (slot.worker.slots.size() > 1) {
-            input.getHeaders().putIfAbsent(RANK, String.valueOf(slot.rank));
+        if (rank.worker.ranks.size() > 1) {
+            input.getHeaders().putIfAbsent(RANK, String.valueOf(rank.number));
         }
         if (wasSent) {
             Counters.add("moved", deployment.name());
         }
         wasSent = true;
-        slot.worker.send(input, this);
+        rank.worker.send(input, this);
     }
 
     private void leaveWorker() {
-        if (slot != null) {
-            slot.worker.cancel(input.getRequestId(), fingerprint);
-            slot.open.add(isBatch, -1);
-            if (slot.worker.suspect.compareAndSet(this, null)) {
+        if (rank != null) {
+            rank.worker.cancel(input.getRequestId(), fingerprint);
+            rank.open.add(isBatch, -1);
+            if (rank.worker.suspect.compareAndSet(this, null)) {
                 deployment.retryHeld();
             }
-            slot = null;
+            rank = null;
         }
     }
 
@@ -261,7 +261,7 @@ public final class Forwarding implements Receiver {
     void retry() {
         executor().execute(() -> {
             if (isHeld) {
-                place();
+                dispatch();
             }
         });
     }
@@ -296,7 +296,7 @@ public final class Forwarding implements Receiver {
         if (seeksResponseId && part.getResp().length > 0
                 && !part.getHeaders().containsKey(Header.KEEP_ALIVE)) {
             seeksResponseId = false;
-            StoredResponses.note(part.getResp(), slot.worker);
+            StoredResponses.note(part.getResp(), rank.worker);
         }
         if (last) {
             deployment.fatalRequests.answered(fingerprint);
@@ -313,7 +313,7 @@ public final class Forwarding implements Receiver {
             refuse(cause);
         } else {
             leaveWorker();
-            place();
+            dispatch();
         }
     }
 }

@@ -5,19 +5,19 @@ package tsvllm.workers;
  * they never use up an interactive request's limit.
  */
 public final class Load {
-    public volatile int people;
+    public volatile int interactive;
     volatile int batch;
 
     synchronized void add(boolean isBatch, int change) {
         if (isBatch) {
             batch += change;
         } else {
-            people += change;
+            interactive += change;
         }
     }
 
     /** How many requests a new one competes with. The engine runs interactive ones first. */
     int rivals(boolean isBatch) {
-        return isBatch ? people + batch : people;
+        return isBatch ? interactive + batch : interactive;
     }
 }

@@ -95,7 +95,7 @@ public final class Registry {
             OPENED.complete(null);
         }
         ours.forEach(Deployment::retryHeldIfDue);
-        boolean isUrgent = ours.stream().anyMatch(each -> each.waiting().people > 0);
+        boolean isUrgent = ours.stream().anyMatch(each -> each.waiting().interactive > 0);
         double quietS = Jvm.now() - reportedAt;
         if (reports || Link.isReading() && quietS > (isUrgent ? QUICK_HEARTBEAT_S : HEARTBEAT_S)) {
             report();

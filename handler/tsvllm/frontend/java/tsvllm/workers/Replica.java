@@ -97,7 +97,7 @@ final class Replica {
     /** Python's `WorkerReport`. */
     Map<String, Object> report() {
         Map<String, Object> json = new HashMap<>();
-        json.put("slot", thread.getWorkerId());
+        json.put("torchserve_id", thread.getWorkerId());
         json.put("pid", thread.getPid());
         json.put("has_started", hasStarted);
         json.put("failures", failures);
@@ -108,7 +108,7 @@ final class Replica {
         if (current != null && current.isConnected()) {
             json.put("id", current.id);
             json.put("status", JsonParser.parseString(current.status.json));
-            json.put("open", current.slots.stream().mapToInt(each -> each.open.rivals(true)).sum());
+            json.put("open", current.ranks.stream().mapToInt(each -> each.open.rivals(true)).sum());
             json.put("is_awaited", deployment.waitsFor(current));
         }
         return json;

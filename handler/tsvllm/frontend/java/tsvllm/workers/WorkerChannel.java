@@ -50,7 +50,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     final Channel channel;
     final AtomicReference<Forwarding> suspect = new AtomicReference<>();
     volatile Status status = new Status();
-    volatile List<Slot> slots = List.of();
+    volatile List<Rank> ranks = List.of();
     volatile double heardAt = Jvm.now();
 
     private final Replica replica;
@@ -75,7 +75,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     }
 
     boolean isConnected() {
-        return !slots.isEmpty() && channel.isActive();
+        return !ranks.isEmpty() && channel.isActive();
     }
 
     /** It has obeyed its first order, and so has the model's adapters. */
@@ -160,7 +160,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
     /** Takes over each job that TorchServe's worker thread sends. That thread waits meanwhile. */
     @Override
     public void write(ChannelHandlerContext ctx, Object message, ChannelPromise promise) {
-        if (message instanceof ModelInferenceRequest && !slots.isEmpty()) {
+        if (message instanceof ModelInferenceRequest && !ranks.isEmpty()) {
             ModelInferenceRequest request = (ModelInferenceRequest) message;
             if (!request.getModelName().isEmpty()) {
                 request.getRequestBatch().forEach(this::adopt);
@@ -183,14 +183,14 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         if (job.getCmd() == WorkerCommands.DESCRIBE) {
             send(input, sender);
         } else {
-            new Forwarding(sender, TorchServeFields.callerOf(job), input, deployment).place();
+            new Forwarding(sender, TorchServeFields.callerOf(job), input, deployment).dispatch();
         }
     }
 
     @Override
     public void channelRead(ChannelHandlerContext ctx, Object frame) {
         ModelWorkerResponse response = (ModelWorkerResponse) frame;
-        boolean isLoadReply = slots.isEmpty();
+        boolean isLoadReply = ranks.isEmpty();
         heardAt = Jvm.now();
         Message message = Message.parse(response.getMessage());
         if (message instanceof Status) {
@@ -221,16 +221,16 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         status = news;
         deployment.isOurs = true;
         replica.failure = hasStarted ? null : news;
-        if (hasStarted && slots.isEmpty()) {
+        if (hasStarted && ranks.isEmpty()) {
             String mode = Jvm.setting("metrics_mode", "log");
             tell(id, Message.JSON.toJson(Map.of("type", "hello", "metrics_mode", mode)));
             replica.hasStarted = true;
             // TorchServe would give a worker up for good. The controller decides when to do that.
             deployment.model.setMaxRetryTimeoutInMill(Long.MAX_VALUE);
         }
-        if (hasStarted && slots.size() != news.ranks) {
-            slots = IntStream.range(0, news.ranks)
-                            .mapToObj(rank -> new Slot(this, rank))
+        if (hasStarted && ranks.size() != news.ranks) {
+            ranks = IntStream.range(0, news.ranks)
+                            .mapToObj(rank -> new Rank(this, rank))
                             .collect(Collectors.toList());
         }
         replica.failures = isReady() ? 0 : replica.failures;

@@ -12,7 +12,7 @@ from tsvllm.controller.models.catalog import Catalog
 from tsvllm.controller.models.loader import Loader
 from tsvllm.controller.models.messages import Load, ModelReport, Report, WorkerReport
 from tsvllm.controller.models.model import Model
-from tsvllm.controller.models.room import IDLE_FOR_A_BATCH_S, IDLE_S, Claim, Room, Use
+from tsvllm.controller.models.planner import IDLE_FOR_A_BATCH_S, IDLE_S, Claim, MemoryPlanner, Use
 from tsvllm.controller.settings import Settings
 from tsvllm.protocol import State, Status
 
@@ -33,7 +33,7 @@ def wanting(model, share, age_s=1, **fields):
 
 def plan(*claims, max_loaded=0):
     """The names of those that load, and of those that are evicted."""
-    made = Room(claims, max_loaded).plan()
+    made = MemoryPlanner(claims, max_loaded).plan()
     return tuple(" ".join(sorted(c.model for c in some)) for some in (made.load, made.evict))
 
 
@@ -82,9 +82,9 @@ def test_replicas_load_together_as_far_as_there_is_room():
 def test_a_model_that_can_never_fit_is_told_why_and_blocks_nobody():
     claims = _, large, small = claim("p", Use.PINNED, 0.6), wanting("l", 0.6, 2), wanting("s", 0.3)
     assert plan(*claims) == ("s", "")
-    assert "(p) hold the memory" in Room(claims, 0).why_never(large)
-    assert not Room(claims, 0).why_never(small)
-    assert "--max-loaded" in Room(claims, 1).why_never(small)
+    assert "(p) hold the memory" in MemoryPlanner(claims, 0).why_never(large)
+    assert not MemoryPlanner(claims, 0).why_never(small)
+    assert "--max-loaded" in MemoryPlanner(claims, 1).why_never(small)
 
 
 @pytest.mark.parametrize(("use", "aside"), [(Use.LOADING, ""), (Use.LOADING_FOR_NOBODY, "a")])
@@ -93,7 +93,10 @@ def test_a_load_gives_way_only_if_nobody_waits_for_it(use, aside):
 
 
 def test_a_model_that_is_added_for_good_goes_first():
-    assert plan(wanting("a", 0.9, 99), wanting("added", 0.9, will_pin=True)) == ("added", "")
+    assert plan(wanting("a", 0.9, 99), wanting("added", 0.9, will_stay_loaded=True)) == (
+        "added",
+        "",
+    )
 
 
 @pytest.mark.parametrize(("idle_s", "aside"), [(10, ""), (IDLE_FOR_A_BATCH_S, "a")])
@@ -133,7 +136,7 @@ class Server:
         status, requests = replace(self.statuses[name]), self.requests[name]
         workers = [WorkerReport(name, 0, id=name, status=status)] * self.has_process[name]
         waiting = Load() if status.state is State.READY else requests
-        idle_s = 0 if requests.people else 99
+        idle_s = 0 if requests.interactive else 99
         return ModelReport(name, "1", "", True, workers, requests, waiting, idle_s=idle_s)
 
     def advance(self, name):
@@ -155,7 +158,7 @@ def test_busy_models_never_overfill_a_device_and_none_starves(seed, monkeypatch)
     rng = random.Random(seed)
     shares, max_loaded = {name: rng.uniform(0.1, 0.9) for name in "abcde"}, rng.randint(1, 4)
     server = Server(monkeypatch, shares, max_loaded)
-    server.requests = {name: Load(people=1) for name in shares}
+    server.requests = {name: Load(interactive=1) for name in shares}
     served_at = dict.fromkeys(shares, 0)
     for now in range(600):
         server.report()
@@ -177,7 +180,7 @@ def test_a_swap_takes_two_reports_and_two_tables(monkeypatch, has_process):
     server.advance("a")
     server.has_process["b"] = has_process
     server.report()
-    server.requests["b"], before = Load(people=1), server.tables
+    server.requests["b"], before = Load(interactive=1), server.tables
     server.report()
     assert not server.is_to_load("a") and server.table["b"].has_workers
     server.advance("a")
@@ -192,7 +195,7 @@ def test_a_load_for_a_batch_stops_for_a_person_and_not_for_another_batch(monkeyp
     server.requests["a"] = Load(batch=400)
     server.report()
     server.advance("a")
-    for demand, goes_on in [(Load(batch=1), True), (Load(people=1), False)]:
+    for demand, goes_on in [(Load(batch=1), True), (Load(interactive=1), False)]:
         server.requests["b"] = demand
         server.report()
         assert server.table["a"].has_workers == goes_on
@@ -202,15 +205,17 @@ def test_a_model_that_only_a_batch_uses_is_evicted_for_a_person_at_once(monkeypa
     server = Server(monkeypatch, dict.fromkeys("ab", 0.1), max_loaded=1)
     server.statuses["a"].state, server.requests["a"] = State.READY, Load(batch=400)
     server.report()
-    server.requests["b"] = Load(people=1)
+    server.requests["b"] = Load(interactive=1)
     server.report()
     assert not server.is_to_load("a")
 
 
-@pytest.mark.parametrize(("demand", "evicts"), [(Load(batch=1), False), (Load(people=1), True)])
+@pytest.mark.parametrize(
+    ("demand", "evicts"), [(Load(batch=1), False), (Load(interactive=1), True)]
+)
 def test_only_a_person_brings_an_unloaded_model_back_for_good(monkeypatch, demand, evicts):
     server = Server(monkeypatch, dict.fromkeys("ab", 0.1), max_loaded=1)
-    server.statuses["a"].state, server.requests["a"] = State.READY, Load(people=1)
+    server.statuses["a"].state, server.requests["a"] = State.READY, Load(interactive=1)
     unloaded = server.catalog.find("b")
     unloaded.config, unloaded.has_served = Config({"model": "b"}), True
     server.requests["b"] = demand

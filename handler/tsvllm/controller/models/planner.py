@@ -19,7 +19,7 @@ class Use(enum.Enum):
     IDLE = "it holds none and wants none"
     WAITING = "it waits for memory"
     LOADING = "it is loading for a person, and cannot be evicted yet"
-    LOADING_FOR_NOBODY = "it is loading, and no person waits for that"
+    LOADING_FOR_NOBODY = "it is loading for a batch, or for clients that have left"
     SERVING = "it is loaded"
     LEAVING = "it is about to free its memory"
 
@@ -32,7 +32,7 @@ class Claim:
     age_s: float = 0  # how long it has had this use
     idle_s: float = 0  # how long it has had no interactive request open
     turn_s: float = 0  # how long it may go on serving while others wait
-    will_pin: bool = False  # it will stay loaded, since it is not on demand
+    will_stay_loaded: bool = False  # it will stay loaded, since it is not on demand
     for_batch: bool = False  # only a batch wants it
     is_new: bool = False  # its worker has yet to load, as when it replaces one that died
 
@@ -43,7 +43,7 @@ class Moves:
     evict: list[Claim] = field(default_factory=list)
 
 
-class Room:
+class MemoryPlanner:
     """The memory of a server's devices and its limit on loaded models, with who claims them."""
 
     def __init__(self, claims: Iterable[Claim], max_loaded: int) -> None:
@@ -62,11 +62,13 @@ class Room:
         fixed = self._having(Use.PINNED)
         movable = self._having(Use.LEAVING, Use.LOADING_FOR_NOBODY, Use.SERVING, Use.LOADING)
         waiting = self._having(Use.WAITING)
-        for wanted in sorted(waiting, key=lambda c: (not c.will_pin, c.for_batch, -c.age_s)):
+        for wanted in sorted(
+            waiting, key=lambda c: (not c.will_stay_loaded, c.for_batch, -c.age_s)
+        ):
             if self.why_never(wanted):
                 # A share of memory can be an estimate, so a model that is to stay loaded is tried
                 # anyway, and vLLM decides whether it fits.
-                moves.load += [wanted] if wanted.will_pin else []
+                moves.load += [wanted] if wanted.will_stay_loaded else []
                 continue
             if self._fits(wanted, fixed + movable):
                 moves.load.append(wanted)
