@@ -1,4 +1,4 @@
-"""Agents whose conversations are three times the KV cache, on a real engine."""
+"""Agents whose conversations outgrow the KV cache and the host cache, on a real engine."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,8 @@ from servers import Server, tsvllm, wait_for, write_config
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("agents")
-    config = write_config(folder / "tiny.yaml", tiny_model, kv_cache_memory_bytes=4 * 1024**2)
+    caches = {"kv_cache_memory_bytes": 4 * 1024**2, "kv_offloading_size": 3.5 / 1024}
+    config = write_config(folder / "tiny.yaml", tiny_model, **caches)
     with Server(folder, config) as server:
         yield server.wait_ready()
 
@@ -30,4 +31,4 @@ def test_they_take_turns_in_the_cache_through_a_kill_and_status_shows_it(server)
     assert run["cached_tokens"] > 0.5 * run["input_tokens"]
     [model] = json.loads(tsvllm("status", "--json", "--port", server.port).stdout)["models"]
     assert model["replicas"][0]["cache_hit_rate"] > 0.5 < server.metric("tsvllm_cache_hit_rate")
-    assert "only for NVIDIA GPUs" in model["features"]["host_cache"]
+    assert "only for NVIDIA GPUs" in model["features"]["drafts"]
