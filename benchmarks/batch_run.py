@@ -19,7 +19,7 @@ from unittest import mock
 from common import batch_file, run, submit_batch
 
 from servers import environment
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from tsvllm.measure.load.stats import total
 from tsvllm.measure.load.workload import Words
 from tsvllm.measure.servers.launch import sharing_device

@@ -20,7 +20,7 @@ from tsvllm.commands import (
     usage,
 )
 from tsvllm.config.options import FLAG
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from tsvllm.errors import TsvllmError
 
 INTERRUPTED = 130

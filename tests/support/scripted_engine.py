@@ -149,7 +149,7 @@ class FrontEnd:
         from vllm.v1.engine.core_client import EngineCoreClient
 
         from tsvllm.engine.fast_path.service import FastPath
-        from tsvllm.engine.vllm_args import vllm_function
+        from tsvllm.engine.options.vllm_args import vllm_function
 
         from vllm import AsyncEngineArgs, AsyncLLMEngine  # isort: skip
         from vllm.utils.argparse_utils import FlexibleArgumentParser  # isort: skip

@@ -279,7 +279,7 @@ _PEER = """
 import runpy, sys
 from pathlib import Path
 from tsvllm.config import load_config
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 sys.argv[1:2] = vllm_args.command_line(load_config(Path(sys.argv[1])))
 runpy.run_module("vllm.entrypoints.launchers.api_server.entry", run_name="__main__")
 """
@@ -298,7 +298,7 @@ _FOLLOWER = """
 import sys
 from pathlib import Path
 from tsvllm.config import load_config
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from vllm.entrypoints.cli.serve import run_headless
 args = vllm_args.parse(load_config(Path(sys.argv[1]), {"node_rank": 1}))
 args.headless, args.api_server_count = True, 0

@@ -13,7 +13,7 @@ from tsvllm.config import Config, load_target
 from tsvllm.config.options import parse_options
 from tsvllm.deploy import packaging
 from tsvllm.deploy.check import placement
-from tsvllm.engine import probe
+from tsvllm.engine.options import probe
 from tsvllm.errors import ConfigError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB

@@ -72,7 +72,7 @@ def test_it_takes_half_of_the_free_ram_and_leaves_a_tenth_of_all(
 def test_a_block_comes_back_whole_in_any_layout_and_harms_no_other(seed):
     import torch
 
-    from tsvllm.engine.inside.block_copies import CpuCopier
+    from tsvllm.engine.inside.model_runner.block_copies import CpuCopier
 
     rng, blocks = random.Random(seed), 6
     sizes = {"layers": 3, "blocks": blocks * rng.choice([1, 2]), "heads": 2, "values": 8}

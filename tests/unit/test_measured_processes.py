@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tsvllm.config import Config
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from tsvllm.measure.servers.child import Child, ChildFailed, out_of_memory, stop
 from tsvllm.measure.servers.launch import sharing_device
 

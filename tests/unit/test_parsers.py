@@ -14,9 +14,10 @@ from chat_templates import make_model_with_template
 from models import SMOLLM
 from scripted_engine import Call, FrontEnd, make_weightless_model, tokenizer_folder
 from tsvllm.config import Config
-from tsvllm.engine import parsers, vllm_args
+from tsvllm.engine import parsers
 from tsvllm.engine.exchange import CHAT
 from tsvllm.engine.fast_path import deltas
+from tsvllm.engine.options import vllm_args
 from tsvllm.engine.parsers import reasoning, samples, search, tools
 from tsvllm.engine.parsers.app import Paths, WithTools, may_call_tools
 

@@ -81,7 +81,7 @@ def test_a_model_whose_code_does_not_import_names_the_import(tmp_path, monkeypat
     from vllm import ModelRegistry
 
     from tsvllm.config import load_target
-    from tsvllm.engine import build, vllm_args
+    from tsvllm.engine.options import build, vllm_args
     from tsvllm.errors import TsvllmError
 
     (tmp_path / "seeing.py").write_text("import absent_vision_library")

@@ -13,7 +13,7 @@ from tsvllm.commands import deploy as commands
 from tsvllm.config import Config, dump_config, load_config, treatments
 from tsvllm.config.options import known_options, parse_command_line, parse_options
 from tsvllm.deploy import arguments
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device
 

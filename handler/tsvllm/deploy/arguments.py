@@ -11,7 +11,7 @@ from tsvllm.config.document import read_document
 from tsvllm.config.loader import is_config_file, is_vllm_file
 from tsvllm.config.options import parse_command_line
 from tsvllm.config.server_file import ServerFile, is_server_file, read_server_file, with_folder
-from tsvllm.engine import probe
+from tsvllm.engine.options import probe
 from tsvllm.errors import ConfigError
 
 TARGET = "a YAML file, a model folder or a hub id"

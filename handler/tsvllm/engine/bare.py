@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.engine import vllm_args
-from tsvllm.engine.build import engine_arguments, start_engine
+from tsvllm.engine.options import vllm_args
+from tsvllm.engine.options.build import engine_arguments, start_engine
 
 
 def engine_keyword(option: str) -> str | None:

@@ -8,13 +8,13 @@ from typing import Any
 from tsvllm.config import Config
 from tsvllm.engine.adapters import Adapters
 from tsvllm.engine.app import App
-from tsvllm.engine.builder import Builder
 from tsvllm.engine.checks import engine as engine_checks
 from tsvllm.engine.checks import fast_path as fast_path_check
 from tsvllm.engine.checks import usage as usage_check
 from tsvllm.engine.checks.memory import PassedChecks
 from tsvllm.engine.fast_path.service import FastPath, why_not_for
 from tsvllm.engine.features import Features
+from tsvllm.engine.lifecycle.builder import Builder
 from tsvllm.engine.lifecycle.drafts import Drafts
 from tsvllm.engine.lifecycle.host_cache import HostCache
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess

@@ -22,7 +22,7 @@ if __name__ == "__main__":
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from tsvllm.engine.vllm_args import vllm_function
+    from tsvllm.engine.options.vllm_args import vllm_function
 
     command, parser = ServeSubcommand(), FlexibleArgumentParser()
     command.subparser_init(parser.add_subparsers(dest="subparser"))

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from tsvllm import keys
 from tsvllm.config import Config
-from tsvllm.engine import build
 from tsvllm.engine.hosts.base import Needs
 from tsvllm.engine.hosts.choice import choose_host
 from tsvllm.engine.inside import faults, plugin
 from tsvllm.engine.inside.figures import Figures
-from tsvllm.engine.launcher import Launcher
 from tsvllm.engine.lifecycle import startup_plan
 from tsvllm.engine.lifecycle.connector import EngineIds
+from tsvllm.engine.lifecycle.launcher import Launcher
 from tsvllm.engine.lifecycle.sleep import Sleep, choose_sleep_mode
 from tsvllm.engine.lifecycle.supervisor import Supervisor
+from tsvllm.engine.options import build
 from tsvllm.engine.service import Service
 from tsvllm.protocol import State
 from tsvllm.system.device_queue import DeviceQueue

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tsvllm import __version__
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.protocol import State, Status
 from tsvllm.redaction import without_secrets
 from tsvllm.worker.pipeline.backend import Backend

@@ -13,7 +13,7 @@ from typing import Any
 from tsvllm.config import Config
 from tsvllm.controller.models.messages import Load, ModelReport, Version, WorkerReport
 from tsvllm.controller.models.planner import Use
-from tsvllm.engine.description import Description
+from tsvllm.engine.options.description import Description
 from tsvllm.protocol import State, Status
 
 log = logging.getLogger("tsvllm")

@@ -10,10 +10,11 @@ from tsvllm.config.rbln import read_compiled
 from tsvllm.deploy import conflicts, java, packaging
 from tsvllm.deploy.check import memory, model_source, npu, placement
 from tsvllm.deploy.check.report import Report
-from tsvllm.engine import parsers, vllm_args
+from tsvllm.engine import parsers
 from tsvllm.engine.lifecycle.drafts import has_own_speculation
-from tsvllm.engine.model_sizes import model_sizes
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.options import vllm_args
+from tsvllm.engine.options.model_sizes import model_sizes
+from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import TsvllmError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB, Device

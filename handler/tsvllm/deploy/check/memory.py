@@ -8,8 +8,8 @@ from tsvllm.config.text import size
 from tsvllm.deploy.check import weights
 from tsvllm.deploy.check.placement import share_of
 from tsvllm.deploy.check.report import Report
-from tsvllm.engine.model_sizes import ModelSizes
-from tsvllm.engine.vllm_args import cpu_defaults
+from tsvllm.engine.options.model_sizes import ModelSizes
+from tsvllm.engine.options.vllm_args import cpu_defaults
 from tsvllm.system.machine import GIB, Device
 
 # Activations and CUDA graphs. vLLM measures these at start-up; this is a round allowance.

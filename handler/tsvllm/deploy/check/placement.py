@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from tsvllm.config import ENGINE, Config
 from tsvllm.config.shape import read_shape
-from tsvllm.engine import probe
-from tsvllm.engine.releases import has_option
+from tsvllm.engine.options import probe
+from tsvllm.engine.options.releases import has_option
 from tsvllm.errors import ConfigError
 from tsvllm.system import machine
 from tsvllm.system.machine import Device

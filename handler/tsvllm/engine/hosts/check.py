@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tsvllm
 from tsvllm.config import Config
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import ConfigError
 from tsvllm.system.processes import call_in_child
 
@@ -47,7 +47,7 @@ class Requirements(NamedTuple):
         def inspect() -> tuple[str, str, str]:
             name = socket.gethostname()
             try:
-                import tsvllm.engine.releases as there
+                import tsvllm.engine.options.releases as there
             except ImportError:
                 return name, f"{name} has no tsvllm in the Python that Ray was started with", ""
             found = {"vLLM": there.installed_vllm(), "tsvllm": sys.modules["tsvllm"].__version__}

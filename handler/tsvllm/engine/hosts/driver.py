@@ -33,7 +33,7 @@ class Driver:
         request: messages.PlacementRequest = self._worker.recv()
         try:
             self._ray = ray = check.connect(request.address)
-            from tsvllm.engine.hosts.agent import Agent
+            from tsvllm.engine.hosts.on_node.agent import Agent
             from tsvllm.engine.hosts.reservation import Reservation
 
             threading.Thread(target=self._keep_pool_fresh, args=[request.pool], daemon=True).start()

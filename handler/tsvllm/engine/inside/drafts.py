@@ -1,4 +1,4 @@
-"""Ties the rule for the number of drafts to vLLM's scheduler and model runner."""
+"""Ties the rule for the number of drafts to vLLM's scheduler."""
 
 from typing import Any
 
@@ -68,16 +68,3 @@ class Drafts:
         drafted = sum(map(len, drafts.values()))
         if size and step.total_num_scheduled_tokens == size + drafted and seconds > 0:
             self._rule.note_step(size, max(map(len, drafts.values()), default=0), seconds)
-
-
-def skip_unwanted_proposals(worker: Any) -> None:
-    """vLLM would search the contexts in each step, also for a next step that takes no drafts."""
-    speculator = worker.model_runner.speculator
-    propose = speculator.propose
-
-    def propose_if_wanted(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("num_speculative_tokens") == 0:
-            kwargs["dummy_run"] = True
-        return propose(*args, **kwargs)
-
-    speculator.propose = propose_if_wanted

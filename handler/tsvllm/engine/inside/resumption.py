@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tsvllm.engine.inside import verdicts
 from tsvllm.engine.inside.notes import Note
 
-# Where vLLM's V1 model runner finds a resumed request's tokens; see `plugin.resume_in_v1_runner`.
+# Where vLLM's V1 model runner finds a resumed request's tokens; see `model_runner/patches.py`.
 RESUMED_TOKENS = "tsvllm_resumed_tokens"
 
 if TYPE_CHECKING:

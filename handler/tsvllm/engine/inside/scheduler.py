@@ -98,6 +98,7 @@ class Additions(ReplaysGrammars):
             self.skipped_waiting.remove_request(request)  # where 0.30 puts it, ahead of all others
             self.waiting.add_request(request)
 
+    @verdicts.overrides("resume", alias="_try_promote_blocked_waiting_request")
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         """vLLM asks this of each request that it is about to start, and skips it on False."""
         is_ready = super()._handle_blocked_waiting_request(request)
@@ -189,7 +190,7 @@ class Additions(ReplaysGrammars):
                     request, time.monotonic(), drop_stale_output=self.requires_kv_delivery
                 )
             if plan.batch_tokens == 0:
-                self._sit_out(plan.batch)
+                self._skip_next_step(plan.batch)
             elif plan.batch_tokens:
                 decoded = sum(1 + len(each.spec_token_ids) for each in interactive)
                 allowed = decoded + plan.batch_tokens
@@ -204,7 +205,7 @@ class Additions(ReplaysGrammars):
         adapters = {each.lora_request.lora_int_id for each in self.running if each.lora_request}
         return len(adapters) > self.lora_config.max_loras
 
-    def _sit_out(self, batch: list[Any]) -> None:
+    def _skip_next_step(self, batch: list[Any]) -> None:
         step_after_next = self.current_step + 2
         for each in batch:
             each.next_decode_eligible_step = max(each.next_decode_eligible_step, step_after_next)

@@ -15,7 +15,7 @@ NO_MEMORY = "none: there is not enough free memory to start one beside the engin
 
 
 class Engines(Protocol):
-    """Makes engines. `engine.launcher` has the real one."""
+    """Makes engines. `engine.lifecycle.launcher` has the real one."""
 
     async def start(self) -> EngineProcess:
         """Raises TsvllmError with the cause, and leaves no process behind if it does."""

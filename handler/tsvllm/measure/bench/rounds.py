@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
 from tsvllm.measure.bench.ratios import ratios, ratios_to_best

@@ -11,7 +11,7 @@ from typing import Any
 
 from tsvllm import __version__
 from tsvllm.config import Config
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import ConfigError
 from tsvllm.measure.load.workload import Workload
 from tsvllm.redaction import without_secrets

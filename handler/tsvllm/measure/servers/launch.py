@@ -16,8 +16,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from tsvllm.config import Config, dump_config
-from tsvllm.engine import vllm_args
 from tsvllm.engine.lifecycle import preload
+from tsvllm.engine.options import vllm_args
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import progress
 from tsvllm.measure.load.client import Access

@@ -13,12 +13,12 @@ from typing import Any
 
 import uvloop
 
-from tsvllm.engine.build import engine_arguments, start_engine
 from tsvllm.engine.generation.decoding import Progress, progress_reports
 from tsvllm.engine.generation.prompts import Prompts
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import Generation, client_errors, is_engine_death, load_adapters
 from tsvllm.engine.lifecycle import forking
+from tsvllm.engine.options.build import engine_arguments, start_engine
 from tsvllm.errors import RequestError
 from tsvllm.system.processes import end_with_parent
 from tsvllm.triton.backend import cancellation, host

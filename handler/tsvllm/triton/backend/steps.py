@@ -5,11 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tsvllm.engine.build import engine_arguments
 from tsvllm.engine.generation.decoding import Decoder
 from tsvllm.engine.generation.prompts import Prompts, load_renderer
 from tsvllm.engine.generation.request import Values
 from tsvllm.engine.generation.run import client_errors
+from tsvllm.engine.options.build import engine_arguments
 from tsvllm.errors import RequestError
 from tsvllm.triton.backend import cancellation, host
 from tsvllm.triton.protocol import tensors

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import ENGINE, Config, Limits, dump_config, secrets
-from tsvllm.engine import vllm_args
 from tsvllm.engine.bare import engine_keyword
+from tsvllm.engine.options import vllm_args
 from tsvllm.errors import ConfigError
 from tsvllm.triton.repository import forms, placement
 from tsvllm.triton.repository.owned import write_owned

@@ -11,8 +11,8 @@ from tsvllm.config.loader import load_document, option_value
 from tsvllm.config.paths import PATH_OPTIONS
 from tsvllm.config.text import read_text
 from tsvllm.config.treatments import SERVER
-from tsvllm.engine import vllm_args
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.options import vllm_args
+from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import ConfigError
 from tsvllm.triton.protocol import tensors
 from tsvllm.triton.repository import pbtxt, placement

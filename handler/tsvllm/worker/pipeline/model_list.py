@@ -6,7 +6,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from tsvllm.engine.exchange import Scope
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import RequestError
 from tsvllm.worker.pipeline import routes
 from tsvllm.worker.pipeline.call import Call

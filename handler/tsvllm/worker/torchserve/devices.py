@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from tsvllm.config import Config
-from tsvllm.engine import probe
+from tsvllm.engine.options import probe
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system import machine
 from tsvllm.worker.process.setup import front_end_id

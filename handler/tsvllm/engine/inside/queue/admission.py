@@ -21,8 +21,8 @@ class Admission:
         self.held: list[Ticket] = []
         self._conversations = conversations
         self._now = now
-        self._do_turns_return = conversations.patience_s(now) > 0
-        self._does_holding_help = now >= conversations.patience.rests_until
+        self._do_turns_return = conversations.keep_s(now) > 0
+        self._does_holding_help = now >= conversations.pauses.no_holds_until
         self._admitted: defaultdict[str, float] = defaultdict(float)  # blocks, by key
         self._keys_held: set[str] = set()
 
@@ -36,7 +36,7 @@ class Admission:
         """Whether a request may start now. Call it in the order in which requests should start."""
         conversations = self._conversations
         is_holding = self._do_turns_return and self._does_holding_help
-        if not (is_holding and conversations.is_newcomer(ticket)):
+        if not (is_holding and conversations.is_uncached(ticket)):
             return True
         is_next = ticket.key not in self._keys_held
         if is_next or ticket.uncached_tokens <= _SHORT_TOKENS:
@@ -53,13 +53,13 @@ class Admission:
 
     def _may_wait(self, ticket: Ticket) -> bool:
         conversations, tokens = self._conversations, ticket.uncached_tokens
-        if not conversations.is_newcomer(ticket):
+        if not conversations.is_uncached(ticket):
             return False
         if self._now - ticket.arrived_at >= min(ticket.longest_hold_s, self._longest_hold_s):
             return False
         blocks = conversations.blocks(ticket.request.num_tokens, tokens)
         is_short = tokens <= _SHORT_TOKENS and blocks <= _SHORT_PART * conversations.capacity
-        return not is_short and conversations.confirm_newcomer(ticket)
+        return not is_short and conversations.confirm_uncached(ticket)
 
     @cached_property
     def _longest_hold_s(self) -> float:

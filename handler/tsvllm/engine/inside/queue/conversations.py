@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from tsvllm.engine.inside.queue.inputs import Request, Sizes, Ticket
-from tsvllm.engine.inside.queue.patience import Patience, Pause
+from tsvllm.engine.inside.queue.pauses import Pause, PauseStatistics
 
 _FEWEST_TOKENS = 256  # a shorter conversation is not worth following
 _CHUNK_TOKENS = 128  # what conversations share is counted in chunks of about this size
@@ -46,7 +46,7 @@ class Conversations:
         self, sizes: Sizes, capacity: int, cached_tokens: Callable[[Request], int]
     ) -> None:
         self.capacity = capacity  # the blocks of the device's cache and the host's
-        self.patience = Patience()
+        self.pauses = PauseStatistics()
         self.last_held_at = -math.inf
         self._usable = 1.0
         self._sizes = sizes
@@ -66,8 +66,8 @@ class Conversations:
         checkpoints = _CHECKPOINTS * self._sizes.checkpoint_blocks(tokens)
         return uncached_tokens * self._sizes.blocks_per_token + checkpoints
 
-    def patience_s(self, now: float) -> float:
-        return self.patience.seconds(self.capacity, now) if self.capacity else 0
+    def keep_s(self, now: float) -> float:
+        return self.pauses.seconds(self.capacity, now) if self.capacity else 0
 
     def arrive(self, ticket: Ticket, now: float) -> None:
         if ticket.request.num_tokens < _FEWEST_TOKENS:
@@ -99,7 +99,7 @@ class Conversations:
                 change = _AFTER_A_HIT if has_hit else _AFTER_A_MISS
                 self._usable = min(max(_LEAST_USABLE, self._usable * change), 1)
             if conversation.pause and conversation.pause.began < self.last_held_at:
-                self.patience.note_turn_while_holding(has_hit, now)
+                self.pauses.note_turn_while_holding(has_hit, now)
             self._use(conversation, ticket.request)
             self._running.add(conversation)
 
@@ -114,7 +114,7 @@ class Conversations:
         self._use(conversation, request)
         self._cached[conversation] = None
         conversation.pause = Pause(now, request.num_tokens, conversation.blocks)
-        self.patience.note_pause(conversation.pause)
+        self.pauses.note_pause(conversation.pause)
         hashes = (request.num_prompt_tokens - _REWRITTEN_TOKENS) // self._sizes.hash_tokens
         if 0 < hashes <= len(request.block_hashes):
             self._by_last_block[request.block_hashes[hashes - 1]] = conversation
@@ -152,12 +152,12 @@ class Conversations:
         cached_chunks = bisect_left(ends, True, key=lambda end: hashes[end] not in known)
         return request.num_tokens - cached_chunks * self._chunk_tokens
 
-    def is_newcomer(self, ticket: Ticket) -> bool:
+    def is_uncached(self, ticket: Ticket) -> bool:
         """Whether it is not in the cache: it is new, or was evicted while it paused."""
         conversation = self._open.get(ticket)
         return bool(conversation and conversation not in self._cached and not ticket.has_started)
 
-    def confirm_newcomer(self, ticket: Ticket) -> bool:
+    def confirm_uncached(self, ticket: Ticket) -> bool:
         """Checks the real cache once, to confirm that the conversation is not in it.
 
         Our model of the cache is not exact, and a cached conversation that is made to wait by
@@ -172,7 +172,7 @@ class Conversations:
             ):
                 self._use(conversation, ticket.request)
                 self._cached[conversation] = None
-        return self.is_newcomer(ticket)
+        return self.is_uncached(ticket)
 
     def has_room(self, blocks: float, now: float) -> bool:
         """Whether these blocks fit without evicting a conversation that is expected back soon."""
@@ -187,7 +187,7 @@ class Conversations:
 
     def _is_awaited(self, conversation: Conversation, now: float) -> bool:
         pause = conversation.pause
-        return conversation.is_open or bool(pause and now - pause.began < self.patience_s(now))
+        return conversation.is_open or bool(pause and now - pause.began < self.keep_s(now))
 
     def residents(self, now: float) -> Iterator[Conversation]:
         yield from self._running
@@ -199,8 +199,8 @@ class Conversations:
         Conversations would then evict each other, and each would be prefilled once in a round.
         """
         tokens = sum(each.tokens for each in self.residents(now))
-        tokens += sum(each.uncached_tokens for each in self._open if self.is_newcomer(each))
-        return tokens / self.patience.prefill_tokens_per_s
+        tokens += sum(each.uncached_tokens for each in self._open if self.is_uncached(each))
+        return tokens / self.pauses.prefill_tokens_per_s
 
     def used_since(self, time: float) -> Iterator[Conversation]:
         """Yields the cached conversations that are not running and were used since that time."""

@@ -111,7 +111,7 @@ class Queue:
         return sum(not x.has_started and x.request.request_id in self._tickets for x in self._held)
 
     def note_step(self, plan: StepPlan | None, tokens: int, of_batch: int, seconds: float) -> None:
-        self.conversations.patience.note_step(tokens, seconds)
+        self.conversations.pauses.note_step(tokens, seconds)
         self._pacing.note_speed(tokens, seconds)
         is_alone = plan and plan.interactive in (Interactive.RECENT, Interactive.ABSENT)
         if plan and plan.batch_tokens is not None and (tokens or is_alone):
@@ -122,7 +122,7 @@ class Queue:
         is_shared = self._interactive or now - self._interactive_ended_at < _PROTECTED_S
         if self._batches and (is_shared or self._pacing.allowance(Interactive.ABSENT)):
             return True
-        return is_anyone_waiting and (self.is_contested or self.conversations.patience_s(now) > 0)
+        return is_anyone_waiting and (self.is_contested or self.conversations.keep_s(now) > 0)
 
     def plan(self, engine: EngineState, now: float) -> StepPlan:
         batch = [each for each in engine.running if self._batches and self.is_batch(each)]

@@ -43,7 +43,7 @@ class Agent:
         if not _set_on_machine("OMP_NUM_THREADS"):
             own.pop("OMP_NUM_THREADS", None)
         self._engine = psutil.Popen(
-            [sys.executable, "-u", "-m", "tsvllm.engine.hosts.remote_engine", str(watched)],
+            [sys.executable, "-u", "-m", "tsvllm.engine.hosts.on_node.remote_engine", str(watched)],
             env=start.environment | own | self._devices | preload.libraries(),
             stdin=subprocess.PIPE,
             stdout=self._engines_output,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from tsvllm.engine import build
 from tsvllm.engine.features import Features
+from tsvllm.engine.options import build
 from tsvllm.engine.requests.client import StableClient
 
 _FACTORY = "make_async_mp_client"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from tsvllm.errors import TsvllmError
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from tsvllm.config.options import Flag
-from tsvllm.engine import vllm_args
+from tsvllm.engine.options import vllm_args
 from tsvllm.errors import TsvllmError
 from tsvllm.system.processes import call_in_child
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tsvllm.config import Config
-from tsvllm.engine import vllm_args
-from tsvllm.engine.model_sizes import model_sizes
-from tsvllm.engine.releases import installed_vllm
+from tsvllm.engine.options import vllm_args
+from tsvllm.engine.options.model_sizes import model_sizes
+from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import ConfigError, TsvllmError
 
 

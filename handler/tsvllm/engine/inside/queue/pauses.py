@@ -2,7 +2,7 @@
 
 Prefilling a conversation again takes the engine's time, and keeping it takes the cache's. If the
 engine can fill its whole cache in ten seconds, then to lose a conversation costs as much as to keep
-it for ten seconds. The patience is the limit that would have cost least over recent pauses.
+it for ten seconds. The time to keep one is the limit that would have cost least over recent pauses.
 """
 
 from collections import deque
@@ -27,9 +27,9 @@ class Pause:
     ended: float | None = None  # it stays None if the conversation is over
 
 
-class Patience:
+class PauseStatistics:
     def __init__(self) -> None:
-        self.prefill_tokens_per_s = self.rests_until = 0.0
+        self.prefill_tokens_per_s = self.no_holds_until = 0.0
         self._pauses: deque[Pause] = deque(maxlen=_PAUSES)
         self._speeds: deque[float] = deque(maxlen=32)
         self._seconds = self._good_until = 0.0
@@ -44,7 +44,7 @@ class Patience:
             times, hits = zip(*self._trial, strict=True)
             if sum(hits) < _FEWEST_HITS * _TRIAL_TURNS:
                 rest_s = min(_REST_TIMES * (now - times[0]), _LONGEST_REST_S)
-                self.rests_until = now + rest_s
+                self.no_holds_until = now + rest_s
             self._trial.clear()
 
     def note_step(self, tokens: int, seconds: float) -> None:

@@ -14,7 +14,7 @@ from tsvllm.config.paths import PATH_OPTIONS as PATH_OPTIONS
 from tsvllm.config.schema import ENGINE, Config
 from tsvllm.config.shape import read_shape
 from tsvllm.config.text import nearest, size
-from tsvllm.engine.releases import TESTED, installed_vllm
+from tsvllm.engine.options.releases import TESTED, installed_vllm
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system import machine
 from tsvllm.system.machine import GIB

@@ -1,0 +1,1 @@
+"""Runs on the Ray node that an engine was placed on, and not on the head."""
