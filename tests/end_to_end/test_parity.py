@@ -165,8 +165,8 @@ def test_a_fast_event_is_byte_for_byte_vllms(pair):
     assert pair[0].metric("tsvllm_fast_path_streams_total") == before + 2
 
 
-@pytest.mark.parametrize("extra", [{"logprobs": 0}, {"n": 2, "temperature": 1}, {"unheard_of": 1}])
-def test_an_unknown_option_takes_vllms_path(pair, extra):
+@pytest.mark.parametrize("extra", [{"logprobs": 0}, {"n": 2, "temperature": 1}, {"echo": True}])
+def test_an_unusual_option_takes_vllms_path(pair, extra):
     before = pair[0].metric("tsvllm_fast_path_requests_total")
     reply = pair[0].post("/v1/completions", TEXT | {"stream": True} | extra)
     assert json.loads(reply.text.split("\n")[0][6:])["choices"]

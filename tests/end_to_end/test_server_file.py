@@ -250,7 +250,8 @@ def test_a_replica_of_a_model_on_demand_is_replaced_when_its_worker_dies(server)
 
 
 def test_a_removal_is_finished_though_its_command_is_killed(server):
-    run(server, "add", on_demand(server, "doomed"))
+    file, handler = server.folder / "doomed.yaml", {"on_demand": True}  # it has time to drain
+    run(server, "add", write_config(file, server.model, "doomed", handler=handler))
     with server.stream("/v1/completions", endless(model="doomed")) as reply:
         stream = events(reply)
         next(stream)

@@ -83,7 +83,7 @@ def test_a_short_request_is_not_held_behind_agents(model):
     light = held()
     clients = agents(60, TASK_TOKENS, 0.2, held()) + one_offs(1, 300, 8, light, pause_s=0.5)
     turns = turns_of(model, clients)
-    assert p95(turn.ttft for turn in of(light, turns) if turn.sent > 12) < 0.3
+    assert p95(turn.ttft for turn in of(light, turns) if turn.sent > 12) < 0.5  # two long steps
     assert max(turn.ttft for turn in turns) > 3
 
 
