@@ -1,4 +1,4 @@
-"""Agents whose conversations outgrow the KV cache, and then the host cache too, on a real engine."""
+"""Agents whose conversations outgrow the KV cache and then the host cache, on a real engine."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +30,7 @@ def test_they_stay_cached_through_a_kill_and_status_shows_it(server):
     assert run["cached_tokens"] > 0.5 * run["input_tokens"]
     [model] = json.loads(tsvllm("status", "--json", "--port", server.port).stdout)["models"]
     assert model["replicas"][0]["cache_hit_rate"] > 0.5 < server.metric("tsvllm_cache_hit_rate")
-    assert "only for NVIDIA GPUs" in model["features"]["drafts"]
+    assert "handler.drafts" in model["features"]["drafts"]
 
 
 def test_once_both_caches_are_full_they_take_turns(server):

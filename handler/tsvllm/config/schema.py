@@ -99,7 +99,7 @@ class Config:
     limits: Limits = Limits()
     access_log: bool = False
     fast_path: bool = True
-    drafts: bool | None = None  # by default, only on NVIDIA GPUs
+    drafts: bool = False
     standby: bool = False
     on_demand: bool = False
     keep_alive_s: SecondsOrForEver = 300.0

@@ -79,14 +79,10 @@ def has_own_speculation(args: argparse.Namespace) -> bool:
 
 
 def _why_not(config: Config, args: argparse.Namespace) -> str:
-    from vllm.platforms import current_platform
-
-    if config.drafts is False:
-        return "handler.drafts is false"
+    if not config.drafts:
+        return "handler.drafts is not true"
     if has_own_speculation(args):
         return "the model has a speculative_config of its own"
-    if not (config.drafts or current_platform.is_cuda()):
-        return "they are turned on unasked only for NVIDIA GPUs"
     if not (find_spec(_SPECULATOR.rpartition(".")[0]) and find_spec(_SPECULATOR)):
         return "this vLLM cannot draft from the context on the device"
     if args.max_num_seqs == 1:
