@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tsvllm.commands import connect
+from tsvllm.commands.client import add_client_flags, client_of
 from tsvllm.controller.batches.input_file import InputFile
 from tsvllm.controller.batches.records import ANY_ENDPOINT, ENDED
 from tsvllm.deploy import arguments
@@ -31,7 +31,7 @@ def add_commands(commands: Any) -> None:
     add = arguments.add_command(commands, "batch", _batch, summary, False)
     add("file", type=Path, metavar="FILE", help="in the format of OpenAI's Batch API")
     add("-o", "--output", type=Path, required=True, metavar="OUT", help="the results' file")
-    connect.add_client_flags(add)
+    add_client_flags(add)
 
 
 def _batch(args: argparse.Namespace) -> int:
@@ -43,7 +43,7 @@ def _batch(args: argparse.Namespace) -> int:
     order = {custom_id: index for index, custom_id in enumerate(urls)}
     endpoint, *others = set(urls.values())
     tag = _tag(args.file, args.output)
-    with connect.client_of(args) as client:
+    with client_of(args) as client:
         if batch := _find_interrupted(client, tag):
             _say(f"picking up {batch['id']}")
         else:

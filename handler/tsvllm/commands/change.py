@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tsvllm.commands.connect import add_server_flags, client_of, read_status
+from tsvllm.commands.client import add_server_flags, client_of, read_status
 from tsvllm.commands.serve import add_model_flags
 from tsvllm.config import Config
 from tsvllm.controller.changes.change import ChangeRequest, ChangeStatus

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
-from tsvllm.commands.connect import add_client_flags, client_of
+from tsvllm.commands.client import add_client_flags, client_of
 from tsvllm.commands.table import plain
 from tsvllm.deploy import arguments
 from tsvllm.errors import ConfigError, RequestError, TsvllmError

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tsvllm.commands.connect import add_server_flags, client_of, read_status
+from tsvllm.commands.client import add_server_flags, client_of, read_status
 from tsvllm.commands.table import plain, table
 from tsvllm.controller.models.status import ModelStatus, ReplicaStatus, ServerStatus
 from tsvllm.deploy import arguments

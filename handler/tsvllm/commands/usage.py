@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tsvllm.commands.connect import Unreachable, add_server_flags, client_of
+from tsvllm.commands.client import Unreachable, add_server_flags, client_of
 from tsvllm.commands.table import table
 from tsvllm.controller.database import FILE_NAME, Database
 from tsvllm.controller.usage.report import FIGURES, Question, Report, answer, as_csv, read_question
