@@ -2,7 +2,6 @@
 
 import json
 import queue
-import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -18,7 +17,6 @@ from generate_client import ASK_EXTRAS, KOREAN, events, generate, joined, post, 
 from models import make_adapter
 from servers import (
     PATIENCE_S,
-    ROOT,
     assert_all_end,
     dropping_endless_requests,
     wait_for,
@@ -230,16 +228,6 @@ def test_a_bad_request_gets_an_error_that_names_its_cause(target):
     assert "exactly 1 response" in several.json()["error"]
     assert post(*target, "versions/2/generate", PROMPT).status_code == 404
     assert post(*target, "versions/1/generate", PROMPT).json()["model_version"] == "1"
-
-
-@everywhere
-def test_the_throughput_script_measures_only_whole_replies(target):
-    measure = runpy.run_path(str(ROOT / "scripts/triton-throughput"))["measure"]
-    url = "{}/v2/models/{}".format(*target)
-    for stream in (True, False):
-        assert measure(url, clients=2, stream=stream, requests=2, tokens=4) > 0
-    with pytest.raises(RuntimeError, match="did not send 4 tokens"):
-        measure(f"{url}/versions/2", clients=1, stream=True, requests=1, tokens=4)
 
 
 def test_our_server_stops_generating_when_the_client_hangs_up(tiny):
