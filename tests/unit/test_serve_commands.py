@@ -51,6 +51,10 @@ def test_the_table_fits_and_shows_who_waits_all_names_and_no_control_character()
     ]
 
 
+def test_requests_that_have_lost_their_engine_count_as_waiting():
+    assert ReplicaStatus(State.REBUILDING, 1, open=3, running=3).running_and_waiting == (0, 3)
+
+
 def test_with_no_server_the_error_names_the_users_port(capsys):
     assert main(["status", "--port", str(port := free_ports())]) == 1
     assert f"no tsvllm server answers for port {port}:" in capsys.readouterr().err

@@ -56,7 +56,7 @@ def _model(model: ModelStatus) -> dict[str, Any]:
 
 
 def _replica(replica: ReplicaStatus) -> dict[str, Any]:
-    running, waiting = _running_and_waiting(replica)
+    running, waiting = replica.running_and_waiting
     return {
         "state": replica.state.value,
         "cause": replica.cause,
@@ -75,12 +75,6 @@ def _replica(replica: ReplicaStatus) -> dict[str, Any]:
         "last_fault": replica.last_fault,
         "standby": replica.standby,
     }
-
-
-def _running_and_waiting(replica: ReplicaStatus) -> tuple[int, int]:
-    """The worker's figures are up to a second older than the count of open requests."""
-    waiting = min(replica.waiting + replica.queued, replica.open)
-    return replica.open - waiting, waiting
 
 
 def as_text(status: ServerStatus) -> str:
@@ -106,7 +100,7 @@ def _figures(replica: ReplicaStatus) -> list[str]:
         replica.state.value,
         ",".join(replica.shares) or "-",
         f"{replica.memory_bytes / GIB:.1f} GiB" if replica.memory_bytes else "-",
-        *map(str, _running_and_waiting(replica)),
+        *map(str, replica.running_and_waiting),
         "-" if replica.cache_hit_rate is None else f"{replica.cache_hit_rate:.0%}",
         "-" if replica.open else f"{replica.idle_s:.0f} s",
     ]

@@ -112,6 +112,7 @@ class Controller:
             self._states[model] = state, now
             if state is State.READY:
                 log.info("%s is ready, after %.1f s", name, now - since)
+                model.last_load_s = now - since if old is State.LOADING else model.last_load_s
                 if model.config.on_demand:
                     self._start_chore(self.learn_card(model))
             elif state is State.FAILED and model.failure:

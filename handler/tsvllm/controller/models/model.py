@@ -121,6 +121,8 @@ class Model:
     replicas: list[Replica] = field(default_factory=list)
     last_status: Status = field(default_factory=lambda: Status(State.UNLOADED))
     last_fault: str = ""
+    last_fault_at: float = 0  # in seconds since 1970
+    last_load_s: float = 0
     has_served: bool = False
     # An interactive request timed out waiting for it. It loads all the same, so that a retry finds
     # it ready.
@@ -139,6 +141,7 @@ class Model:
     def take(self, report: ModelReport) -> None:
         known = {(each.report.torchserve_id, each.report.id): each for each in self.replicas}
         exits = [each.report.last_exit for each in self.replicas]
+        were_down, old_fault = self._replicas_down, self.last_fault
         self.had_a_timeout |= report.timed_out_at != (
             self.report.timed_out_at if self.report else 0
         )
@@ -154,6 +157,9 @@ class Model:
             # Only a worker that has loaded the model knows its routes and its features.
             if worker.status and (worker.status.routes or not self.last_status.routes):
                 self.last_status = worker.status
+        # The same fault may come again, so its words alone do not show that one is new.
+        if self._replicas_down > were_down or self.last_fault != old_fault:
+            self.last_fault_at = time.time()
         if self.state is State.READY:
             self.has_served, self.failures_in_a_row = True, 0
         self.had_a_timeout &= self.state not in (State.READY, State.FAILED)
@@ -165,6 +171,10 @@ class Model:
         states = [replica.state for replica in self.replicas]
         state = min(states, key=_NEAREST.index, default=State.UNLOADED)
         return State.LOADING if self.is_pinned and state is State.UNLOADED else state
+
+    @property
+    def _replicas_down(self) -> int:
+        return sum(each.state in (State.REBUILDING, State.FAILED) for each in self.replicas)
 
     @property
     def served_name(self) -> str:

@@ -27,6 +27,13 @@ class ReplicaStatus(Struct):
     conversations_resident: int = 0
     conversations_waiting: int = 0
 
+    @property
+    def running_and_waiting(self) -> tuple[int, int]:
+        """The worker's figures are up to a second older than the count of open requests."""
+        has_engine = self.state in (State.READY, State.DRAINING)
+        waiting = min(self.waiting + self.queued, self.open) if has_engine else self.open
+        return self.open - waiting, waiting
+
 
 class ModelStatus(Struct):
     """One version of one model."""
@@ -42,6 +49,9 @@ class ModelStatus(Struct):
     open: int
     workers: list[ReplicaStatus]
     features: dict[str, bool | str] = {}  # empty until its first load
+    can_chat: bool = True
+    last_fault_at: float = 0
+    last_load_s: float = 0
 
     @property
     def served_name(self) -> str:
@@ -78,6 +88,7 @@ def model_status(model: Model) -> ModelStatus:
     replicas = replicas or [_replica_status(model, None)]
     replicas[0].open += model.waiting.total
     replicas[0].waiting += model.waiting.total
+    routes = model.last_status.routes
     return ModelStatus(
         name=model.name,
         version=model.version,
@@ -86,10 +97,14 @@ def model_status(model: Model) -> ModelStatus:
         on_demand=model.config.on_demand,
         names=model.names,
         adapters=list(model.adapters),
-        routes=model.last_status.routes,
+        routes=routes,
         open=model.open,
         workers=replicas,
         features=model.last_status.features,
+        # A model has no routes until its first load.
+        can_chat="/v1/chat/completions" in routes if routes else model.description.generates_text,
+        last_fault_at=model.last_fault_at,
+        last_load_s=model.last_load_s,
     )
 
 

@@ -6,8 +6,6 @@ from typing import Any
 from tsvllm.controller.http.web import Caller
 from tsvllm.controller.models.status import ModelStatus, ServerStatus
 
-_CHAT = "/v1/chat/completions"
-
 
 def model_rows(status: ServerStatus, caller: Caller) -> list[dict[str, Any]]:
     return [
@@ -21,14 +19,15 @@ def _for_everyone(model: ModelStatus) -> dict[str, Any]:
     replicas = model.workers
     rates = [each.cache_hit_rate for each in replicas if each.cache_hit_rate is not None]
     per_step = [each.tokens_per_step for each in replicas if each.tokens_per_step]
-    with_no_replica_yet = max(0, model.open - sum(each.open for each in replicas))
+    running = sum(each.running_and_waiting[0] for each in replicas)
     return {
         "name": model.served_name,
         "other_names": model.names[1:],
         "state": model.state,
-        "can_chat": _CHAT in model.routes or not model.routes,  # it has no routes until it loads
-        "running": sum(max(0, each.running - each.queued) for each in replicas),
-        "waiting": sum(each.waiting + each.queued for each in replicas) + with_no_replica_yet,
+        "can_chat": model.can_chat,
+        "last_load_s": model.last_load_s,
+        "running": running,
+        "waiting": max(0, model.open - running),
         "cache_hit_rate": fmean(rates) if rates else None,
         "tokens_per_step": fmean(per_step) if per_step else None,
     }
@@ -38,11 +37,12 @@ def _for_admins(model: ModelStatus) -> dict[str, Any]:
     """Only admins see these, since they describe the machines, and a fault can quote a request."""
     replicas = model.workers
     faults = [each.cause for each in replicas if each.cause]
-    faults += [f"Last fault: {each.last_fault}" for each in replicas if each.last_fault]
+    faults += [each.last_fault for each in replicas if each.last_fault]
     return {
         "hosts": sorted({each.host for each in replicas if each.host}),
         "devices": sorted({device for each in replicas for device in each.shares}),
         "memory_bytes": sum(each.memory_bytes for each in replicas),
         "step": next((each.step for each in replicas if each.step), ""),
         "fault": next(iter(faults), ""),
+        "fault_at": model.last_fault_at,
     }

@@ -20,6 +20,7 @@ class Description:
     # Its entry in `/v1/models`, under any of its names.
     card: dict[str, Any] = field(default_factory=_bare_card)
     vllm_version: str = field(default_factory=lambda: (installed_vllm() or "").partition("+")[0])
+    generates_text: bool = True
 
 
 def describe(configs: list[Config]) -> list[Description | TsvllmError]:
@@ -46,4 +47,4 @@ def _describe(config: Config) -> Description:
     card = ModelCard(
         id="", root=args.model, max_model_len=sizes.max_model_len, permission=[ModelPermission()]
     )
-    return Description(card.model_dump())
+    return Description(card.model_dump(), generates_text=sizes.generates_text)

@@ -21,6 +21,7 @@ class ModelSizes:
     is_multimodal: bool
     is_quantized: bool
     has_mtp_heads: bool
+    generates_text: bool  # unlike a model that only embeds, scores or transcribes
 
 
 def model_sizes(args: argparse.Namespace) -> ModelSizes:
@@ -56,4 +57,6 @@ def model_sizes(args: argparse.Namespace) -> ModelSizes:
         is_multimodal=model.is_multimodal_model,
         is_quantized=model.quantization is not None,
         has_mtp_heads=any(getattr(model.hf_text_config, key, 0) for key in _MTP_LAYERS),
+        generates_text=model.runner_type == "generate"
+        and not model._model_info.supports_transcription_only,
     )
