@@ -34,6 +34,9 @@ _TYPES: dict[str, dict[str, str]] = json.loads(_TYPES_FILE.read_bytes())
 class RequestError(TsvllmError):
     """Ends one request with this HTTP status and an OpenAI error body."""
 
+    # Whether the model is down or full, and the request is not at fault, so a fallback may answer.
+    is_unavailable = False
+
     def __init__(
         self, message: str, status: int = 400, *, headers: Mapping[str, str] | None = None
     ) -> None:

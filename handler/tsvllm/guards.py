@@ -26,6 +26,7 @@ class Refusal(RequestError):
     def __init__(self, reason: str, message: str, status: int = 400, retry_s: int = 0) -> None:
         super().__init__(message, status, headers={"retry-after": str(retry_s)} if retry_s else {})
         self.reason = reason
+        self.is_unavailable = reason in ("max_in_flight", "not_ready")
 
 
 def _over(what: str, key: str, limits: Limits, status: int = 400) -> Refusal:
@@ -84,7 +85,7 @@ def check_work(payload: dict[str, Any], path: str, limits: Limits) -> None:
         raise _over("'n' is too large", "max_n", limits)
     if path == "/detokenize" and _count(payload.get("tokens")) > limits.max_detokenize_ids:
         raise _over("There are too many tokens", "max_detokenize_ids", limits, 413)
-    if path in _TOKENIZERS and _text_size(payload) > limits.max_tokenize_bytes:
+    if path in _TOKENIZERS and text_size(payload) > limits.max_tokenize_bytes:
         raise _over("There is too much text", "max_tokenize_bytes", limits, 413)
     if path.startswith(("/v1/responses", "/v1/messages", "/v1/decisions")):
         return  # on these routes a list is one conversation, and not several prompts
@@ -103,7 +104,7 @@ def _count(value: object) -> int:
     return len(value) if isinstance(value, list) else 0
 
 
-def _text_size(value: object, is_in_messages: bool = True) -> int:
+def text_size(value: object, is_in_messages: bool = True) -> int:
     """The bytes of text in UTF-8, leaving out inline media, which no tokenizer sees.
 
     Media lies only in the content of messages. Anywhere else, as in a tool's schema or a call's
@@ -113,8 +114,8 @@ def _text_size(value: object, is_in_messages: bool = True) -> int:
         return len(value) if value.isascii() else len(value.encode(errors="replace"))
     if isinstance(value, dict):
         return sum(
-            _text_size(item, is_in_messages and key in ("messages", "content"))
+            text_size(item, is_in_messages and key in ("messages", "content"))
             for key, item in value.items()
             if not (is_in_messages and key in _MEDIA_FIELDS)
         )
-    return sum(_text_size(item, is_in_messages) for item in value) if isinstance(value, list) else 0
+    return sum(text_size(item, is_in_messages) for item in value) if isinstance(value, list) else 0

@@ -52,11 +52,13 @@ class Header:
     ADMIN = ":admin"  # the plugin has checked that the sender may change adapters
     HELD_S = ":held-s"  # how long the plugin has held it, for the record of where its time went
     GRPC_STREAM = ":grpc-stream"
+    FALLBACK = ":fallback"  # the name that replaces the body's `model`, which could not answer
     # Plugin to worker, in place of a request: a `Control` in JSON, which gets no reply.
     CONTROL = ":control"
     # Worker to plugin, on a part of a reply.
     CUT_SHORT = ":cut-short"  # close the connection: the body is not whole
     KEEP_ALIVE = ":keep-alive"  # a comment for a stream that may yet move to another worker
+    UNAVAILABLE = ":unavailable"  # an error for which a fallback may answer instead
 
 
 class Hello(Struct, tag="hello"):

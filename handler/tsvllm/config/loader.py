@@ -12,7 +12,16 @@ import yaml
 from tsvllm.config import secrets, treatments
 from tsvllm.config.document import Document, plain_key, read_document
 from tsvllm.config.options import ALIASES, AskVllm, find_flag, known_options, opposite
-from tsvllm.config.schema import ENGINE, FORMAT_VERSION, OWN_KEYS, SECTIONS, Config, Limits
+from tsvllm.config.schema import (
+    ENGINE,
+    FORMAT_VERSION,
+    OWN_KEYS,
+    REMOTE,
+    SECTIONS,
+    SUBSECTIONS,
+    Config,
+    Remote,
+)
 from tsvllm.config.text import nearest, typed
 from tsvllm.config.values import check_version, convert, free_form
 from tsvllm.errors import ConfigError, KeyPath
@@ -183,7 +192,7 @@ def _merge(base: Any, top: Any) -> Any:
 def _home_of(key: str) -> str | None:
     """Where a key of ours or TorchServe's belongs, for a message about one at the wrong depth."""
     for at, known in SECTIONS.items():
-        if key in known:
+        if key in known and at != REMOTE:  # vLLM has a `model` too, which is far more often meant
             return f"under '{'.'.join(at)}'" if at else "at the top level"
     return f"under '{'.'.join(ENGINE)}'" if key in known_options() else None
 
@@ -203,7 +212,9 @@ def _load(document: Document, options: Mapping[str, Any]) -> Config:
         own = {key: value for key, value in handler.items() if key in OWN_KEYS}
         engine = _engine(handler, options, lines)
         config = replace(config, engine=engine, torchserve=torchserve, **own)
-        if engine.get("model"):
+        if config.remote:
+            _check_remote(config.remote, _engine(handler, {}, lines) | own)
+        if config.remote or engine.get("model"):
             _check_together(config)
             return secrets.fill_in(_translate(config))
     except ConfigError as error:
@@ -223,8 +234,8 @@ def _section(values: Mapping[str, Any], at: KeyPath) -> dict[str, Any]:
             home = _home_of(key)
             advice = f"It belongs {home}." if home else nearest(key, known)
             raise ConfigError(f"unknown key '{spelling}'. {advice}", here)
-        if value is not None and known[key] is Limits:
-            result[key] = Limits(**_section(convert(value, dict, here), here))
+        if value is not None and key in SUBSECTIONS:
+            result[key] = SUBSECTIONS[key](**_section(convert(value, dict, here), here))
         elif value is not None:
             result[key] = convert(value, known[key], here)
     for key in result.keys() & {"deviceType", "parallelType"}:
@@ -287,7 +298,17 @@ def _translate(config: Config) -> Config:
     if (key := "disable_uvicorn_access_log") in engine:
         config = replace(config, access_log=not convert(engine[key], bool, (*ENGINE, key)))
     taken = {*treatments.TRANSLATED, *treatments.UNUSED, *treatments.REFUSED}
+    if config.remote:  # a command line or a server's file gives its options to every model
+        taken = engine.keys() - {"served_model_name"}
     return replace(config, engine={k: v for k, v in engine.items() if k not in taken})
+
+
+def _check_remote(remote: Remote, given: Mapping[str, Any]) -> None:
+    if not (remote.name and remote.url):
+        raise ConfigError("'remote' needs a 'name' and a 'url'", REMOTE)
+    usable = OWN_KEYS.keys() - {"adapters", "standby", "drafts"} | {"served_model_name"}
+    if key := next((key for key in given if given[key] and key not in usable), None):
+        raise ConfigError(f"a remote model has no engine, so it cannot have '{key}'", REMOTE)
 
 
 def _check_together(config: Config) -> None:
@@ -295,6 +316,8 @@ def _check_together(config: Config) -> None:
         raise ConfigError("adapters need enable_lora", (*ENGINE, "enable_lora"))
     for name in config.presets.keys() & {*config.served_names, *config.adapters}:
         raise ConfigError(f"the preset '{name}' needs a name of its own", ("handler", "presets"))
+    for name in {*config.fallbacks} & {*config.names}:
+        raise ConfigError(f"the fallback '{name}' is this model itself", ("handler", "fallbacks"))
     if config.torchserve.get("maxWorkers", config.workers) < config.workers:
         raise ConfigError("maxWorkers is below minWorkers", ("maxWorkers",))
 

@@ -1,6 +1,7 @@
 """The settings of one model. Keys, types, defaults and checks all follow from these classes."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -14,11 +15,17 @@ from tsvllm.errors import ConfigError, KeyPath
 
 FORMAT_VERSION = 1
 ENGINE: KeyPath = ("handler", "vllm_engine_config")
+REMOTE: KeyPath = ("handler", "remote")
 
 
 def _java_int(least: int) -> Rule:
     problem = f"'{{key}}' must be from {least} to {2**31 - 1}, not {{value}}"
     return Rule(lambda value: least <= value < 2**31, problem)
+
+
+def _matches(pattern: str, what: str) -> Rule:
+    """Its message leaves the value out, since someone may have put a secret there."""
+    return Rule(lambda value: bool(re.fullmatch(pattern, value)), f"'{{key}}' must be {what}")
 
 
 def _one_of(*words: str) -> Rule:
@@ -32,6 +39,11 @@ _OFF = Rule(lambda value: not value, "remove {key}: vLLM schedules requests and 
 _ASYNC = Rule(bool, "{key} must be true: without it, one request runs at a time")
 _NO_BATCH = Rule(lambda size: size == 1, "{key} must be 1: vLLM does the batching")
 _NO_MODEL = Rule(lambda fields: "model" not in fields, "'{key}' cannot set the field 'model'")
+_URL = _matches(
+    r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d+)?(/[^\s?#]*)?",
+    "like https://api.example.com/v1, with no login or query",
+)
+_VARIABLE = _matches(r"[A-Za-z_]\w*", "the name of the variable that holds the key, with no $")
 RequestFields = Annotated[dict[str, Any], _NO_MODEL]
 Count = Annotated[int, _ABOVE_0]
 Seconds = Annotated[float, _ABOVE_0]
@@ -87,12 +99,25 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Remote:
+    """Another server, which answers in place of an engine."""
+
+    name: str = ""
+    url: Annotated[str, _URL] = ""
+    model: str = ""  # its own name for the model, if that differs
+    api_key_env: Annotated[str, _VARIABLE] = ""
+    max_model_len: Count | None = None
+
+
+@dataclass(frozen=True)
 class Config:
-    """A checked config. `engine` holds `vllm serve` options, with `model` always among them."""
+    """A checked config. `engine` holds `vllm serve` options, with `model` unless it is remote."""
 
     engine: dict[str, Any]
     torchserve: dict[str, Any] = field(default_factory=dict)
     # Each of these is the key of the same name under `handler`.
+    remote: Remote | None = None
+    fallbacks: tuple[str, ...] = ()
     adapters: dict[str, str] = field(default_factory=dict)
     presets: dict[str, RequestFields] = field(default_factory=dict)
     defaults: RequestFields = field(default_factory=dict)
@@ -162,7 +187,8 @@ class Config:
 
     @property
     def served_names(self) -> list[str]:
-        return list(self.engine.get("served_model_name") or [self.engine["model"]])
+        own = self.remote.name if self.remote else self.engine["model"]
+        return list(self.engine.get("served_model_name") or [own])
 
     @property
     def names(self) -> list[str]:
@@ -173,7 +199,9 @@ class Config:
     def name(self) -> str:
         """The first served name, made legal for TorchServe and Triton."""
         name = self.served_names[0]
-        if not self.engine.get("served_model_name") and (folder := self.find(name)):
+        if not (self.remote or self.engine.get("served_model_name")) and (
+            folder := self.find(name)
+        ):
             name = folder.name
             if folder.parent.name == "snapshots":  # models--ORG--NAME/snapshots/HASH
                 name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
@@ -206,6 +234,8 @@ class Config:
     @property
     def devices_taken(self) -> int:
         """As `devices_per_worker`, but a rank that vLLM counts as one may span several NPUs."""
+        if self.remote:
+            return 0
         folder = self.find(self.engine["model"])
         if compiled := folder and read_compiled(folder):
             return compiled.devices
@@ -221,6 +251,17 @@ class Config:
         """Whether vLLM must see every device, since it is told which to take."""
         return self.uses_ray or "device_ids" in self.engine
 
+    def remote_key(self) -> str:
+        """The key for the remote server, or "" if it takes none. No config or file holds it."""
+        if not (variable := self.remote and self.remote.api_key_env):
+            return ""
+        key = os.environ.get(variable, "").strip()
+        if not re.fullmatch("[!-~]+", key):
+            fault = "holds more than a key" if key else "is not set"
+            problem = f"the variable {variable} {fault} in the server's environment"
+            raise self.error(problem, *REMOTE, "api_key_env")
+        return key
+
     def with_engine(self, **options: Any) -> "Config":
         return replace(self, engine=self.engine | options)
 
@@ -228,8 +269,8 @@ class Config:
         """The config as plain data, which loads again to an equal config."""
         handler = {"format_version": FORMAT_VERSION, "vllm_engine_config": self.engine}
         handler |= _changes(asdict(self), {key: asdict(Config({}))[key] for key in OWN_KEYS})
-        if "limits" in handler:
-            handler["limits"] = _changes(asdict(self.limits), asdict(Limits()))
+        for key in handler.keys() & SUBSECTIONS:
+            handler[key] = _changes(handler[key], asdict(SUBSECTIONS[key]()))
         return self.torchserve | {"handler": handler}
 
 
@@ -239,12 +280,13 @@ def _keys_of(section: type, *left_out: str) -> dict[str, Any]:
 
 
 OWN_KEYS = _keys_of(Config, "engine", "torchserve", "folder", "source", "lines", "notes")
+SUBSECTIONS: dict[str, Any] = {"limits": Limits, "remote": Remote}
 # The keys of each section of a file, with their types.
 SECTIONS: dict[KeyPath, dict[str, Any]] = {
     (): _keys_of(TorchServeKeys) | {"handler": dict},
     ("handler",): OWN_KEYS
     | {"format_version": int, "vllm_engine_config": dict, "model_path": str, "chat_template": str},
-    ("handler", "limits"): _keys_of(Limits),
+    **{("handler", key): _keys_of(section) for key, section in SUBSECTIONS.items()},
 }
 
 

@@ -56,6 +56,8 @@ def listing_of(model: Model) -> Listing:
         why_not_ready=f"The model {model.served_name} {why.removesuffix('.')}.",
         refuses=bool(refusal),
         refusal_lasts=bool(model.why_it_cannot_fit and not model.failure),
+        fallbacks=list(config.fallbacks),
+        is_rebuilding=state is State.REBUILDING,
     )
 
 

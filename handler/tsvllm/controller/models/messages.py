@@ -91,6 +91,8 @@ class Listing(Struct):
     why_not_ready: str  # the error for a request that gets no worker
     refuses: bool  # requests get that error at once
     refusal_lasts: bool  # and a retry would get it too
+    fallbacks: list[str]  # the names that may answer in its place, in order
+    is_rebuilding: bool  # a request that has a fallback does not wait for that
 
 
 class Table(Struct):

@@ -13,6 +13,7 @@ from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 from tsvllm.engine.lifecycle.standby import Engines, Sleeper, Standby
 from tsvllm.engine.lifecycle.states import Lifecycle
 from tsvllm.errors import ConfigError, KeyPath, RequestError, TsvllmError
+from tsvllm.guards import Refusal
 from tsvllm.protocol import State
 
 log = logging.getLogger("tsvllm")
@@ -253,4 +254,4 @@ class Supervisor:
 
 def engine_stopped() -> RequestError:
     problem = "The engine stopped during this request. It is being rebuilt; try again."
-    return RequestError(problem, 503, headers={"retry-after": "5"})
+    return Refusal("not_ready", problem, 503, retry_s=5)

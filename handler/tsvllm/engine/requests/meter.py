@@ -45,7 +45,7 @@ class Meter:
 
     def charge(self, owner: Owner) -> None:
         """Brings the owner's counts up to date, and adds what is new to its key's usage."""
-        prompt = cached = output = 0
+        prompt, cached, output = map(sum, zip((0, 0, 0), *owner.remote_tokens, strict=True))
         is_open = False
         for state in owner.sequences:
             is_open = is_open or state.request_id in self._states

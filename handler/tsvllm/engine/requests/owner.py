@@ -36,6 +36,8 @@ class Owner:
     is_borrower: bool = False  # it stands for another replica, which runs its requests here
     # vLLM's RequestState of each sequence, and the counts that `Meter.charge` last read there.
     sequences: list[Any] = field(default_factory=list)
+    # For a remote model, the prompt, cached and output tokens so far of each call to its server.
+    remote_tokens: list[list[int]] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -49,8 +51,10 @@ class Owner:
 
     @property
     def has_tokens(self) -> bool:
-        """Whether an engine has got through a prompt of it."""
-        return not all(each.is_prefilling for each in self.sequences)
+        """Whether an engine has got through a prompt of it, or a remote server may have."""
+        return any(map(any, self.remote_tokens)) or not all(
+            each.is_prefilling for each in self.sequences
+        )
 
     def note_pause(self, since: float) -> None:
         """Adds the time since `since`, during which the request had no engine, to its pauses."""

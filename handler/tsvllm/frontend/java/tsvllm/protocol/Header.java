@@ -20,9 +20,11 @@ public final class Header {
     public static final String BATCH = ":batch";
     public static final String HELD_S = ":held-s";
     public static final String GRPC_STREAM = ":grpc-stream";
+    public static final String FALLBACK = ":fallback";
     public static final String CONTROL = ":control";
     public static final String CUT_SHORT = ":cut-short";
     public static final String KEEP_ALIVE = ":keep-alive";
+    public static final String UNAVAILABLE = ":unavailable";
 
     private Header() {}
 }

@@ -30,4 +30,6 @@ public final class Listing {
     public String whyNotReady = "The model is loading.";
     public boolean refuses;
     public boolean refusalLasts;
+    public List<String> fallbacks = List.of();
+    public boolean isRebuilding;
 }
