@@ -47,7 +47,7 @@ GOOD = [
     ("/v1/responses", {"input": "Hi", "max_output_tokens": 5, "temperature": 0}),
 ]
 BAD = [
-    ("/v1/completions", TEXT | {"prompt": "word " * 600}),
+    ("/v1/completions", TEXT | {"max_tokens": 0}),
     ("/v1/completions", TEXT | {"max_tokens": "many"}),
     ("/v1/completions", TEXT | {"max_tokens": 600}),
     ("/v1/completions", TEXT | {"temperature": -1}),
@@ -60,7 +60,7 @@ BAD = [
     ("/v1/chat/completions", CHAT | {"response_format": {"type": "json_schema"}}),
     ("/v1/chat/completions", {}),
     ("/v1/messages", CHAT | {"model": "other"}),
-    ("/v1/responses", {"input": "word " * 600}),
+    ("/v1/chat/completions", CHAT | {"max_tokens": 0}),
 ]
 
 
@@ -77,6 +77,52 @@ def test_replies_and_errors_are_the_same(pair, stream):
         failed = ours.status != 200 or "'error': {" in repr(ours.body)
         assert failed == ((path, body) in BAD), (path, body, ours)
         assert ours.status != 404 or "other" in repr(ours.body), (path, body)
+
+
+def chat_of(server, tokens):
+    """Messages that make a prompt of exactly this many tokens."""
+
+    def messages(words):
+        return {"model": "tiny", "messages": [{"role": "user", "content": " the" * words}]}
+
+    return messages(1 + tokens - server.post("/tokenize", messages(1)).json()["count"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens", [512, 600, 50_000])  # the context holds 512
+def test_a_full_context_gets_the_error_that_clients_compact_on(pair, tokens, stream):
+    ours, theirs = pair
+    chat = chat_of(ours, tokens)
+    for path, body, is_fast in [
+        ("/v1/chat/completions", chat, True),
+        ("/v1/chat/completions", chat | {"n": 2}, False),
+        ("/v1/completions", {"prompt": [5] * tokens}, True),
+        ("/v1/completions", {"prompt": ["a", " the" * tokens]}, False),
+        ("/v1/responses", {"input": chat["messages"]}, False),
+    ]:
+        before = ours.metric("tsvllm_fast_path_requests_total")
+        reply, vllms = both(pair, path, json=body | {"stream": stream})
+        assert ours.metric("tsvllm_fast_path_requests_total") == before + is_fast
+        assert reply.status == vllms.status == 400, (path, reply, vllms)
+        assert reply.body["error"]["code"] == "context_length_exceeded", (path, reply)
+        assert "maximum context length is 512 tokens" in reply.body["error"]["message"]
+    reply = ours.post("/v1/messages", chat | {"max_tokens": 5, "stream": stream})
+    assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+    counts = re.fullmatch(
+        r"prompt is too long: (\d+) tokens > (\d+) maximum", reply.json()["error"]["message"]
+    )
+    counted, maximum = map(int, counts.groups())
+    assert 511 <= maximum < counted and (counted == tokens or tokens == 50_000)
+
+
+def test_a_prompt_that_fits_only_without_max_tokens_is_served_if_vllm_serves_it(pair):
+    body = chat_of(pair[0], 500) | {"max_tokens": 100, "temperature": 0}
+    for path, words in [
+        ("/v1/chat/completions", "context_length_exceeded"),
+        ("/v1/messages", "input length and `max_tokens` exceed context limit: 500 + 100 > 512"),
+    ]:
+        ours, theirs = both(pair, path, json=body)
+        assert ours == theirs if theirs.status == 200 else words in repr(ours.body), ours
 
 
 def test_other_routes_are_the_same(pair):

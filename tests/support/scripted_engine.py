@@ -11,6 +11,8 @@ from unittest import mock
 
 from huggingface_hub import snapshot_download
 
+from tsvllm.engine.exchange import run_asgi
+
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 TOKENIZER_FILES += ["chat_template.jinja"]
 
@@ -192,21 +194,8 @@ class FrontEnd:
 
     async def by_route(self, call):
         reply = Reply()
-        waiting = [{"type": "http.request", "body": json.dumps(call.payload).encode()}]
-
-        async def receive():
-            return waiting.pop() if waiting else await asyncio.Future()
-
-        async def send(message):
-            if message["type"] == "http.response.start":
-                reply.start(
-                    message["status"], dict(message["headers"])[b"content-type"].decode(), {}
-                )
-            else:
-                reply.write(message["body"], last=not message.get("more_body"))
-
         try:
-            await self.app(call.scope(), receive, send)
+            await run_asgi(self.app, call.scope(), json.dumps(call.payload).encode(), reply)
         except Exception:
             if not reply.ended:  # Starlette raises again once it has answered
                 raise

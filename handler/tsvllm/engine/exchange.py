@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Protocol
 
+from tsvllm.engine import full_context
 from tsvllm.errors import RequestError
 
 JSON = "application/json"
@@ -95,7 +96,7 @@ async def run_asgi(app: AsgiApp, scope: Scope, body: bytes, reply: Outgoing) -> 
     hung_up = asyncio.Event()
     unread = [{"type": "http.request", "body": body, "more_body": False}]
     held: list[bytes] = []
-    content_type = ""
+    status, content_type = 0, ""
 
     async def receive() -> dict[str, Any]:
         if unread:
@@ -104,19 +105,22 @@ async def run_asgi(app: AsgiApp, scope: Scope, body: bytes, reply: Outgoing) -> 
         return {"type": "http.disconnect"}
 
     async def send(message: dict[str, Any]) -> None:
-        nonlocal content_type
+        nonlocal status, content_type
         if reply.ended:
             return
         if message["type"] == "http.response.start":
             headers = {
                 k.decode("latin-1").lower(): v.decode("latin-1") for k, v in message["headers"]
             }
-            content_type = headers.pop("content-type", "")
-            reply.start(message["status"], content_type, headers)
+            status, content_type = message["status"], headers.pop("content-type", "")
+            reply.start(status, content_type, headers)
             return
         held.append(message.get("body", b""))
         last = not message.get("more_body", False)
-        if last or content_type.startswith(EVENT_STREAM):
+        if last and status == 400:
+            path = scope["path"].removeprefix(scope["root_path"])
+            reply.write(full_context.reword(b"".join(held), path, body, app), last)
+        elif last or content_type.startswith(EVENT_STREAM):
             reply.write(b"".join(held), last)
             held.clear()
 

@@ -56,7 +56,7 @@ class PromptTokenizer:
         )
         if cached:
             self._cached_tokens.inc(cached)
-        del ids[params.max_input_tokens + 1 :]  # vLLM cuts here too, and its error gives this count
+        # vLLM would stop counting at the limit, but an agent trims its history by the error's count.
         params.apply_post_tokenization(tokenizer, {"prompt_token_ids": ids})
         return ids
 

@@ -5,6 +5,7 @@ and every error are worded by vLLM.
 """
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
@@ -15,6 +16,7 @@ from prometheus_client import Counter
 from starlette.requests import Request
 
 from tsvllm.config import Config
+from tsvllm.engine import full_context
 from tsvllm.engine.app import App
 from tsvllm.engine.exchange import CHAT, COMPLETIONS, EVENT_STREAM, JSON, Incoming, Outgoing
 from tsvllm.engine.fast_path import shapes
@@ -232,7 +234,9 @@ class _Route:
         handle = next(handlers[kind] for kind in type(error).__mro__ if kind in handlers)
         response = await handle(Request(call.scope() | {"app": self._app}), error)
         headers = {k: v for k, v in response.headers.items() if not k.startswith("content-")}
-        reply.whole(response.status_code, JSON, response.body, headers)
+        request = json.dumps(call.payload).encode()
+        body = full_context.reword(response.body, call.path, request, self._app)
+        reply.whole(response.status_code, JSON, body, headers)
 
 
 def why_not_for(config: Config, app: App, engine: Any) -> str | None:
