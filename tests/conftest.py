@@ -47,6 +47,8 @@ def website():
             visits.append(self.path)
             self.send_error(404)
 
+        do_CONNECT = do_POST = do_GET  # so that it notes what is sent to it as a proxy, too
+
     with http.server.HTTPServer(("127.0.0.1", 0), Note) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{site.server_port}", visits

@@ -11,6 +11,7 @@ from tsvllm.commands import (
     bench,
     change,
     chat,
+    connect,
     deploy,
     keys,
     serve,
@@ -24,6 +25,7 @@ from tsvllm.engine.options import vllm_args
 from tsvllm.errors import TsvllmError
 
 INTERRUPTED = 130
+_GROUPS = serve, status, change, chat, connect, batch, deploy, keys, usage, bench, tune, triton
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tsvllm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for group in (serve, status, change, chat, batch, deploy, keys, usage, bench, tune, triton):
+    for group in _GROUPS:
         group.add_commands(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     vllm_options: list[str] = []

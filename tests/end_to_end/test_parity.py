@@ -91,7 +91,7 @@ def chat_of(server, tokens):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tokens", [512, 600, 50_000])  # the context holds 512
 def test_a_full_context_gets_the_error_that_clients_compact_on(pair, tokens, stream):
-    ours, theirs = pair
+    ours = pair[0]
     chat = chat_of(ours, tokens)
     for path, body, is_fast in [
         ("/v1/chat/completions", chat, True),

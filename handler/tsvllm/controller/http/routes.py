@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tsvllm.controller.controller import Controller
+from tsvllm.controller.http.chat_model import ChatModel
 from tsvllm.controller.http.metrics import metrics_page
 from tsvllm.controller.http.web import caller_of
 from tsvllm.controller.models.listing import cards
@@ -73,7 +74,7 @@ def routes(controller: Controller) -> list[Route]:
         for action in ("load", "unload")
     ]
     pages = [Route("/metrics", metrics), Route("/metrics/", metrics), Route("/v1/models", models)]
-    return pages + adapter_routes
+    return [*pages, *adapter_routes, Route("/ui/api/chat-model", ChatModel(controller).describe)]
 
 
 async def _adapter_body(request: Request, fields: list[str]) -> dict[str, Any]:

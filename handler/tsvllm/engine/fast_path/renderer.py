@@ -56,7 +56,7 @@ class PromptTokenizer:
         )
         if cached:
             self._cached_tokens.inc(cached)
-        # vLLM would stop counting at the limit, but an agent trims its history by the error's count.
+        # vLLM would stop counting at the limit, but agents trim by the count in its error.
         params.apply_post_tokenization(tokenizer, {"prompt_token_ids": ids})
         return ids
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tsvllm.config import Config
+from tsvllm.engine.options import vllm_args
 from tsvllm.engine.parsers.reader import Reader, Reading
 from tsvllm.engine.parsers.samples import ANSWER, QUESTION, THOUGHT, Template, said, text_renderer
 from tsvllm.engine.parsers.search import Choice, NoParser, best_parser, registered, unlogged
@@ -52,6 +53,16 @@ def add_parser(args: argparse.Namespace) -> bool:
     log.info("%s", choice)
     args.reasoning_parser, args.default_chat_template_kwargs = choice.parser, defaults or None
     return True
+
+
+def model_reasons(config: Config) -> bool:
+    """Whether a server gives this model's thoughts apart from its answer. It needs no engine."""
+    args = vllm_args.parse(config)
+    if not is_left_to_us(config, args):
+        return bool(args.reasoning_parser or args.structured_outputs_config.reasoning_parser)
+    with suppress(NoParser):
+        return bool((renderer := text_renderer(args)) and find_parser(renderer, args))
+    return False
 
 
 def constrain_raw_prompts_at_once(llm: Any) -> None:

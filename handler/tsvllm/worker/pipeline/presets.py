@@ -44,6 +44,12 @@ def thinking_switch(config: Config, template_defaults: dict[str, Any] | None) ->
     return {"chat_template_kwargs": {"thinking": False}} if is_ours else {}
 
 
+def sets_thinking(fields: dict[str, Any]) -> bool | None:
+    """Whether a preset turns thinking on, or None if it says nothing of it."""
+    given = [value for name, value in _settings(fields).items() if name in _THINKING]
+    return all(map(_turns_thinking_on, given)) if given else None
+
+
 def fill_in(payload: dict[str, Any], fields: dict[str, Any], path: str) -> dict[str, Any]:
     """Returns what it has added, as a chat spells it."""
     settings = added = left_to_preset(payload, fields)
