@@ -23,8 +23,6 @@ class Prepared:
     # A reasoning parser is built early, since the engine must know whether the reasoning has ended.
     parser: Any = None
     media_tokens: dict[str, int] = field(default_factory=dict)
-    # Why the engine's request could not be made. A stream reports this as an event.
-    error: Exception | None = None
 
 
 class Completions:

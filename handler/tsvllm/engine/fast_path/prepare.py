@@ -85,12 +85,7 @@ class Preparer:
         except Exception:
             return None
         prepared = await self._ask_vllm(request)
-        if (
-            key
-            and (cached is None or self._is_stale(cached))
-            and isinstance(prepared, Prepared)
-            and not prepared.error
-        ):
+        if key and (cached is None or self._is_stale(cached)) and isinstance(prepared, Prepared):
             self._cache[key] = self._keep(prepared, _ENTRY_BYTES + _GROWTH * len(key))
         return prepared
 
@@ -110,7 +105,7 @@ class Preparer:
         # Options so large that they would evict most others are not kept.
         return key if _GROWTH * len(key) < MAX_BYTES // 4 else None
 
-    async def _ask_vllm(self, request: Any) -> Prepared | Any:
+    async def _ask_vllm(self, request: Any) -> Prepared | Any | None:
         rendered = await self._endpoint.render(request)
         if not isinstance(rendered, tuple):
             return rendered
@@ -124,19 +119,9 @@ class Preparer:
             prepared.engine_request = self._engine.input_processor.process_inputs(
                 "", prompt, params, supported_tasks=tasks, lora_request=adapter
             )
-        except Exception as error:
-            prepared.error = await self._as_vllm_reports(error, prompt, params, adapter)
+        except Exception:
+            return None  # vLLM reports this in its own way, which in a stream is an event
         return prepared
-
-    async def _as_vllm_reports(
-        self, error: Exception, prompt: Any, params: Any, adapter: Any
-    ) -> Exception:
-        """Gets the same error from `generate`, which wraps some kinds in another exception."""
-        try:
-            await anext(self._engine.generate(prompt, params, "invalid", lora_request=adapter))
-        except Exception as reported:
-            return reported
-        return error
 
     def _max_tokens(self, request: Any, prompt_length: int) -> int:
         return self._get_max_tokens(

@@ -158,8 +158,7 @@ class _Route:
         headers = call.headers
         base = headers.get("x-request-id", call.payload.get("request_id", call.id))
         prepared.id = self._endpoint.id_prefix + base
-        if (request := prepared.engine_request) is None:
-            return
+        request = prepared.engine_request
         request.request_id = prepared.id + self._endpoint.engine_id_suffix
         request.priority = int(headers.get(_PRIORITY, prepared.request.priority))
         request.data_parallel_rank = int(headers[_RANK]) if _RANK in headers else None
@@ -170,8 +169,6 @@ class _Route:
         self._engine.input_processor.assign_request_id(request)
 
     async def _whole(self, prepared: Prepared, reply: Outgoing) -> None:
-        if prepared.error:
-            raise prepared.error
         request = prepared.engine_request
         queue = self._new_queue(request.request_id)
         self._register(request, queue)
@@ -181,15 +178,12 @@ class _Route:
     async def _stream(self, prepared: Prepared, reply: Outgoing) -> None:
         reply.start(200, f"{EVENT_STREAM}; charset=utf-8", {})
         self._streams.inc()
-        rest, request = prepared.error, prepared.engine_request
+        request = prepared.engine_request
         try:
-            if rest is None:
-                stream = Stream(
-                    self._endpoint, prepared, await self._templates_for(prepared), reply
-                )
-                stream.take_over(self._register(request, stream))
-                with closing(stream):
-                    rest = await self._run(request, lambda: stream.rest)
+            stream = Stream(self._endpoint, prepared, await self._templates_for(prepared), reply)
+            stream.take_over(self._register(request, stream))
+            with closing(stream):
+                rest = await self._run(request, lambda: stream.rest)
         except Exception as error:
             rest = error
         if rest is not None:
