@@ -9,6 +9,7 @@ import asyncio
 import random
 import secrets
 import time
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -33,11 +34,8 @@ def bodies(load, seed):
 
 async def measure(server, model, light, heavy, as_batch, seconds):
     async def apply(load, key, seed):
-        client = Client(server.url, Access(key, model))
-        try:
+        with closing(Client(server.url, Access(key, model))) as client:
             return await drive(client, bodies(load, seed), load, seed=0)
-        finally:
-            client.close()
 
     async def beside(work):
         """What the work returns, and the server's tokens a second while it runs."""

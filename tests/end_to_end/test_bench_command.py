@@ -1,6 +1,7 @@
 """`tsvllm bench` on servers with no model."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -267,13 +268,14 @@ def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatc
 
     def signal_once(*arguments):
         monkeypatch.setattr(EventReader, "feed", feed)
-        signal.raise_signal(how)
+        os.kill(os.getpid(), how)
         feed(*arguments)
 
     monkeypatch.setattr(EventReader, "feed", signal_once)
     with FakeOpenAI() as server:
-        assert main(["bench", "--url", server.url, "--clients", "1", "--requests", "50"]) == 130
-    assert len(server.requests) < 50
+        load = "--clients 1 --input-len 1 --warmup 0 --requests 5000"
+        assert main(["bench", "--url", server.url, *load.split()]) == 130
+    assert len(server.requests) < 5000
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,11 @@ from tsvllm.config import Config
 from tsvllm.measure.load.workload import Load, Workload
 from tsvllm.measure.report.html import render_html
 from tsvllm.measure.report.results import Report
+from tsvllm.measure.servers.child import StartFailed
 from tsvllm.measure.tune.config_file import space_of
 from tsvllm.measure.tune.levels import Setting, Targets
 from tsvllm.measure.tune.page import tune_page, verdict
-from tsvllm.measure.tune.search import Search, Space, StartFailed
+from tsvllm.measure.tune.search import Search, Space
 from tsvllm.measure.tune.trials import Trials
 
 WIDE = Space(Setting(256, 2048))

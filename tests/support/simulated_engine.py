@@ -9,8 +9,8 @@ from functools import cache
 from tsvllm.measure.load.sample import Sample
 from tsvllm.measure.load.stats import summarize
 from tsvllm.measure.load.workload import default_requests
+from tsvllm.measure.servers.child import StartFailed
 from tsvllm.measure.tune.levels import Setting
-from tsvllm.measure.tune.search import StartFailed
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tsvllm.commands import measuring
 from tsvllm.commands.measuring import count, count_or_zero, listed, positive, refuse
-from tsvllm.config.document import plain_key
+from tsvllm.config.document import parse_document, plain_key
 from tsvllm.config.treatments import SERVER, TRANSLATED, UNUSED
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
@@ -147,28 +147,17 @@ def _trace_load(args: argparse.Namespace, agents: int) -> Load:
 
 def _settings(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Every combination of the swept values, each in the form that a config would give it."""
-    axes: dict[str, list[str]] = {}
+    axes: dict[str, list[Any]] = {}
     for sweep in args.sweep:
         name, _, text = sweep.partition("=")
-        key, values = plain_key(name), _split_values(text)
-        if not key or not all(values):
+        # The values are read as a YAML list, so that the commas inside a JSON value divide nothing.
+        values = parse_document(Path("--sweep"), f"values: [{text}]").values["values"]
+        if not (key := plain_key(name)) or not values or None in values:
             raise ConfigError(f"--sweep takes OPTION=VALUE,VALUE,..., not '{sweep}'")
         if key in SERVER or key in TRANSLATED or key in UNUSED:
             raise ConfigError(f"--sweep takes an engine's options; '{key}' is the HTTP server's")
         if key in axes:
             raise ConfigError(f"--sweep names '{key}' twice")
-        axes[key] = list(dict.fromkeys(values))
+        axes[key] = list({repr(value): value for value in values}.values())
     settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     return [{key: measuring.config_of(args, each).engine[key] for key in each} for each in settings]
-
-
-def _split_values(text: str) -> list[str]:
-    """Splits at the commas that lie outside JSON values."""
-    values, depth = [""], 0
-    for character in text:
-        depth += (character in "{[") - (character in "}]")
-        if character == "," and not depth:
-            values.append("")
-        else:
-            values[-1] += character
-    return [value.strip() for value in values]

@@ -3,13 +3,13 @@
 import argparse
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
+from tsvllm import keys
 from tsvllm.commands.table import table
 from tsvllm.config import Config, load_target
 from tsvllm.config.options import parse_options
@@ -120,7 +120,7 @@ def measuring(
     from tsvllm.measure.report.html import write_html
     from tsvllm.measure.servers.launch import Launcher
 
-    key = args.api_key or os.environ.get("VLLM_API_KEY", "").split(",")[0].strip()
+    key = args.api_key or next(iter(keys.listed(keys.KEYS_VARIABLE)), None)
     access = Access(key, args.model_name, args.timeout, args.new_connections, not args.api_key)
     with stops_as_interrupts():
         try:

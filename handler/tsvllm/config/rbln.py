@@ -38,11 +38,16 @@ class Compiled:
         return value
 
     @property
+    def kv_block_size(self) -> int | None:
+        return self.size("kvcache_block_size") or self.size("kvcache_partition_len")
+
+    @property
     def devices(self) -> int:
         return self.size("num_devices") or self.size("tensor_parallel_size") or 1
 
     @property
     def settings(self) -> dict[str, int]:
+        """The engine options that were fixed when the folder was compiled."""
         length = self.size("dec_max_seq_len") or self.size("max_seq_len")
         batch = self.size("batch_size")
         tokens = (self.size("prefill_chunk_size") or 128) if self.is_decoder else None
@@ -61,9 +66,3 @@ def _given(values: dict[str, Any]) -> set[str]:
 def read_compiled(folder: Path) -> Compiled | None:
     path = folder / CONFIG_FILE
     return Compiled(folder, read_json_object(path)) if path.is_file() else None
-
-
-def compiled_settings(folder: Path) -> dict[str, int] | None:
-    """The engine options that were fixed when the folder was compiled; None for other folders."""
-    compiled = read_compiled(folder)
-    return compiled.settings if compiled else None

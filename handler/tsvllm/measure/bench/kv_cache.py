@@ -32,10 +32,9 @@ class Study:
     report: Report
 
     def fitted(self, max_model_len: int | None) -> "Study":
-        longest = min(
-            self.longest, (max_model_len or 2**31) - max(self.reply, 2 * _QUESTION_TOKENS)
-        )
-        if longest < (least := 16 * _TURNS):
+        """The study with prompts that fit the model's context."""
+        fitting = (max_model_len or 2**31) - max(self.reply, 2 * _QUESTION_TOKENS)
+        if (longest := min(self.longest, fitting)) < (least := 16 * _TURNS):
             raise ConfigError(f"--kv-cache needs prompts of {least} tokens, and room for a reply")
         return replace(self, longest=longest)
 
@@ -43,10 +42,7 @@ class Study:
         """Measures the server `name` and then Transformers. Returns whether both could be."""
         results = self.report.results
         results.update(growth=[], turns=[], errors=[])
-        [server] = launcher.start([name], config and config.with_engine(enable_prefix_caching=True))
-        if server.error:
-            raise TsvllmError(f"the server did not start: {server.error}")
-        assert isinstance(server, Server)
+        server = launcher.start_one(name, config and config.with_engine(enable_prefix_caching=True))
         results["model"] = server.access.model
         workload = self.workload.fitted_to(server.count_tokens)
         study = replace(self.fitted(server.max_model_len), workload=workload)
@@ -65,14 +61,11 @@ class Study:
         for tokens in (self.longest // share for share in (16, 4, 2, 1)):
             time_prompt(tokens)  # as a warm-up
             for _ in range(self.rounds):
-                self.report.add(
-                    "growth", {"who": who, "prompt_tokens": tokens} | time_prompt(tokens)
-                )
+                entry = {"who": who, "prompt_tokens": tokens}
+                self.report.add("growth", entry | time_prompt(tokens))
 
     def _measure_transformers(self, config: Config, launcher: Launcher) -> None:
-        [helper] = launcher.start(["transformers"], config)
-        if helper.error or not helper.child:
-            raise ChildFailed(helper.error)
+        helper = launcher.start_one("transformers", config)
         for mode in ("on", "off"):
             time_prompt = partial(helper.child.call, mode == "on", self.reply)
             self._measure_growth(f"Transformers, use_cache {mode}", time_prompt)
@@ -90,9 +83,8 @@ class Study:
             return figures
 
         def time_prompt(tokens: int) -> Figures:
-            run = ask(
-                words.text(tokens - words.special_tokens, rng), self.reply, secrets.token_hex()
-            )
+            text = words.text(tokens - words.special_tokens, rng)
+            run = ask(text, self.reply, secrets.token_hex())
             speed = run["tpot_p50_ms"] and 1000 / run["tpot_p50_ms"]
             return {"prefill_ms": run["ttft_p50_ms"], "decode_tokens_per_s": speed}
 

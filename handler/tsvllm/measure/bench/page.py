@@ -36,10 +36,9 @@ def bench_page(results: Results) -> Page:
     note = ", median of the rounds" if any(run["round"] > 1 for run in runs) else ""
     page.blocks = [_ratios(results["ratios"]), *_tables(runs, note), *_charts(runs)]
     started = [server for server in servers if "startup_s" in server]
-    together = "kv_cache_memory_bytes" in (results["engine_options"] or {})
-    title = "Start-up" + " (all at once)" * (
-        together and len(started) > len(grouped(started, "setting"))
-    )
+    is_together = "kv_cache_memory_bytes" in (results["engine_options"] or {})
+    has_peers = len(started) > len(grouped(started, "setting"))
+    title = "Start-up (all at once)" if is_together and has_peers else "Start-up"
     rows = [[x["server"], x["startup_s"], x["memory_share"]] for x in started]
     page.blocks.append(Table(title, ["server", "seconds", "gpu_memory_utilization"], rows, 1))
     return page

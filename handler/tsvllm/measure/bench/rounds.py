@@ -119,20 +119,18 @@ class Bench:
         """Round 0 is the warm-up."""
         conversations = workload.agent_bodies(load)
         load, turns = self._scaled(load, context) if load.endpoint == TASKS else (load, None)
+        work: Work
         for number in range(self.rounds + 1):
-            if each := load if number else load.warmup(self.warmup):
-                draw = f"round {number}"
-                if load.endpoint == AGENT:
-                    yield number, each, list(islice(conversations, each.requests))
-                elif turns:
-                    fields, agents = workload.streamed(ignore_eos=True), load.clients or 1
-                    yield (
-                        number,
-                        each,
-                        Script(turns, agents, workload.seed, fields, f"{load.label} {draw}"),
-                    )
-                else:
-                    yield number, each, workload.bodies(each, draw)
+            if not (each := load if number else load.warmup(self.warmup)):
+                continue
+            if load.endpoint == AGENT:
+                work = list(islice(conversations, each.requests))
+            elif turns:
+                fields, draw = workload.streamed(ignore_eos=True), f"{load.label} round {number}"
+                work = Script(turns, load.clients or 1, workload.seed, fields, draw)
+            else:
+                work = workload.bodies(each, f"round {number}")
+            yield number, each, work
 
     def _scaled(self, load: Load, context: float) -> tuple[Load, list[Turn]]:
         traces = self.traces

@@ -6,25 +6,15 @@ import random
 import time
 from collections.abc import Sequence
 from itertools import accumulate, repeat
-from typing import Any, Protocol
+from typing import Any
 
 from tsvllm.measure import progress
 from tsvllm.measure.load.replay import Script, replay
-from tsvllm.measure.load.sample import Sample
+from tsvllm.measure.load.sample import Sample, Sender
 from tsvllm.measure.load.stats import Figures, summarize
 from tsvllm.measure.load.workload import AGENT, Body, Load
 
 Work = Sequence[Body] | Script
-
-
-class Sender(Protocol):
-    def encode(self, body: Body) -> Any:
-        """Does the work that can be done before a request's clock starts."""
-
-    async def connect(self, count: int) -> None: ...
-
-    async def send(self, request: Any, sample: Sample) -> Sample:
-        """Fills in the sample as the reply arrives."""
 
 
 def arrival_times(count: int, rate: float, seed: int) -> list[float]:
@@ -42,13 +32,8 @@ async def drive(sender: Sender, work: Work, load: Load, seed: int) -> Figures:
             await asyncio.sleep(0.5)
             progress.status(f"{load.label}: {len(samples)} requests have ended")
 
-    async def send(body: Body, sample: Sample) -> None:
-        request = sender.encode(body)
-        sample.start = time.perf_counter()
-        await sender.send(request, sample)
-
     if isinstance(work, Script):
-        running = replay(send, work, load, samples)
+        running = replay(sender, work, load, samples)
     else:
         running = _send_all(sender, [sender.encode(body) for body in work], load, seed, samples)
     await sender.connect(load.clients or 1)
@@ -79,26 +64,20 @@ async def _send_all(
         for request in requests[number :: load.clients] if load.endpoint == AGENT else unsent:
             await send(request)
 
-    async def arrive(rate: float) -> None:
+    async def arrive(rate: float) -> list[asyncio.Task[None]]:
         rng, times = random.Random(seed), iter(arrival_times(len(requests), rate, seed))
         if load.turn_away:  # an arrival that is dropped uses up no request, so more are needed
             times = accumulate(map(rng.expovariate, repeat(rate)))
+        tasks = []
         for request in requests:
             for due in times:
                 await asyncio.sleep(start + due - time.perf_counter())
                 if not (load.turn_away and slots.locked()):
                     break
             tasks.append(asyncio.create_task(send(request)))
+        return tasks
 
-    tasks: list[asyncio.Task[None]] = []
     start = time.perf_counter()
-    try:
-        if load.rate:
-            await arrive(load.rate)
-        else:
-            tasks = [asyncio.create_task(client(n)) for n in range(load.clients or 1)]
-        await asyncio.gather(*tasks)
-        return summarize(samples, time.perf_counter() - start)
-    finally:
-        for task in tasks:
-            task.cancel()
+    senders = await arrive(load.rate) if load.rate else map(client, range(load.clients or 1))
+    await asyncio.gather(*senders)
+    return summarize(samples, time.perf_counter() - start)

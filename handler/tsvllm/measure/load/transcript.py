@@ -65,9 +65,8 @@ def _as_openai(message: Message) -> Iterator[Message]:
             result = _text(_parts(part.get("content")))
             yield {"role": "tool", "tool_call_id": part["tool_use_id"], "content": result}
     role = _ROLES.get(message["role"], message["role"])
-    plain: Message = {"role": role, "content": _text(parts)} | (
-        {"tool_calls": calls} if calls else {}
-    )
+    plain: Message = {"role": role, "content": _text(parts)}
+    plain |= {"tool_calls": calls} if calls else {}
     if role == "tool":
         yield plain | {"tool_call_id": message.get("tool_call_id") or message.get("toolCallId", "")}
     elif role in ("system", "user", "assistant") and (plain["content"] or calls):

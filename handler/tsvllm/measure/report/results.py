@@ -4,13 +4,15 @@ import json
 import os
 import platform
 import re
-from contextlib import suppress
+import shutil
+import tempfile
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from tsvllm import __version__
 from tsvllm.config import Config
+from tsvllm.config.text import read_json_object
 from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import ConfigError
 from tsvllm.measure.load.workload import Workload
@@ -51,14 +53,10 @@ class Report:
 
     def earlier(self) -> Results | None:
         """What an earlier command of the same kind has left in the file, if anything."""
-        try:
-            results = json.loads(self.json.read_bytes())
-            version = results["format_version"]
-        except FileNotFoundError:
+        if not self.json.exists():
             return None
-        except (OSError, KeyError, TypeError, ValueError):
-            raise ConfigError(f"{self.json} is not from tsvllm; name another --report") from None
-        if version != FORMAT_VERSION:
+        results = read_json_object(self.json)
+        if (version := results.get("format_version")) != FORMAT_VERSION:
             problem = f"{self.json} has format_version {version}, and this tsvllm reads"
             raise ConfigError(f"{problem} {FORMAT_VERSION}; name another --report")
         return results if results.get("kind") == self.results["kind"] else None
@@ -82,17 +80,15 @@ def check_writable(path: Path) -> None:
         raise ConfigError(f"cannot write {path}")
 
 
-def write_whole(path: Path, text: str) -> None:
-    """If the process is killed in the middle, the file stays as it was."""
+def write_whole(path: Path, text: str, like: Path | None = None) -> None:
+    """If the process is killed in the middle, the file stays as it was.
+
+    The file keeps its permissions, and a new one gets those of `like`.
+    """
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, "utf-8", errors="backslashreplace")
-        if path.exists():
-            draft.chmod(path.stat().st_mode)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tsvllm-", dir=path.parent) as folder:
+        (draft := Path(folder, path.name)).write_text(text, "utf-8", errors="backslashreplace")
+        if like := path if path.exists() else like:
+            shutil.copymode(like, draft)
         draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

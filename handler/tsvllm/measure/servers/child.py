@@ -26,6 +26,10 @@ class ChildFailed(TsvllmError):
     """The message holds the cause from the process's log."""
 
 
+class StartFailed(ChildFailed):
+    """A server or a helper did not become ready."""
+
+
 def out_of_memory(error: str) -> bool:
     return bool(_MEMORY.search(error)) or "signal 9" in error
 

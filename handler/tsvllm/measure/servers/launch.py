@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata, util
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from tsvllm.config import Config, dump_config
@@ -21,7 +22,7 @@ from tsvllm.engine.options import vllm_args
 from tsvllm.errors import TsvllmError
 from tsvllm.measure import progress
 from tsvllm.measure.load.client import Access
-from tsvllm.measure.servers.child import Child, stop
+from tsvllm.measure.servers.child import Child, StartFailed, stop
 from tsvllm.measure.servers.targets import Server, Target
 
 OURS = "tsvllm"
@@ -119,6 +120,13 @@ class Launcher:
                 targets |= {name: self._begin(name, config) for name in group}
                 self._wait([targets[name] for name in group], timeout_s or self._timeout_s)
         return [targets[name] for name in names if name in targets]
+
+    def start_one(self, name: str, config: Config | None, timeout_s: float | None = None) -> Any:
+        """As `start`, for one target without which the caller cannot go on."""
+        [target] = self.start([name], config, timeout_s)
+        if target.error:
+            raise StartFailed(target.error)
+        return target
 
     def _begin(self, name: str, config: Config) -> Target:
         progress.say(f"Starting {name}")

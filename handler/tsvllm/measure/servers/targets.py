@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -137,12 +137,9 @@ class Server(Target):
 
     def apply(self, load: Load, work: Work, seed: int = 0) -> Figures:
         async def run() -> Figures:
-            client = Client(self.url, self.access)
-            try:
-                left_s = self.deadline and self.deadline - time.monotonic()
+            left_s = self.deadline and self.deadline - time.monotonic()
+            with closing(Client(self.url, self.access)) as client:
                 return await asyncio.wait_for(drive(client, work, load, seed), left_s)
-            finally:
-                client.close()
 
         return run_interruptibly(run())
 

@@ -34,12 +34,13 @@ class ProcessTree:
         return self._total(lambda process: sum(process.cpu_times()[:4]))
 
     def memory_mb(self) -> dict[str, float]:
-        return self._total(lambda process: _memory_bytes(process) / 1e6)
+        """By part. It is the PSS, which counts shared memory once among all that use it."""
+        return self._total(lambda process: process.memory_full_info().pss / 1e6)
 
     def _total(self, read: Callable[[psutil.Process], float]) -> dict[str, float]:
         totals: dict[str, float] = {}
         for process in self.members():
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 command = " ".join(process.cmdline())
                 unmarked = self._root_part if process == self._root else "other"
                 part = next((part for mark, part in _PARTS if mark in command), unmarked)
@@ -58,11 +59,3 @@ def server_on_port(port: int | None) -> ProcessTree | None:
                     return ProcessTree(parent, "launcher")
                 return ProcessTree(listener, "front end")
     return None
-
-
-def _memory_bytes(process: psutil.Process) -> int:
-    """PSS, which counts a shared library once among its users; RSS where there is none."""
-    with suppress(psutil.AccessDenied, OSError):
-        if pss := getattr(process.memory_full_info(), "pss", 0):
-            return pss
-    return process.memory_info().rss

@@ -1,7 +1,6 @@
 """What `tune` reads from the user's config, and how it writes the tuned copy."""
 
 import json
-import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from tsvllm.config import ENGINE, Config, dump_config, load_config
 from tsvllm.config.document import plain_key
 from tsvllm.config.editing import Draft
 from tsvllm.config.loader import load_document
-from tsvllm.config.rbln import compiled_settings
+from tsvllm.config.rbln import read_compiled
 from tsvllm.config.text import read_text
 from tsvllm.config.treatments import SERVER
 from tsvllm.errors import ConfigError
@@ -31,8 +30,9 @@ def space_of(config: Config, clients: Sequence[int] | None, requests: int | None
     """Where the search begins, and what it may try."""
     ladder = sorted(clients or [n for n in LADDER if n <= (requests or n)])
     folder = config.find(config.engine["model"])
-    if folder and (compiled := compiled_settings(folder)):
-        fixed = Setting(compiled.get("max_num_seqs", 1), compiled.get("max_num_batched_tokens"))
+    if folder and (compiled := read_compiled(folder)):
+        sizes = compiled.settings
+        fixed = Setting(sizes.get("max_num_seqs", 1), sizes.get("max_num_batched_tokens"))
         return Space(fixed, ladder, fixed=True)
 
     def own(key: str, default: int) -> int:
@@ -40,12 +40,11 @@ def space_of(config: Config, clients: Sequence[int] | None, requests: int | None
         return value if type(value) is int and value > 0 else default
 
     seqs = ladder[-1] if clients else min(ladder[-1], max(_WIDE_SEQS, own("max_num_seqs", 1)))
-    space = Space(Setting(seqs, max(seqs, own("max_num_batched_tokens", _TOKENS))), ladder)
+    tokens = max(seqs, own("max_num_batched_tokens", _TOKENS))
     if config.engine.get("enable_chunked_prefill") is False:  # then a step must hold any prompt
         least = own("max_model_len", _TOKENS)
-        tokens = max(least, space.first.max_num_batched_tokens or 0)
-        return Space(Setting(seqs, tokens), ladder, least_tokens=least)
-    return space
+        return Space(Setting(seqs, max(least, tokens)), ladder, least_tokens=least)
+    return Space(Setting(seqs, tokens), ladder)
 
 
 def write_tuned(config: Config, choice: Level, output: Path) -> int:
@@ -59,12 +58,9 @@ def write_tuned(config: Config, choice: Level, output: Path) -> int:
     text = _text_of(tuned)
     if config.source:
         load_config(config.source, {}, server)
-        if not output.exists():  # the copy holds the same secrets, so it gets the same readers
-            write_whole(output, "")
-            shutil.copymode(config.source, output)
     if server:  # a model's config has no place for these, and without them a server may be open
         text = f"server: {json.dumps(server)}\nmodels:\n  -\n{textwrap.indent(text, '    ')}"
-    write_whole(output, text)
+    write_whole(output, text, like=config.source)  # it has the same secrets, so the same readers
     return limits.max_in_flight
 
 

@@ -14,9 +14,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tsvllm.errors import TsvllmError
 from tsvllm.measure.load.stats import Figures
-from tsvllm.measure.servers.child import out_of_memory
+from tsvllm.measure.servers.child import StartFailed, out_of_memory
 from tsvllm.measure.tune.levels import Level, Setting, Targets, noise
 
 SEARCH, CONFIRM, OVERLOAD = "search", "confirm", "overload"
@@ -30,10 +29,6 @@ _MOST_BATCHES_IN_FLIGHT = 4  # a longer queue adds no throughput, and takes long
 _CLEARLY_MET, _CLEARLY_MISSED = 0.8, 1.5
 _EASILY_MET = 0.5
 _TOKENS_STEP, _LEAST_TOKENS, _MOST_TOKENS = 4, 64, 32768
-
-
-class StartFailed(TsvllmError):
-    """The engine does not start with this setting."""
 
 
 class OutOfTime(Exception):
@@ -96,9 +91,8 @@ class Search:
     def limit(self, level: Level, phase: str = SEARCH) -> Level | None:
         """The lowest level, from this one up, that missed a target."""
         above = (x for x in self.tried(level.setting, phase) if x.clients >= level.clients)
-        return next(
-            (x for x in above if not self._meets_targets(x, phase) and x is not self.choice), None
-        )
+        missed = (x for x in above if not self._meets_targets(x, phase) and x is not self.choice)
+        return next(missed, None)
 
     def _all_levels(self) -> list[Level]:
         return [level for phase in self.levels.values() for level in phase.values()]
@@ -111,10 +105,9 @@ class Search:
             except StartFailed as error:
                 if self._space.fixed:
                     raise
-                failed, setting = setting, _after_failure(setting, error)
-                too_wide = min(
-                    too_wide, failed.max_num_seqs if out_of_memory(str(error)) else math.inf
-                )
+                if out_of_memory(str(error)):
+                    too_wide = setting.max_num_seqs
+                setting = _after_failure(setting, error)
         # If the best run used every slot of the engine, an engine with more slots may do better.
         while not self._space.fixed and self.winner.clients == setting.max_num_seqs:
             seqs = setting.max_num_seqs
@@ -196,11 +189,7 @@ class Search:
             level = self._level(setting, ladder[at], phase)
             if not self._meets_targets(level, phase):
                 bad = at
-            elif (
-                phase == SEARCH
-                and good >= 0
-                and self._is_saturated(setting, ladder[good], ladder[at])
-            ):
+            elif phase == SEARCH and good >= 0 and self._is_saturated(setting, ladder[good], level):
                 peak = self.best(setting).clients
                 for clients in (peak / math.sqrt(2), min(peak * math.sqrt(2), ladder[at])):
                     self._level(setting, ladder[bisect_left(ladder, clients)], phase)
@@ -215,12 +204,12 @@ class Search:
                 at = (good + bad) // 2
             step = min(2, step * step)
 
-    def _is_saturated(self, setting: Setting, fewer: int, more: int) -> bool:
+    def _is_saturated(self, setting: Setting, fewer: int, more: Level) -> bool:
         """Whether twice the clients gave no more throughput, even when both were run again."""
-        if more < 2 * fewer:
+        if more.clients < 2 * fewer:
             return False
         for runs in (1, REPEATS):
-            low, high = (self._level(setting, n, SEARCH, runs) for n in (fewer, more))
+            low, high = (self._level(setting, n, SEARCH, runs) for n in (fewer, more.clients))
             if high.tokens_per_s > low.tokens_per_s * (1 + _LEAST_GAIN):
                 return False
         return True
@@ -240,10 +229,10 @@ class Search:
         if phase == SEARCH:
             return level.strain <= 1
         # The next run must meet the targets too, so leave a margin for the noise.
-        room = 1 + 2 * noise(each.strains for each in self._all_levels())
+        margin = 1 + 2 * noise(each.strains for each in self._all_levels())
         if level.overload is None or not _always_met(level):
             return False
-        return max(level.strain, self._targets.strain(level.overload)) * room <= 1
+        return max(level.strain, self._targets.strain(level.overload)) * margin <= 1
 
     def _confirm(self, winner: Level) -> None:
         """Runs the final setting on new prompts, and finds how many requests it may hold."""
@@ -289,12 +278,9 @@ def _undecided(level: Level, phase: str) -> bool:
 def _after_failure(setting: Setting, error: StartFailed) -> Setting:
     """What to try when no engine has started yet. Raises the error if no setting can mend it."""
     seqs, tokens = setting.max_num_seqs, setting.max_num_batched_tokens or _LEAST_TOKENS
-    if out_of_memory(str(error)) and seqs > 1:
-        return Setting(max(1, seqs // 4), max(tokens // 2, min(tokens, 2048)))
-    if (
-        "max_num_batched_tokens" in str(error)
-        and not out_of_memory(str(error))
-        and tokens < _MOST_TOKENS
-    ):
+    if out_of_memory(str(error)):
+        if seqs > 1:
+            return Setting(max(1, seqs // 4), max(tokens // 2, min(tokens, 2048)))
+    elif "max_num_batched_tokens" in str(error) and tokens < _MOST_TOKENS:
         return Setting(seqs, tokens * _TOKENS_STEP)
     raise error

@@ -14,10 +14,11 @@ from tsvllm.measure.load.stats import Figures
 from tsvllm.measure.load.workload import Load, Workload
 from tsvllm.measure.report.page import run_line, setting_label
 from tsvllm.measure.report.results import Report, Results
+from tsvllm.measure.servers.child import StartFailed
 from tsvllm.measure.servers.launch import OURS, STARTUP_TIMEOUT_S, Launcher
 from tsvllm.measure.servers.targets import Server
 from tsvllm.measure.tune.levels import Setting
-from tsvllm.measure.tune.search import CONFIRM, OVERLOAD, REPEATS, SEARCH, OutOfTime, StartFailed
+from tsvllm.measure.tune.search import CONFIRM, OVERLOAD, REPEATS, SEARCH, OutOfTime
 
 # The client keeps to each `max_in_flight` that is tried, so that trying another needs no restart.
 _NO_REFUSALS = 2**20
@@ -58,10 +59,7 @@ class Engines:
         self.setting = None
         progress.say(setting_label(setting.options()))
         config = self._config.with_engine(**setting.options())
-        [server] = self._launcher.start([OURS], config, min(timeout_s, STARTUP_TIMEOUT_S))
-        if server.error:
-            raise StartFailed(server.error)
-        assert isinstance(server, Server)
+        server: Server = self._launcher.start_one(OURS, config, min(timeout_s, STARTUP_TIMEOUT_S))
         self._server, self._is_warm, self.setting = server, False, setting
         self._workload = self._workload.fitted_to(server.count_tokens)
 
@@ -72,9 +70,7 @@ class Engines:
             self._server.apply(warmup, self._workload.bodies(warmup, "warm-up"))
         self._is_warm = True
         figures = self._server.measure(load, self._workload.bodies(load, draw), self._workload.seed)
-        if figures[
-            "failed"
-        ]:  # its engine may be dead or still busy, so the next run gets a new one
+        if figures["failed"]:  # its engine may be dead or busy, so the next run gets a new one
             self._launcher.keep_logs, self.setting = True, None
         return figures
 
