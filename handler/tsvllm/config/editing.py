@@ -35,21 +35,19 @@ def edit_yaml(path: Path, new_text: str | None = None) -> Iterator["Draft"]:
     With `new_text`, a missing or empty file starts as that, and only its owner can read it.
     """
     descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if new_text else 0), 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with os.fdopen(descriptor, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         before = read_text(path)
         draft = Draft(path, before or new_text or "")
         yield draft
         if draft.text != before:
-            line_end = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
-            _overwrite(path, descriptor, draft.text.replace("\n", line_end).encode())
-    finally:
-        os.close(descriptor)
+            _overwrite(path, descriptor, draft.text)
 
 
-def _overwrite(path: Path, descriptor: int, data: bytes) -> None:
+def _overwrite(path: Path, descriptor: int, text: str) -> None:
     """In place, so that the file keeps its owner, its links, and its mount in a container."""
     before = path.read_bytes()
+    data = text.replace("\n", "\r\n" if b"\r\n" in before else "\n").encode()
     try:
         # The file is first extended with blank lines, so that a full disk fails the write while the
         # text is still unchanged.
@@ -85,17 +83,14 @@ class Draft:
 
     def set(self, place: Place, value: Any) -> None:
         """Makes the sections that are missing. The index after a list's last item appends."""
-        self._change(place, value)
-
-    def delete(self, place: Place) -> None:
-        self._change(place, _DELETED)
-
-    def _change(self, place: Place, value: Any) -> None:
         try:
             self._descend(place, value)
         except YAMLError as error:
             problem = f"{' '.join(str(error).split())}. Make this change by hand."
             raise ConfigError(problem, where=str(self.path)) from None
+
+    def delete(self, place: Place) -> None:
+        self.set(place, _DELETED)
 
     def _descend(self, place: Place, value: Any) -> None:
         lines = self.text.removesuffix("\n").split("\n")

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,22 +11,11 @@ from tsvllm.errors import TsvllmError
 from tsvllm.frontend import jar
 
 _OLDEST = 11
-_INSTALL_LINES = {
-    "apt-get": "sudo apt-get install -y openjdk-17-jdk-headless",
-    "dnf": "sudo dnf install -y java-17-openjdk-devel",
-    "yum": "sudo yum install -y java-17-openjdk-devel",
-    "zypper": "sudo zypper install -y java-17-openjdk-devel",
-    "pacman": "sudo pacman -S jdk17-openjdk",
-}
-
-
-def _install_line() -> str:
-    lines = (line for tool, line in _INSTALL_LINES.items() if shutil.which(tool))
-    return next(lines, _INSTALL_LINES["apt-get"])
+_WITH_ROOT = "install a JDK, as with `sudo apt-get install -y openjdk-17-jdk-headless`"
 
 
 def _missing(what: str) -> TsvllmError:
-    return TsvllmError(f"{what}. Run `tsvllm java --install` (no root), or: {_install_line()}")
+    return TsvllmError(f"{what}. Run `tsvllm java --install`, which needs no root, or {_WITH_ROOT}")
 
 
 def find_java() -> str:
@@ -70,7 +58,7 @@ def install_java() -> None:
         import rattler
     except ImportError:
         problem = "that needs the `java` extra (pip install py-rattler)"
-        raise TsvllmError(f"{problem}. With root: {_install_line()}") from None
+        raise TsvllmError(f"{problem}. With root, {_WITH_ROOT}") from None
 
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
@@ -82,4 +70,4 @@ def install_java() -> None:
     try:
         asyncio.run(install())
     except Exception as error:
-        raise TsvllmError(f"could not fetch Java: {error}. With root: {_install_line()}") from None
+        raise TsvllmError(f"could not fetch Java: {error}. With root, {_WITH_ROOT}") from None

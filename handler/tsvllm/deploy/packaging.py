@@ -79,15 +79,29 @@ def package(
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".tsvllm-", dir=target.parent) as scratch_name:
         scratch = Path(scratch_name).resolve()
-        files = _Files(with_torchserve_keys(config))
         built = scratch / "built"
         (built / "MAR-INF").mkdir(parents=True)
+        portable, sources = _with_own_files(with_torchserve_keys(config), copy)
         secrets_file = secrets_in and secrets.file_for(target, secrets_in)
-        portable, variables = secrets.set_aside(files.portable_config(copy), secrets_file)
-        _write_archive(built, portable, _entry(config, built), name, version)
+        portable, variables = secrets.set_aside(portable, secrets_file)
+        (built / _CONFIG_FILE).write_text(dump_config(portable), encoding="utf-8")
+        archive = ModelArchiverConfig(
+            name, _entry(config, built), version, config_file=_CONFIG_FILE
+        )
+        manifest = ModelExportUtils.generate_manifest_json(archive)
+        (built / "MAR-INF" / "MANIFEST.json").write_text(manifest)
         for mark in marks:
             (built / mark).touch()
-        files.link_or_copy(built, target, copy)
+        for inside, source in sources.items():
+            if (built / inside).exists() or inside in (MARKER, "files"):
+                raise ConfigError(f"the extra file {source} clashes with the package's {inside}")
+            (built / inside).parent.mkdir(parents=True, exist_ok=True)
+            if copy:
+                _copy(source, built / inside, config)
+            elif source.resolve().is_relative_to(target.resolve()):
+                raise ConfigError(f"{source} lies in the folder being replaced; pass --copy")
+            else:
+                (built / inside).symlink_to(source)
         marker = {"format_version": FORMAT_VERSION, "files": sorted(_contents(built))}
         (built / MARKER).write_text(json.dumps(marker, indent=1))
         earlier = scratch / "earlier"
@@ -95,10 +109,9 @@ def package(
             if target.exists():
                 target.rename(earlier)
             built.rename(target)
-        except BaseException:
+        finally:
             if earlier.exists() and not target.exists():
                 earlier.rename(target)
-            raise
     return variables
 
 
@@ -119,12 +132,8 @@ def remove(folder: Path) -> None:
 
 def _contents(folder: Path) -> set[str]:
     """Every file and link, without following any."""
-    found = set()
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name != "__pycache__"]
-        links = [name for name in folders if Path(parent, name).is_symlink()]
-        found |= {str(Path(parent, name).relative_to(folder)) for name in names + links}
-    return found
+    files = (x.relative_to(folder) for x in folder.rglob("*") if x.is_symlink() or not x.is_dir())
+    return {str(file) for file in files if "__pycache__" not in file.parts}
 
 
 def _check_replaceable(target: Path) -> None:
@@ -153,86 +162,60 @@ def _entry(config: Config, built: Path) -> str:
     return "tsvllm_entry.py"
 
 
-def _write_archive(built: Path, config: Config, entry: str, name: str, version: str) -> None:
-    (built / _CONFIG_FILE).write_text(dump_config(config), encoding="utf-8")
-    settings = ModelArchiverConfig(name, entry, version, config_file=_CONFIG_FILE)
-    manifest = ModelExportUtils.generate_manifest_json(settings)
-    (built / "MAR-INF" / "MANIFEST.json").write_text(manifest)
+def _with_own_files(config: Config, copy: bool) -> tuple[Config, dict[str, Path]]:
+    """The config with paths that lead into the package, and the local file that goes to each."""
+    sources: dict[str, Path] = {}
 
-
-class _Files:
-    """The local files that a config names, and where each goes in the package."""
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.sources: dict[str, Path] = {}
-
-    def portable_config(self, copy: bool) -> Config:
-        config = self.config.with_engine(served_model_name=self.config.served_names)
-        if copy and not config.find(config.engine["model"]):
-            config = config.with_engine(model=str(self._download(config.engine["model"])))
-        portable = replace(config, entry=None, extra_files=()).map_paths(self._take)
-        self._take_extra_files()
-        return portable
-
-    def _take(self, path: str) -> str:
-        if (source := self.config.find(path)) is None:
+    def take(path: str) -> str:
+        if (source := config.find(path)) is None:
             return path  # a hub id, or a template's text
-        taken = (inside for inside, earlier in self.sources.items() if earlier == source)
-        inside = next(taken, f"files/{len(self.sources)}/{source.name}")
-        self.sources[inside] = source
+        taken = (inside for inside, earlier in sources.items() if earlier == source)
+        inside = next(taken, f"files/{len(sources)}/{source.name}")
+        sources[inside] = source
         return inside
 
-    def _download(self, model: str) -> Path:
-        from huggingface_hub import snapshot_download
+    portable = config.with_engine(served_model_name=config.served_names)
+    if copy and not config.find(config.engine["model"]):
+        portable = portable.with_engine(model=_download(config))
+    portable = replace(portable, entry=None, extra_files=()).map_paths(take)
+    for path in config.extra_files:
+        if (extra := config.find(path)) is None:
+            raise config.error(f"there is no extra file '{path}'", "handler", "extra_files")
+        # As with the archiver, what is inside an extra folder goes to the package's top.
+        for item in sorted(extra.iterdir()) if extra.is_dir() else [extra]:
+            # A model inside an extra folder is in the package already. Names that start with
+            # two dots are Kubernetes' own, and change with each update of a ConfigMap.
+            is_taken = item.resolve() in map(Path.resolve, sources.values())
+            is_wanted = item == extra or not _is_file_of(config, item)
+            if is_wanted and not (is_taken or item.name.startswith(("__pycache__", ".."))):
+                sources[item.name] = item
+    return portable, sources
 
-        others = ["onnx/*", "openvino/*", "original/*", "runs/*", "*.h5", "*.msgpack", "*.ot"]
-        revision, token = map(self.config.engine.get, ("revision", "hf_token"))
-        try:
-            return Path(
-                snapshot_download(model, revision=revision, token=token, ignore_patterns=others)
-            )
-        except Exception as error:
-            reason = str(error).strip().splitlines()[0]
-            raise self.config.error(f"cannot fetch '{model}': {reason}", *ENGINE, "model") from None
 
-    def _take_extra_files(self) -> None:
-        """As with the archiver, what is inside an extra folder goes to the package's top."""
-        for path in self.config.extra_files:
-            if (source := self.config.find(path)) is None:
-                raise self.config.error(
-                    f"there is no extra file '{path}'", "handler", "extra_files"
-                )
-            for item in sorted(source.iterdir()) if source.is_dir() else [source]:
-                # A model inside an extra folder is in the package already. Names that start with
-                # two dots are Kubernetes' own, and change with each update of a ConfigMap.
-                is_taken = item.resolve() in map(Path.resolve, self.sources.values())
-                is_wanted = item == source or not self._is_config(item)
-                if is_wanted and not (is_taken or item.name.startswith(("__pycache__", ".."))):
-                    self.sources[item.name] = item
+def _download(config: Config) -> str:
+    from huggingface_hub import snapshot_download
 
-    def link_or_copy(self, built: Path, target: Path, copy: bool) -> None:
-        for inside, source in self.sources.items():
-            destination = built / inside
-            if destination.exists() or inside in (MARKER, "files"):
-                raise ConfigError(
-                    f"the extra file {source} clashes with the package's own {inside}"
-                )
-            if not copy and source.resolve().is_relative_to(target.resolve()):
-                raise ConfigError(f"{source} lies in the folder being replaced; pass --copy")
-            if copy and built.is_relative_to(source.resolve()):
-                raise ConfigError(f"{source} holds the model store, so it cannot be copied into it")
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            if not copy:
-                destination.symlink_to(source)
-            elif source.is_dir():
-                shutil.copytree(source, destination, ignore=self._not_copied)
-            else:
-                shutil.copyfile(source, destination)
+    others = ["onnx/*", "openvino/*", "original/*", "runs/*", "*.h5", "*.msgpack", "*.ot"]
+    model, revision, token = map(config.engine.get, ("model", "revision", "hf_token"))
+    try:
+        return snapshot_download(model, revision=revision, token=token, ignore_patterns=others)
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise config.error(f"cannot fetch '{model}': {reason}", *ENGINE, "model") from None
 
-    def _not_copied(self, folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if name == ".git" or self._is_config(Path(folder, name))]
 
-    def _is_config(self, path: Path) -> bool:
-        """The user's own YAML may lie among the files to package, and holds the secrets."""
-        return self.config.source is not None and path.resolve() == self.config.source.resolve()
+def _copy(source: Path, destination: Path, config: Config) -> None:
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if name == ".git" or _is_file_of(config, Path(folder, name))]
+
+    if destination.is_relative_to(source.resolve()):
+        raise ConfigError(f"{source} holds the model store, so it cannot be copied into it")
+    if source.is_dir():
+        shutil.copytree(source, destination, ignore=left_out)
+    else:
+        shutil.copyfile(source, destination)
+
+
+def _is_file_of(config: Config, path: Path) -> bool:
+    """The user's own YAML may lie among the files to package, and holds the secrets."""
+    return config.source is not None and path.resolve() == config.source.resolve()

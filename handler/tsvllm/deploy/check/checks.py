@@ -63,33 +63,44 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
             _check_handler(config)
             report.notes.append("the handler's hooks can be called")
     with report.step():
-        model_source.check_model(config)
-        folder = config.find(config.engine["model"])
+        is_found, name = model_source.check_model(config), config.engine["model"]
+        folder = config.find(name)
         if folder and (compiled := read_compiled(folder)):
             npu.assess(config, compiled, report)
-        elif args and (folder or _can_be_described(config, report)):
-            try:
-                sizes = model_sizes(args)
-            except TsvllmError:
-                raise
-            except Exception as error:  # a file that it could not fetch, say
-                report.warnings.append(f"vLLM could not describe the model: {error}"[:600])
-                return 0
-            _note_parsers(config, args, report)
-            if sizes.has_mtp_heads and not has_own_speculation(args):
-                flag = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'"""
-                report.notes.append(f"the model has MTP heads; to draft with them, pass {flag}")
-            if device:
-                return memory.assess(config, sizes, device, report)
-            report.notes.append("no memory estimate: only whole NVIDIA GPUs and RAM can be read")
+        elif not is_found:
+            problem = f"'{name}' is not a folder in {config.folder}, and the hub did not answer"
+            # Nearly every hub id has a slash, so a word without one is a folder that is missing.
+            findings = report.warnings if "/" in name else report.errors
+            findings.append(str(config.error(problem, *ENGINE, "model")))
+        elif not (folder or model_source.is_hub_id(config)):
+            report.notes.append(f"no memory estimate: '{name}' is fetched when the engine starts")
+        elif args:
+            return _describe(config, args, device, report)
     return 0
 
 
-def _note_parsers(config: Config, args: argparse.Namespace, report: Report) -> None:
+def _describe(
+    config: Config, args: argparse.Namespace, device: Device | None, report: Report
+) -> int:
+    """Reports what vLLM makes of the model. Returns about how many bytes of RAM a replica takes."""
+    try:
+        sizes = model_sizes(args)
+    except TsvllmError:
+        raise
+    except Exception as error:  # such as a file that it could not fetch
+        report.warnings.append(f"vLLM could not describe the model: {error}"[:600])
+        return 0
     try:
         report.notes += parsers.describe_choices(config, args)
-    except Exception as error:  # a folder that has no tokenizer yet, say
+    except Exception as error:  # such as a folder that has no tokenizer yet
         report.notes.append(f"no tool or reasoning parser could be looked for: {error}"[:300])
+    if sizes.has_mtp_heads and not has_own_speculation(args):
+        flag = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'"""
+        report.notes.append(f"the model has MTP heads; to draft with them, pass {flag}")
+    if device:
+        return memory.assess(config, sizes, device, report)
+    report.notes.append("no memory estimate: only whole NVIDIA GPUs and RAM can be read")
+    return 0
 
 
 def _check_handler(config: Config) -> None:
@@ -122,28 +133,3 @@ def _check_torchserve_keys(config: Config, report: Report) -> None:
     if missing and config.source:
         keys = " and ".join(missing)
         report.notes.append(f"`serve` and `package` fill in {keys}; the stock archiver would not")
-
-
-def _can_be_described(config: Config, report: Report) -> bool:
-    if not model_source.is_hub_id(config):
-        name = config.engine["model"]
-        report.notes.append(f"no memory estimate: '{name}' is fetched when the engine starts")
-        return False
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    engine = config.engine
-    name, revision, token = engine["model"], engine.get("revision"), engine.get("hf_token")
-    try:
-        hf_hub_download(name, "config.json", revision=revision, token=token)
-    except Exception as error:
-        if isinstance(error, EntryNotFoundError) and not isinstance(error, FileNotFoundError):
-            return True  # the model exists but has no config.json, as in Mistral's format
-        problem = (
-            f"'{name}' is not a folder in {config.folder}, and the hub did not give its config.json"
-        )
-        message = str(config.error(f"{problem} ({type(error).__name__})", *ENGINE, "model"))
-        # Nearly every hub id has a slash, so a word without one is a folder that is missing.
-        (report.warnings if "/" in name else report.errors).append(message)
-        return False
-    return True

@@ -1,6 +1,7 @@
 """Estimates whether a model's weights and KV cache fit a device. Only vLLM's start can be sure."""
 
-from dataclasses import dataclass
+import math
+from typing import NamedTuple
 
 from tsvllm.config import Config
 from tsvllm.config.shape import read_shape
@@ -24,8 +25,7 @@ _SHRINKING |= {"hf_overrides", "engram_config"}
 _ESTIMATE = "This is an estimate, good to about 2 GiB; vLLM's own figure at start-up decides."
 
 
-@dataclass(frozen=True)
-class _Weights:
+class _Weights(NamedTuple):
     on_each_device: int
     # Why the true size may be far from this, if it may.
     doubt: str = ""
@@ -37,11 +37,18 @@ def _gib(count: float) -> str:
 
 def assess(config: Config, model: ModelSizes, device: Device, report: Report) -> int:
     """Returns about how many bytes of RAM one replica takes for weights and caches."""
-    _check_dtypes(config, device, report)
+    if device.capability:
+        _check_dtypes(config, device.name, device.capability, report)
     if (found := _weights(config, model)) is None:
         report.notes.append("no memory estimate: the headers of the weights could not be read")
         return 0
-    room, cache = _budget(config, device, found.on_each_device)
+    engine = config.engine if device.capability else cpu_defaults(config) | config.engine
+    # `room` is the memory that is left for the weights.
+    if cache := size(engine.get("kv_cache_memory_bytes")):
+        room = device.free_bytes - OVERHEAD_BYTES - cache
+    else:
+        room = min(int(device.total_bytes * share_of(config)), device.free_bytes) - OVERHEAD_BYTES
+        cache = max(0, room - found.on_each_device)
     per_token, length = model.kv_bytes_per_token, model.max_model_len
     fits = cache // (per_token * length) if per_token else None
     report.memory = {
@@ -53,7 +60,6 @@ def assess(config: Config, model: ModelSizes, device: Device, report: Report) ->
         "max_model_len": length,
         "full_length_requests": fits,
     }
-    engine = config.engine if device.capability else cpu_defaults(config) | config.engine
     if found.on_each_device > room:
         _weights_do_not_fit(found, room, device, report)
     elif fits == 0 and engine.get("max_model_len") not in (-1, "auto"):
@@ -115,15 +121,12 @@ def _standby_on_gpu(
     return in_ram
 
 
-def _check_dtypes(config: Config, device: Device, report: Report) -> None:
-    if not device.capability:
-        return
-    if device.capability < _BFLOAT16_CAPABILITY and config.engine.get("dtype") == "bfloat16":
-        lacks = f"{device.name} (compute capability {device.capability}) lacks bfloat16"
+def _check_dtypes(config: Config, gpu: str, capability: float, report: Report) -> None:
+    if capability < _BFLOAT16_CAPABILITY and config.engine.get("dtype") == "bfloat16":
+        lacks = f"{gpu} (compute capability {capability}) lacks bfloat16"
         report.warnings.append(f"{lacks}, and vLLM will refuse it: set dtype to half")
-    wants_fp8 = str(config.engine.get("kv_cache_dtype")).startswith("fp8")
-    if wants_fp8 and device.capability < _FP8_CAPABILITY:
-        report.warnings.append(f"{device.name} lacks fp8 arithmetic: set kv_cache_dtype to auto")
+    if capability < _FP8_CAPABILITY and str(config.engine.get("kv_cache_dtype")).startswith("fp8"):
+        report.warnings.append(f"{gpu} lacks fp8 arithmetic: set kv_cache_dtype to auto")
 
 
 def _weights(config: Config, model: ModelSizes) -> _Weights | None:
@@ -140,17 +143,6 @@ def _weights(config: Config, model: ModelSizes) -> _Weights | None:
     sizes = ["tensor_parallel_size", "pipeline_parallel_size"]
     # Experts are spread over the data-parallel ranks too.
     sizes += ["data_parallel_size", "prefill_context_parallel_size"] if model.is_moe else []
-    each = total
-    for key in sizes:
-        each //= size(engine.get(key)) or 1
+    each = total // math.prod(size(engine.get(key)) or 1 for key in sizes)
     offloaded = int(float(engine.get("cpu_offload_gb", 0)) * GIB)
     return _Weights(max(0, each - offloaded), doubt) if total else None
-
-
-def _budget(config: Config, device: Device, weights_bytes: int) -> tuple[int, int]:
-    """The bytes available for the weights, and the size of the KV cache."""
-    engine = config.engine if device.capability else cpu_defaults(config) | config.engine
-    if fixed := size(engine.get("kv_cache_memory_bytes")):
-        return device.free_bytes - OVERHEAD_BYTES - fixed, fixed
-    room = min(int(device.total_bytes * share_of(config)), device.free_bytes) - OVERHEAD_BYTES
-    return room, max(0, room - weights_bytes)

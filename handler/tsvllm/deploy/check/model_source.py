@@ -13,15 +13,22 @@ _HUB_TIMEOUT_S = 5
 _OTHER_SOURCES = ("VLLM_USE_MODELSCOPE", "VLLM_MODEL_REDIRECT_PATH")
 
 
-def check_model(config: Config) -> None:
-    """Raises ConfigError. It asks the hub once about a model that is neither local nor cached."""
+def check_model(config: Config) -> bool:
+    """Raises ConfigError. It asks the hub once about a model that is neither local nor cached.
+
+    Returns False if the hub gave no answer. That is no error, since it may be back by the load.
+    """
     model_folder.check_files(config)
     name = config.engine["model"]
-    if is_hub_id(config) and "hf_config_path" not in config.engine:
-        known = _cached_ids()
-        if name not in known and (problem := _problem(config, name)):
-            advice = _advice(name, known + _folders_beside(config, name))
-            raise config.error(f"{problem}. {advice}", *ENGINE, "model")
+    if not is_hub_id(config) or "hf_config_path" in config.engine or name in _cached_ids():
+        return True
+    try:
+        problem = _problem(config, name)
+    except Exception:
+        return False
+    if problem:
+        raise config.error(f"{problem}. {_advice(config, name)}", *ENGINE, "model")
+    return True
 
 
 def is_hub_id(config: Config) -> bool:
@@ -48,27 +55,23 @@ def _problem(config: Config, name: str) -> str | None:
         return f"the hub has no revision '{revision}' of '{name}'"
     except errors.RepositoryNotFoundError:
         return f"{not_here}, and the hub has no such model (a private one needs HF_TOKEN)"
-    except Exception:
-        pass  # the hub may be back by the load, and some formats have no config.json
+    except errors.EntryNotFoundError:
+        pass  # the model is there, in a format that has no config.json, such as Mistral's
     return None
 
 
-def _cached_ids() -> list[str]:
+def _cached_ids() -> set[str]:
     from huggingface_hub import constants
 
     snapshots = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*")
-    return sorted(
-        {s.parents[1].name.removeprefix("models--").replace("--", "/") for s in snapshots}
-    )
+    return {s.parents[1].name.removeprefix("models--").replace("--", "/") for s in snapshots}
 
 
-def _folders_beside(config: Config, name: str) -> list[str]:
-    parent = Path(name).parent
-    return [str(parent / f.parent.name) for f in (config.folder / parent).glob("*/config.json")]
-
-
-def _advice(name: str, known: list[str]) -> str:
+def _advice(config: Config, name: str) -> str:
     """Names the most similar model on this machine, or else says where to look."""
+    parent = Path(name).parent
+    beside = [str(parent / f.parent.name) for f in (config.folder / parent).glob("*/config.json")]
+    known = [*sorted(_cached_ids()), *beside]
     by_ending = {each.rpartition("/")[2].lower(): each for each in known}
     ending = name.rpartition("/")[2].replace(":", "-")
     if match := get_close_matches(ending.lower(), by_ending, n=1, cutoff=0.65):

@@ -13,7 +13,8 @@ from tsvllm.system import machine
 from tsvllm.system.machine import Device
 
 _SHARE = "gpu_memory_utilization"
-_FIXED_CACHE = {"kv_cache_memory_bytes", "num_gpu_blocks_override"}
+_CACHE_BYTES = "kv_cache_memory_bytes"
+_FIXED_CACHE = {_CACHE_BYTES, "num_gpu_blocks_override"}
 # An engine ends up a little below its share, so a sum this close to 1 may still start.
 _SLACK = 0.02
 Warn = Callable[[str], None]
@@ -29,8 +30,8 @@ def takes_what_is_free(config: Config) -> bool:
     Otherwise the whole share must be free when the engine starts.
     """
     option = "enable_extensible_kv_cache"
-    is_off = config.engine.get(option) is False or "kv_cache_memory_bytes" in config.engine
-    return not is_off and has_option(option)
+    is_off = config.engine.get(option) is False or _CACHE_BYTES in config.engine
+    return not is_off and has_option(option) and not machine.runs_on_cpu()
 
 
 def share_of(config: Config) -> float:
@@ -43,7 +44,9 @@ def share_of(config: Config) -> float:
 def place(configs: list[Config], gpus: list[Device], warn: Warn = _print_warning) -> list[Config]:
     """The configs with `deviceIds` filled in, each worker on the emptiest devices."""
     if not gpus and machine.runs_on_cpu():
-        _check_ram(configs, warn)
+        # On a CPU, vLLM goes by a share only if it is set and the cache's size is not.
+        sharing = [c for c in configs if c.engine.keys() & {_SHARE, _CACHE_BYTES} == {_SHARE}]
+        _check_shares("the memory", 0, [c for c in sharing for _ in range(c.workers)], warn)
         return configs
     # Asking vLLM for other accelerators takes seconds, so that is skipped for a single engine,
     # which needs no choice of device.
@@ -109,32 +112,23 @@ def _choose(config: Config, loads: list[float]) -> list[int]:
     return chosen
 
 
-def _check_ram(configs: list[Config], warn: Warn) -> None:
-    """On a CPU, vLLM goes by a share only if it is set and the cache's size is not."""
-    sharing = [c for c in configs if _SHARE in c.engine and "kv_cache_memory_bytes" not in c.engine]
-    engines = [config for config in sharing for _ in range(config.workers)]
-    _check_shares("the memory", 0, engines, warn, is_gpu=False)
-
-
-def _check_shares(
-    device: str, in_use: float, engines: list[Config], warn: Warn, is_gpu: bool = True
-) -> None:
+def _check_shares(device: str, in_use: float, engines: list[Config], warn: Warn) -> None:
     """Goes through the engines of one device in the order in which they start."""
     resident = [config for config in engines if not config.on_demand]
     for count, config in enumerate(resident):
-        _check_start(device, in_use, resident[:count], config, warn, is_gpu)
+        _check_start(device, in_use, resident[:count], config, warn)
     # On-demand models load one at a time. The memory in use now is not counted, since it may belong
     # to one of them, which would be evicted.
     for config in engines:
         if config.on_demand:
-            _check_start(device, 0, resident, config, warn, is_gpu)
+            _check_start(device, 0, resident, config, warn)
 
 
 def _check_start(
-    device: str, in_use: float, earlier: list[Config], config: Config, warn: Warn, is_gpu: bool
+    device: str, in_use: float, earlier: list[Config], config: Config, warn: Warn
 ) -> None:
     needs = share_of(config)
-    if is_gpu and takes_what_is_free(config):
+    if takes_what_is_free(config):
         needs = 2 * _SLACK if earlier else 0
     if in_use + sum(map(share_of, earlier)) + needs <= 1 + 1e-9:
         return

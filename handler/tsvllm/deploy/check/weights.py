@@ -1,8 +1,6 @@
 """Finds the files that vLLM would load, and reads their sizes from their headers."""
 
 import json
-import os
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,7 +31,6 @@ def tensors(file: Path) -> list[dict[str, Any]]:
     """What a safetensors file's header lists. Raises ConfigError if the file is not whole."""
     try:
         with file.open("rb") as stream:
-            size = os.fstat(stream.fileno()).st_size
             start = stream.read(8)
             if start == b"version ":
                 raise ConfigError(f"{file} is a Git LFS pointer, not weights; run `git lfs pull`")
@@ -43,36 +40,31 @@ def tensors(file: Path) -> list[dict[str, Any]]:
         needed = 8 + length + max((tensor["data_offsets"][1] for tensor in listed), default=0)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise ConfigError(f"{file} is truncated or unreadable; fetch it again") from None
-    if size < needed:
+    if (size := file.stat().st_size) < needed:
         raise ConfigError(f"{file} is truncated: {size} of {needed} bytes; fetch it again")
     return listed
 
 
 def loaded_bytes(config: Config, bytes_per_float: int) -> int:
     """The size of the weights once their floats are converted. 0 if no header can be read."""
-    stored: Counter[str] = Counter()
     # A hub may be out of reach, and dummy weights need no whole files.
     with suppress(Exception):
-        stored = _stored_bytes(config)
-    return sum(
-        size * bytes_per_float // _FLOAT_BYTES.get(dtype, bytes_per_float)
-        for dtype, size in stored.items()
-    )
+        return sum(
+            (end - start) * bytes_per_float // _FLOAT_BYTES.get(dtype, bytes_per_float)
+            for dtype, (start, end) in _stored_tensors(config)
+        )
+    return 0
 
 
-def _stored_bytes(config: Config) -> Counter[str]:
+def _stored_tensors(config: Config) -> list[tuple[str, tuple[int, int]]]:
+    """Each tensor's type, and where in its file it starts and ends."""
     engine = config.engine
     if folder := config.find(engine["model"]):
         files = safetensors_files(folder, engine.get("load_format", "auto"))
-        listed = [(each["dtype"], each["data_offsets"]) for f in files for each in tensors(f)]
-    else:
-        from huggingface_hub import get_safetensors_metadata
+        return [(each["dtype"], each["data_offsets"]) for f in files for each in tensors(f)]
+    from huggingface_hub import get_safetensors_metadata
 
-        headers = get_safetensors_metadata(
-            engine["model"], revision=engine.get("revision"), token=engine.get("hf_token")
-        ).files_metadata.values()
-        listed = [(each.dtype, each.data_offsets) for h in headers for each in h.tensors.values()]
-    stored: Counter[str] = Counter()
-    for dtype, (start, end) in listed:
-        stored[dtype] += end - start
-    return stored
+    revision, token = engine.get("revision"), engine.get("hf_token")
+    listing = get_safetensors_metadata(engine["model"], revision=revision, token=token)
+    headers = listing.files_metadata.values()
+    return [(each.dtype, each.data_offsets) for h in headers for each in h.tensors.values()]
