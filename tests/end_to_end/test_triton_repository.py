@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import constants
 
 from tsvllm.cli import main
 from tsvllm.config import load_config
@@ -20,6 +21,7 @@ MODEL = {"model": "org/base"}
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # the models' names are made up
 
 
 @pytest.fixture

@@ -42,19 +42,20 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _import(args: argparse.Namespace) -> int:
-    from tsvllm.triton.repository.importer import OtherBackend, import_model, model_folders
+    from tsvllm.triton.repository.importer import Importer, OtherBackend, model_folders
 
     imported = failed = 0
     for folder in model_folders(args.repository):
         target = args.out / f"{folder.name}.yaml"
         try:
-            config, notes = import_model(folder)
+            importer = Importer(folder)
+            config, notes = importer.run(), importer.notes
             # A line break in a note, from someone's file, must not end its YAML comment.
             comments = "".join(f"# {plain(note)}\n" for note in notes)
             _save(target, comments + dump_config(config), args.force)
         except OtherBackend as reason:
             print(plain(f"{folder.name}: not imported: {reason}"))
-        except ConfigError as error:
+        except (ConfigError, OSError) as error:
             print(f"tsvllm: {error}", file=sys.stderr)
             failed += 1
         else:
@@ -66,13 +67,10 @@ def _import(args: argparse.Namespace) -> int:
 
 
 def _save(target: Path, text: str, force: bool) -> None:
-    try:
-        if target.exists() and target.read_bytes() != text.encode() and not force:
-            raise ConfigError(f"{target} exists and differs; use --force, or another --out")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(text.encode())
-    except OSError as error:
-        raise ConfigError(f"cannot write {target}: {error.strerror}") from None
+    if target.exists() and target.read_bytes() != text.encode() and not force:
+        raise ConfigError(f"{target} exists and differs; use --force, or another --out")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(text.encode())
 
 
 def _export(args: argparse.Namespace) -> int:

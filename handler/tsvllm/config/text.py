@@ -28,9 +28,12 @@ def read_text(path: Path) -> str:
         raise ConfigError(problem, where=f"{path}:{line}") from None
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path, **options: Any) -> dict[str, Any]:
+    """The options are those of `json.loads`."""
     try:
-        values = json.loads(read_text(path))
+        values = json.loads(read_text(path), **options)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"not valid JSON: {error.msg}", where=f"{path}:{error.lineno}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"not valid JSON: {error}", where=str(path)) from None
     if not isinstance(values, dict):

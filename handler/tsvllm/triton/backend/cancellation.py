@@ -5,12 +5,15 @@ running by then, never learns of it. The engine therefore sends a probe down the
 then. Postprocessing gets that as a new step, sees the mark, and answers over a local socket.
 """
 
+import math
 import secrets
 import socket
-from collections.abc import Iterator
 from contextlib import suppress
 
-PROBE_S = 1.0
+from cachetools import TTLCache
+
+# A report expires, since its request may have ended by itself, and then nobody asks for it.
+_KEEP_S = 60
 
 
 def _socket() -> socket.socket:
@@ -22,17 +25,19 @@ def _address(inbox: str) -> str:
 
 
 class Inbox:
-    """The engine's end."""
+    """The engine's end. Each model has a process of its own, whose end closes the socket."""
 
     def __init__(self) -> None:
         self.name = secrets.token_hex(8)
-        self.socket = _socket()
-        self.socket.bind(_address(self.name))
+        self._socket = _socket()
+        self._socket.bind(_address(self.name))
+        self._cancelled: TTLCache[bytes, bool] = TTLCache(math.inf, _KEEP_S)
 
-    def cancelled(self) -> Iterator[str]:
+    def is_cancelled(self, request: str) -> bool:
         with suppress(BlockingIOError):
             while True:
-                yield self.socket.recv(256).decode(errors="replace")
+                self._cancelled[self._socket.recv(256)] = True
+        return request.encode() in self._cancelled
 
 
 def report_cancelled(inbox: str, request: str) -> None:

@@ -6,9 +6,10 @@ import json
 import os
 import secrets
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
+from itertools import count
 from typing import Any
 
 import uvloop
@@ -27,6 +28,7 @@ from tsvllm.triton.protocol.request import read_request
 
 # Triton does not announce a cancellation; it has to be asked.
 _POLL_S = 0.2
+_POLLS_A_PROBE = 5
 _ENGINE_DIED = "vLLM's engine has died; load the model again"
 
 
@@ -91,10 +93,7 @@ class TextEngine:
         try:
             await self._watch(work, sender)
             # Only here does a request end, so it cannot end twice.
-            if work.cancelled():  # its client has left, so there is nobody to tell
-                self._caller.submit(sender.send, None, host.FINAL)
-            else:
-                self._caller.submit(self._send, sender, work.result(), host.FINAL)
+            self._caller.submit(self._send, sender, work.result(), host.FINAL)
             return
         except asyncio.CancelledError:
             failure: Exception = RequestError("the model is being unloaded", 503)
@@ -107,12 +106,17 @@ class TextEngine:
 
     async def _watch(self, work: "asyncio.Task[Values]", sender: Any) -> None:
         timeout = self._limits.request_timeout_s
-        deadline = self._loop.time() + timeout
+        deadline, polls = self._loop.time() + timeout, self._polls(sender)
         while await self._is_pending(work):
             if self._loop.time() > deadline:
                 raise RequestError(f"no end after {timeout:g} s (limits.request_timeout_s)", 504)
-            if await self._call(sender.is_cancelled):
+            if await self._call(next, polls):
                 raise RequestError("Request was cancelled", host.CANCELLED)
+
+    def _polls(self, sender: Any) -> Iterator[bool]:
+        """Each item says whether the request's client has left by now."""
+        while True:
+            yield sender.is_cancelled()
 
     async def _is_pending(self, work: "asyncio.Task[Any]") -> bool:
         """Waits a moment for `work`. Raises if the engine has died, as vLLM would wait for ever."""
@@ -177,9 +181,7 @@ class TokenEngine(TextEngine):
         super().__init__(args)
         # An export without this parameter has a postprocessing model that fails on a probe.
         self._probes = tensors.PROBES in json.loads(args["model_config"])["parameters"]
-        self._probed: dict[str, asyncio.Task[Any]] = {}
         self._inbox = cancellation.Inbox()
-        self._loop.call_soon_threadsafe(self._loop.add_reader, self._inbox.socket, self._read_inbox)
 
     async def _replies(
         self, generation: Generation, inputs: Values
@@ -197,33 +199,12 @@ class TokenEngine(TextEngine):
         error = host.error_for_client(error)
         self._send(sender, _to_postprocessing({"error": [str(error), error.status]}), host.FINAL)
 
-    async def _watch(self, work: "asyncio.Task[Values]", sender: Any) -> None:
-        if not self._probes:
-            return await super()._watch(work, sender)
+    def _polls(self, sender: Any) -> Iterator[bool]:
         name = secrets.token_hex(16)
-        probe = _to_postprocessing({"probe": [self._inbox.name, name]})
-
-        async def keep_probing() -> None:
-            while True:
-                await asyncio.sleep(cancellation.PROBE_S)
-                await self._call(self._send, sender, probe, 0)
-
-        self._probed[name] = work
-        probing = asyncio.create_task(keep_probing())
-        try:
-            await super()._watch(work, sender)
-        finally:
-            probing.cancel()
-            self._probed.pop(name, None)
-
-    def _read_inbox(self) -> None:
-        for name in self._inbox.cancelled():
-            if work := self._probed.pop(name, None):
-                work.cancel()
-
-    def close(self) -> None:
-        super().close()
-        self._inbox.socket.close()
+        for number in count(1):
+            if self._probes and number % _POLLS_A_PROBE == 0:
+                self._send(sender, _to_postprocessing({"probe": [self._inbox.name, name]}), 0)
+            yield sender.is_cancelled() or self._inbox.is_cancelled(name)
 
 
 def _to_postprocessing(progress: Progress, token_ids: Sequence[int] = ()) -> Values:

@@ -34,16 +34,15 @@ class Step:
     def _reply(self, inputs: Values, call: Any) -> Values | None:
         raise NotImplementedError
 
-    def execute(self, requests: list[Any]) -> list[Any] | None:
-        return [self._response(request) for request in requests]
-
-    def _response(self, request: Any) -> Any:
-        try:
-            with client_errors():
-                reply = self._reply(host.read_inputs(request), request)
-                return None if reply is None else host.response(reply, self.outputs)
-        except Exception as error:
-            return host.error_response(error)
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            try:
+                with client_errors():
+                    reply = self._reply(host.read_inputs(request), request)
+                    response = None if reply is None else host.response(reply, self.outputs)
+            except Exception as error:
+                response = host.error_response(error)
+            request.get_response_sender().send(response, host.FINAL)
 
     def close(self) -> None:
         self._renderer.shutdown()
@@ -63,20 +62,13 @@ class Preprocess(Step):
 
 
 class Postprocess(Step):
+    """It is a decoupled model, so that a probe for cancellation can end with no reply."""
+
     outputs = tensors.OUTPUTS
 
     def __init__(self, args: Mapping[str, str]) -> None:
         super().__init__(args)
         self._decoder = Decoder(self._renderer.tokenizer, self._limits.request_timeout_s + _GRACE_S)
-        self._probes = tensors.PROBES in json.loads(args["model_config"])["parameters"]
-
-    def execute(self, requests: list[Any]) -> list[Any] | None:
-        """With probes the model is decoupled, so that a probe can end with no reply."""
-        if not self._probes:
-            return super().execute(requests)
-        for request in requests:
-            request.get_response_sender().send(self._response(request), host.FINAL)
-        return None
 
     def _reply(self, inputs: Values, call: Any) -> Values | None:
         progress = json.loads(inputs["progress"][0])

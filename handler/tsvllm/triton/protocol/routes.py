@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tsvllm import __version__
@@ -21,8 +22,8 @@ _PATH = re.compile(
     r"/v2/models/(?P<name>.+?)(/versions/(?P<version>[^/]+))?"
     r"(/(?P<action>generate|generate_stream|ready|config))?"
 )
-_JSON = b"application/json"
-_EVENTS = b"text/event-stream; charset=utf-8"
+_EVENTS = (b"content-type", b"text/event-stream; charset=utf-8")
+_START = {"type": "http.response.start", "status": 200}
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -39,18 +40,19 @@ class Routes:
         if scope["path"] == "/v2":
             extensions = ["generate", "model_configuration"]
             server = {"name": "tsvllm", "version": __version__, "extensions": extensions}
-            return await _send_json(send, server)
+            return await JSONResponse(server)(scope, receive, send)
         name, action = read_path(scope["path"], self._version)
-        if action in ("generate", "generate_stream"):
-            with client_errors():
-                body = await Request(scope, receive).body()
-                await self._generate(name, body, send, as_events=action == "generate_stream")
-        elif action == "ready":
+        if action == "ready":
             await self._engine.check_health()
-            await send(_start(_JSON))
-            await send(_body(""))
+            await Response(media_type="application/json")(scope, receive, send)
+        elif action == "config":
+            config = model_config(name, is_decoupled=True, platform="", backend="vllm")
+            await JSONResponse(config)(scope, receive, send)
+        elif action:
+            with client_errors():
+                await self._generate(name, Request(scope, receive), send, action != "generate")
         else:
-            await _send_json(send, self._config(name) if action else self._metadata(name))
+            await JSONResponse(self._metadata(name))(scope, receive, send)
 
     def _metadata(self, name: str) -> dict[str, Any]:
         return {
@@ -61,12 +63,8 @@ class Routes:
             "outputs": [tensor.metadata() for tensor in OUTPUTS],
         }
 
-    def _config(self, name: str) -> dict[str, Any]:
-        policy = {"decoupled": True}
-        return model_config(name, platform="", backend="vllm", model_transaction_policy=policy)
-
-    async def _generate(self, name: str, body: bytes, send: Send, as_events: bool) -> None:
-        inputs, parameters = read_body(body)
+    async def _generate(self, name: str, http: Request, send: Send, as_events: bool) -> None:
+        inputs, parameters = read_body(await http.body())
         request = read_request(inputs, parameters, self._limits)
         adapters = self._models.lora_requests
         if name != self._name and name in adapters:
@@ -77,24 +75,24 @@ class Routes:
         started = False
         async with aclosing(generation.steps(await self._prompts.token_ids(request))) as steps:
             async for _ in steps:
-                reply = head | {
-                    k: v[0] if len(v) == 1 else v for k, v in generation.reply().items()
-                }
+                outputs = generation.reply().items()
+                reply = head | {key: x[0] if len(x) == 1 else x for key, x in outputs}
                 if as_events:
                     # The status waits for the first token, so that vLLM's refusal can be a 400.
                     if not started:
-                        await send(_start(_EVENTS))
+                        await send(_START | {"headers": [_EVENTS]})
                         started = True
-                    await send(_body(f"data: {_encode(reply)}\n\n", more=True))
+                    event = f"data: {_encode(reply)}\n\n".encode()
+                    await send({"type": "http.response.body", "body": event, "more_body": True})
                 elif not generation.finished:
                     raise RequestError(
                         "generate expects model to produce exactly 1 response; "
                         "use generate_stream, or set 'stream' to false"
                     )
         if as_events:
-            await send(_body(""))
+            await send({"type": "http.response.body", "body": b""})
         else:
-            await _send_json(send, reply)
+            await JSONResponse(reply)(http.scope, http.receive, send)
 
 
 def read_path(path: str, served_version: str) -> tuple[str, str | None]:
@@ -112,17 +110,3 @@ def read_path(path: str, served_version: str) -> tuple[str, str | None]:
 def _as_triton_writes(version: str) -> str:
     """Triton's versions are whole numbers, so TorchServe's 1.0 is its 1."""
     return re.sub(r"^(\d+)(\.0+)+$", r"\1", version)
-
-
-def _start(content_type: bytes) -> dict[str, Any]:
-    headers = [(b"content-type", content_type)]
-    return {"type": "http.response.start", "status": 200, "headers": headers}
-
-
-def _body(text: str, more: bool = False) -> dict[str, Any]:
-    return {"type": "http.response.body", "body": text.encode(), "more_body": more}
-
-
-async def _send_json(send: Send, value: Any) -> None:
-    await send(_start(_JSON))
-    await send(_body(_encode(value)))

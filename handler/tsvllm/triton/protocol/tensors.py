@@ -63,12 +63,17 @@ def model_config(
     name: str,
     inputs: tuple[Tensor, ...] = INPUTS,
     outputs: tuple[Tensor, ...] = OUTPUTS,
+    is_decoupled: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """A Triton ModelConfig, in the form that its JSON has."""
+    """A Triton ModelConfig, in the form that its JSON has.
+
+    A decoupled model may send any number of replies to one request.
+    """
     return {
         "name": name,
         **settings,
+        **({"model_transaction_policy": {"decoupled": True}} if is_decoupled else {}),
         "max_batch_size": 0,
         "input": [tensor.config() for tensor in inputs],
         "output": [tensor.config() for tensor in outputs],

@@ -1,15 +1,13 @@
 """Takes our YAML to a Triton model repository, and says what has no equivalent there."""
 
 import argparse
-import dataclasses
-import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tsvllm.config import ENGINE, Config, Limits, dump_config, secrets
+from tsvllm.config import ENGINE, Config, dump_config, secrets
 from tsvllm.engine.bare import engine_keyword
 from tsvllm.engine.options import vllm_args
 from tsvllm.errors import ConfigError
@@ -29,9 +27,7 @@ _FIXED_KEYS = ("asyncCommunication", "batchSize")
 def export(config: Config, root: Path, form: str, name: str) -> list[str]:
     """Writes the model into the repository at `root`, and returns the notes for the user."""
     if not _NAME.fullmatch(name):
-        raise ConfigError(
-            f"--name {name!r} must start with a letter or digit, then have those or '_.-'"
-        )
+        raise ConfigError(f"--name {name!r} must be a letter or digit, and then those or '_.-'")
     args = vllm_args.parse(config)
     groups, notes = placement.instance_groups(config)
     secrets_file = secrets.file_for(root / name, secrets.state_home())
@@ -47,11 +43,11 @@ def export(config: Config, root: Path, form: str, name: str) -> list[str]:
         kept = {k: v for k, v in portable.engine.items() if k in {*others, "model", "enable_lora"}}
         settings = dump_config(replace(portable, engine=kept, adapters={}))
         adapters = {module.name: module.path for module in args.lora_modules or ()}
-        files = forms.vllm_files(forms.Model(name, groups, settings), engine, adapters)
-        notes += _without_equivalent(config, options=(), limits=())
+        files = forms.vllm_files(name, groups, settings, engine, adapters)
+        notes += _without_equivalent(config, options={"lora_modules"}, limits=())
     else:
         make = forms.python_files if form == "python" else forms.ensemble_files
-        files = make(forms.Model(name, groups, dump_config(portable)))
+        files = make(name, groups, dump_config(portable))
         notes += _without_equivalent(config, _OUR_OPTIONS, _OUR_LIMITS)
     if others := [alias for alias in config.engine.get("served_model_name", ()) if alias != name]:
         notes.append(f"served_model_name: Triton answers to {name}, not to {', '.join(others)}")
@@ -86,8 +82,10 @@ def _model_json(config: Config, args: argparse.Namespace) -> tuple[dict[str, Any
     for option, value in config.engine.items():
         if keyword := engine_keyword(option):
             # Triton passes these to vLLM unparsed, so they must be as parsed: 4000, and not "4k".
+            # What is parsed into an object of vLLM's stays as it was written.
             parsed = getattr(args, keyword)
-            engine[keyword] = parsed if _is_json(parsed) and not isinstance(value, dict) else value
+            is_plain = isinstance(parsed, str | int | float | list | None)
+            engine[keyword] = parsed if is_plain and not isinstance(value, dict) else value
         elif option != "lora_modules":
             others.append(option)
     if args.lora_modules:
@@ -95,28 +93,14 @@ def _model_json(config: Config, args: argparse.Namespace) -> tuple[dict[str, Any
     return engine, others
 
 
-def _is_json(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except TypeError:
-        return False
-    return True
-
-
 def _without_equivalent(
     config: Config, options: Collection[str], limits: Collection[str]
 ) -> list[str]:
     keys = [key for key in config.torchserve if key not in (*placement.KEYS, *_FIXED_KEYS)]
-    keys += [
-        f"handler.vllm_engine_config.{option}"
-        for option in config.engine
-        if not engine_keyword(option) and option not in (*options, "lora_modules")
-    ]
-    keys += [
-        f"handler.limits.{key}"
-        for key, value in dataclasses.asdict(config.limits).items()
-        if value != getattr(Limits(), key) and key not in limits
-    ]
+    unused = [x for x in config.engine if not engine_keyword(x) and x not in options]
+    keys += [f"handler.vllm_engine_config.{option}" for option in unused]
+    handler = config.document()["handler"]  # which leaves out whatever has its default value
+    keys += [f"handler.limits.{key}" for key in handler.get("limits", ()) if key not in limits]
     carried = ("format_version", "vllm_engine_config", "adapters", "limits")
-    keys += [f"handler.{key}" for key in config.document()["handler"] if key not in carried]
+    keys += [f"handler.{key}" for key in handler if key not in carried]
     return [f"{key} has no equivalent in Triton, and has no effect there" for key in keys]

@@ -1,7 +1,6 @@
 """The files of each form of export, by their path in the repository."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 from tsvllm.triton.protocol import tensors
@@ -11,7 +10,6 @@ from tsvllm.triton.repository.placement import Group
 
 # The parameter in which the `vllm` form carries our settings that its backend has no place for.
 KEPT_SETTINGS = "TSVLLM_SETTINGS"
-_DECOUPLED = {"decoupled": True}
 _MODEL_PY = '''\
 """Written by `tsvllm triton export`. Triton's Python must have tsvllm and vLLM installed."""
 
@@ -31,24 +29,22 @@ class TritonPythonModel:
 '''
 
 
-@dataclass(frozen=True)
-class Model:
-    name: str
-    groups: list[Group]
-    settings: str  # our YAML
-
-
-def vllm_files(model: Model, engine: dict[str, Any], adapters: dict[str, str]) -> dict[str, str]:
-    config = {
-        "name": model.name,
-        "backend": "vllm",
-        "instance_group": model.groups,
-        "parameters": {KEPT_SETTINGS: {"string_value": model.settings}},
+def vllm_files(
+    name: str, groups: list[Group], settings: str, engine: dict[str, Any], adapters: dict[str, str]
+) -> dict[str, str]:
+    """For Triton's own vLLM backend. `settings` is our YAML, here and in the other forms."""
+    config = {"name": name, "backend": "vllm", "instance_group": groups}
+    files = {
+        f"{name}/config.pbtxt": pbtxt.dump(config | _parameters({KEPT_SETTINGS: settings})),
+        f"{name}/1/model.json": _json(engine),
     }
-    files = {"config.pbtxt": pbtxt.dump(config), "1/model.json": _json(engine)}
     if engine.get("enable_lora"):
-        files["1/multi_lora.json"] = _json(adapters)
-    return {f"{model.name}/{path}": text for path, text in files.items()}
+        files[f"{name}/1/multi_lora.json"] = _json(adapters)
+    return files
+
+
+def _parameters(texts: dict[str, str]) -> dict[str, Any]:
+    return {"parameters": {key: {"string_value": text} for key, text in texts.items()}}
 
 
 def _json(value: Any) -> str:
@@ -62,42 +58,26 @@ def _python_model(config: dict[str, Any], module: str, cls: str) -> dict[str, st
     }
 
 
-def python_files(model: Model) -> dict[str, str]:
-    config = model_config(
-        model.name, instance_group=model.groups, model_transaction_policy=_DECOUPLED
-    )
-    settings = {f"{model.name}/1/{SETTINGS_FILE}": model.settings}
-    return _python_model(config, "engine", "TextEngine") | settings
+def python_files(name: str, groups: list[Group], settings: str) -> dict[str, str]:
+    config = model_config(name, is_decoupled=True, instance_group=groups)
+    return _python_model(config, "engine", "TextEngine") | {f"{name}/1/{SETTINGS_FILE}": settings}
 
 
-def ensemble_files(model: Model) -> dict[str, str]:
-    name, tokens = model.name, (tensors.OUTPUT_IDS, tensors.PROGRESS)
-    parameters = {"SETTINGS": f"../../{name}/1/{SETTINGS_FILE}", tensors.PROBES: "true"}
-    shared = {"parameters": {key: {"string_value": text} for key, text in parameters.items()}}
+def ensemble_files(name: str, groups: list[Group], settings: str) -> dict[str, str]:
+    shared = _parameters({"SETTINGS": f"../../{name}/1/{SETTINGS_FILE}", tensors.PROBES: "true"})
     # Postprocessing remembers each stream, so all of a stream must reach the same instance.
     on_cpu = shared | {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
-    prompt = (tensors.TEXT_INPUT, tensors.MESSAGES)
+    on_devices = shared | {"instance_group": groups}
+    prompt, request = (tensors.TEXT_INPUT, tensors.MESSAGES), (tensors.INPUT_IDS, *tensors.INPUTS)
+    tokens = (tensors.OUTPUT_IDS, tensors.PROGRESS)
     first = model_config(f"{name}_preprocess", prompt, (tensors.INPUT_IDS,), **on_cpu)
-    engine = model_config(
-        f"{name}_engine",
-        (tensors.INPUT_IDS, *tensors.INPUTS),
-        tokens,
-        instance_group=model.groups,
-        model_transaction_policy=_DECOUPLED,
-        **shared,
-    )
-    last = model_config(
-        f"{name}_postprocess",
-        tokens,
-        tensors.OUTPUTS,
-        model_transaction_policy=_DECOUPLED,
-        **on_cpu,
-    )
+    engine = model_config(f"{name}_engine", request, tokens, is_decoupled=True, **on_devices)
+    last = model_config(f"{name}_postprocess", tokens, is_decoupled=True, **on_cpu)
     schedule = {"step": [_step(config) for config in (first, engine, last)]}
     ensemble = model_config(name, platform="ensemble", ensemble_scheduling=schedule)
     return {
         f"{name}/config.pbtxt": pbtxt.dump(ensemble),
-        f"{name}/1/{SETTINGS_FILE}": model.settings,
+        f"{name}/1/{SETTINGS_FILE}": settings,
         **_python_model(first, "steps", "Preprocess"),
         **_python_model(engine, "engine", "TokenEngine"),
         **_python_model(last, "steps", "Postprocess"),
@@ -105,8 +85,7 @@ def ensemble_files(model: Model) -> dict[str, str]:
 
 
 def _step(config: dict[str, Any]) -> dict[str, Any]:
-    maps = {
-        f"{side}_map": {tensor["name"]: tensor["name"] for tensor in config[side]}
-        for side in ("input", "output")
-    }
-    return {"model_name": config["name"], "model_version": -1, **maps}
+    """A step of the ensemble, in which each tensor keeps its name."""
+    inputs, outputs = ({x["name"]: x["name"] for x in config[side]} for side in ("input", "output"))
+    step = {"model_name": config["name"], "model_version": -1}
+    return step | {"input_map": inputs, "output_map": outputs}

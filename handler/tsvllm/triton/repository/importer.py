@@ -1,6 +1,7 @@
 """Turns one model of Triton's vLLM backend into our config, and says what has no equivalent."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,9 @@ from tsvllm.config import Config, dump_config
 from tsvllm.config.document import parse_document, plain_key
 from tsvllm.config.loader import load_document, option_value
 from tsvllm.config.paths import PATH_OPTIONS
-from tsvllm.config.text import read_text
+from tsvllm.config.text import read_json_object
 from tsvllm.config.treatments import SERVER
 from tsvllm.engine.options import vllm_args
-from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import ConfigError
 from tsvllm.triton.protocol import tensors
 from tsvllm.triton.repository import pbtxt, placement
@@ -47,13 +47,9 @@ def _entries(folder: Path) -> list[Path]:
         raise ConfigError(f"cannot read {folder}: {error.strerror}") from None
 
 
-def import_model(folder: Path) -> tuple[Config, list[str]]:
-    """The model's config, and the notes for the user. Raises OtherBackend or ConfigError."""
-    importer = _Importer(folder)
-    return importer.run(), importer.notes
+class Importer:
+    """`run` gives one model's config, and leaves what the user should know in `notes`."""
 
-
-class _Importer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = folder / _CONFIG
@@ -65,13 +61,15 @@ class _Importer:
         self.notes.append(f"{path.relative_to(self.folder)}: {text}")
 
     def run(self) -> Config:
+        """Raises OtherBackend or ConfigError."""
         self.check_backend()
         version = self.version()
         engine = self.engine(version / "model.json")
         adapters = self.adapters(version / "multi_lora.json", engine.get("enable_lora") is True)
-        kept = self.kept_settings()
+        # If we exported this model, a parameter has the settings that Triton had no place for.
+        kept = self.fields.get("parameters", {}).get(KEPT_SETTINGS, {}).get("string_value")
         config = self.with_kept(kept, engine, adapters) if kept else Config(engine, {}, adapters)
-        config = self.with_workers(config, exported=kept is not None)
+        config = self.with_workers(config, exported=bool(kept))
         name = self.folder.name
         if name not in config.served_names and not (kept and name == config.name):
             names = [name, *engine.get("served_model_name", ())]
@@ -121,37 +119,27 @@ class _Importer:
 
     def read_object(self, path: Path) -> dict[str, Any]:
         def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            result = {}
-            for key, value in pairs:
-                if key in result:
+            # Raises ValueError for NaN and for half a surrogate pair, which Python's parser allows.
+            json.dumps(pairs, allow_nan=False, ensure_ascii=False).encode()
+            for key, count in Counter(key for key, _ in pairs).items():
+                if count > 1:
                     self.note(path, f"'{key}' is set twice; as in Triton, the last value counts")
-                result[key] = value
-            return result
+            return dict(pairs)
 
         self.used.add(path)
-        try:
-            value = json.loads(read_text(path), object_pairs_hook=as_object)
-            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-        except json.JSONDecodeError as error:
-            problem = f"not valid JSON: {error.msg}"
-            raise ConfigError(problem, where=f"{path}:{error.lineno}") from None
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"not valid JSON: {error}", where=str(path)) from None
-        if not isinstance(value, dict):
-            raise ConfigError("expected a JSON object", where=str(path))
-        return value
+        return read_json_object(path, object_pairs_hook=as_object)
 
     def engine(self, path: Path) -> dict[str, Any]:
         values = self.read_object(path)
         if not isinstance(values.get("model"), str) or not values["model"]:
             raise ConfigError("'model' must be a model's id or folder", where=str(path))
-        known = vllm_args.option_names() if installed_vllm() else None
+        known = vllm_args.option_names() - {*SERVER, "config"}
         engine: dict[str, Any] = {}
         for spelling, value in values.items():
             key = plain_key(spelling)
             if value is None:
                 self.note(path, f"'{spelling}' is null, so it is left to vLLM's default")
-            elif key in SERVER or key == "config" or (known and key not in known):
+            elif key not in known:
                 setting = f"'{spelling}': {json.dumps(value)}"
                 self.note(path, f"{setting} is left out; this vLLM's engine has no such option")
             elif key in engine:
@@ -162,13 +150,6 @@ class _Importer:
                 engine[key] = int(value)  # vLLM takes 2048.0 as a keyword, but not as an option
             else:
                 engine[key] = option_value(key, value)
-        if known is None:
-            self.note(path, "vLLM is not installed here, so the options were not checked")
-            return engine
-        try:
-            vllm_args.command_line(Config(engine))
-        except ConfigError as error:
-            raise ConfigError(error.problem, where=str(path)) from None
         return engine
 
     def locate(self, name: str, source: Path) -> str:
@@ -180,14 +161,11 @@ class _Importer:
             if name.startswith(("/", ".")):
                 self.note(source, f"{name} does not exist on this machine")
             return name
-        if Path(name).is_absolute():
-            located = name
-        else:
-            located = str(found)
+        if not Path(name).is_absolute():
             self.note(source, f"the relative path {name} is taken to be {found}")
         inside = (*_entries(self.folder), *_entries(source.parent))
         self.used |= {path for path in inside if found.is_relative_to(path.resolve())}
-        return located
+        return name if Path(name).is_absolute() else str(found)
 
     def adapters(self, path: Path, enabled: bool) -> dict[str, str]:
         if not enabled:
@@ -203,15 +181,9 @@ class _Importer:
                 raise ConfigError(f"adapter '{name}' needs a name and a path", where=str(path))
         return {name: self.locate(folder, path) for name, folder in adapters.items()}
 
-    def kept_settings(self) -> Config | None:
-        """If we exported this model: the settings that Triton's backend had no place for."""
-        kept = self.fields.get("parameters", {}).get(KEPT_SETTINGS)
-        if kept is None:
-            return None
-        return _load(kept.get("string_value", ""), f"{self.path}: parameter {KEPT_SETTINGS}")
-
-    def with_kept(self, kept: Config, engine: dict[str, Any], adapters: dict[str, str]) -> Config:
+    def with_kept(self, text: str, engine: dict[str, Any], adapters: dict[str, str]) -> Config:
         """Triton's own files win, since they may have been edited after the export."""
+        kept = _load(text, f"{self.path}: parameter {KEPT_SETTINGS}")
         options = {k: v for k, v in kept.engine.items() if k != "enable_lora"} | engine
         if adapters and "enable_lora" not in kept.engine:
             del options["enable_lora"]  # adapters imply it
@@ -243,9 +215,10 @@ class _Importer:
 
 
 def _load(text: str, origin: str) -> Config:
-    """Sends YAML through the one loader, with `origin` as the place of any fault."""
+    """Checks YAML as `serve` would, with `origin` as the place of any fault."""
     try:
         config = load_document(parse_document(Path("config.yaml").absolute(), text))
+        vllm_args.command_line(config)
     except ConfigError as error:
         raise ConfigError(error.problem, where=origin) from None
-    return replace(config, source=None, lines={})
+    return config

@@ -16,23 +16,18 @@ MANIFEST = ".tsvllm-export.json"
 FORMAT_VERSION = 1
 
 
-def write_owned(root: Path, name: str, files: Mapping[str, str]) -> None:
-    """Replaces the export `name` with `files`, given by path under `root`, or changes nothing."""
-    try:
-        _write(root, f"{name}/{MANIFEST}", {path: text.encode() for path, text in files.items()})
-    except OSError as error:
-        raise ConfigError(f"cannot write {error.filename or root}: {error.strerror}") from None
-
-
-def _write(root: Path, manifest: str, files: Mapping[str, bytes]) -> None:
-    for path in (manifest, *files):
-        _check_no_links(root, path)
+def write_owned(root: Path, name: str, texts: Mapping[str, str]) -> None:
+    """Replaces the export `name` with `texts`, given by path under `root`, or changes nothing."""
+    manifest, files = f"{name}/{MANIFEST}", {path: text.encode() for path, text in texts.items()}
     before = _read_manifest(root / manifest)
+    for path in (manifest, *files, *before):
+        for each in (path, *PurePosixPath(path).parents[:-1]):
+            if (root / each).is_symlink():
+                raise _refusal(root / each, "is a link")
     for model in _models(files) - _models(before):
         if (root / model).exists() and any((root / model).iterdir()):
             raise _refusal(root / model, "exists, and is not from an earlier export of this model")
     for path in dict.fromkeys((*files, *before)):
-        _check_no_links(root, path)
         if (root / path).exists():
             content = (root / path).read_bytes()
             if content != files.get(path) and _hash(content) != before.get(path):
@@ -58,13 +53,6 @@ def _models(files: Mapping[str, object]) -> set[str]:
 
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def _check_no_links(root: Path, path: str) -> None:
-    for part in PurePosixPath(path).parts:
-        root /= part
-        if root.is_symlink():
-            raise _refusal(root, "is a link")
 
 
 def _read_manifest(path: Path) -> dict[str, str]:
