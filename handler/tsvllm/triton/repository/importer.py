@@ -68,8 +68,8 @@ class Importer:
         adapters = self.adapters(version / "multi_lora.json", engine.get("enable_lora") is True)
         # If we exported this model, a parameter has the settings that Triton had no place for.
         kept = self.fields.get("parameters", {}).get(KEPT_SETTINGS, {}).get("string_value")
-        config = self.with_kept(kept, engine, adapters) if kept else Config(engine, {}, adapters)
-        config = self.with_workers(config, exported=bool(kept))
+        config = Config(engine, adapters=adapters)
+        config = self.with_workers(self.with_kept(config, kept) if kept else config, bool(kept))
         name = self.folder.name
         if name not in config.served_names and not (kept and name == config.name):
             names = [name, *engine.get("served_model_name", ())]
@@ -181,13 +181,13 @@ class Importer:
                 raise ConfigError(f"adapter '{name}' needs a name and a path", where=str(path))
         return {name: self.locate(folder, path) for name, folder in adapters.items()}
 
-    def with_kept(self, text: str, engine: dict[str, Any], adapters: dict[str, str]) -> Config:
+    def with_kept(self, config: Config, text: str) -> Config:
         """Triton's own files win, since they may have been edited after the export."""
         kept = _load(text, f"{self.path}: parameter {KEPT_SETTINGS}")
-        options = {k: v for k, v in kept.engine.items() if k != "enable_lora"} | engine
-        if adapters and "enable_lora" not in kept.engine:
+        options = {k: v for k, v in kept.engine.items() if k != "enable_lora"} | config.engine
+        if config.adapters and "enable_lora" not in kept.engine:
             del options["enable_lora"]  # adapters imply it
-        return replace(kept, engine=options, adapters=adapters)
+        return replace(kept, engine=options, adapters=config.adapters)
 
     def with_workers(self, config: Config, exported: bool) -> Config:
         groups = self.fields.get("instance_group", [])
