@@ -14,10 +14,11 @@ from tsvllm.commands.table import table
 from tsvllm.config import Config, load_target
 from tsvllm.config.options import parse_options
 from tsvllm.errors import ConfigError
+from tsvllm.measure import progress
 from tsvllm.measure.load.prompt_file import read_prompts
 from tsvllm.measure.load.workload import ENDPOINTS, Load, Workload, default_requests
 from tsvllm.measure.report.page import Page, Table
-from tsvllm.measure.report.results import Report, Results
+from tsvllm.measure.report.results import Report, Results, write_whole
 
 if TYPE_CHECKING:
     from tsvllm.measure.servers.launch import Launcher
@@ -117,7 +118,7 @@ def measuring(
     # These take long to import, and the other commands do not need them.
     from tsvllm.measure.interrupts import stops_as_interrupts
     from tsvllm.measure.load.client import Access
-    from tsvllm.measure.report.html import write_html
+    from tsvllm.measure.report.html import render_html
     from tsvllm.measure.servers.launch import Launcher
 
     key = args.api_key or next(iter(keys.listed(keys.KEYS_VARIABLE)), None)
@@ -130,7 +131,8 @@ def measuring(
             if report.is_saved:
                 report.save()
                 print(f"\n{render_text(page := page_of(report.results))}", flush=True)
-                write_html(report, page)
+                write_whole(report.html, render_html(page))
+                progress.say(f"Wrote {report.json} and {report.html}")
 
 
 def render_text(page: Page) -> str:

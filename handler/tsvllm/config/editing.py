@@ -24,7 +24,7 @@ from tsvllm.config.text import read_text, typed
 from tsvllm.errors import ConfigError, TsvllmError
 
 # Keys of mappings and indexes of lists, from the top of the file down.
-Place = Sequence[str | int]
+Keys = Sequence[str | int]
 _DELETED = object()
 
 
@@ -81,49 +81,53 @@ class Draft:
     def document(self) -> Document:
         return parse_document(self.path, self.text)
 
-    def set(self, place: Place, value: Any) -> None:
+    def set(self, keys: Keys, value: Any) -> None:
         """Makes the sections that are missing. The index after a list's last item appends."""
         try:
-            self._descend(place, value)
+            self._descend(keys, value)
         except YAMLError as error:
             problem = f"{' '.join(str(error).split())}. Make this change by hand."
             raise ConfigError(problem, where=str(self.path)) from None
 
-    def delete(self, place: Place) -> None:
-        self.set(place, _DELETED)
+    def delete(self, keys: Keys) -> None:
+        self.set(keys, _DELETED)
 
-    def _descend(self, place: Place, value: Any) -> None:
+    def _descend(self, keys: Keys, value: Any) -> None:
+        """Follows `keys` through the file's indented blocks, and rewrites the entry that it finds.
+
+        At each depth, `start` and `end` bound the entry's lines, and `column` is its indentation.
+        """
         lines = self.text.removesuffix("\n").split("\n")
         roots = [each for each in YAML(typ="safe").compose_all(self.text) if each.value != ""]
         if not roots:
-            return self._splice(lines, len(lines), len(lines), _entry(place, value, 0))
+            return self._splice(lines, len(lines), len(lines), _entry(keys, value, 0))
         node, end, column = roots[0], min(roots[0].end_mark.line + 1, len(lines)), -2
         if not node.flow_style and node.end_mark.index < len(self.text):
             end -= 1  # that line holds `...` or `---`
-        for depth, key in enumerate(place):
+        for depth, key in enumerate(keys):
             if not node.value and depth:  # `key:`, `key: []` or `key: {}` becomes a block
                 if node.end_mark.index > node.start_mark.index:
                     self._replace(node, "")
-                entry = _entry(place[depth:], value, column + 2)
+                entry = _entry(keys[depth:], value, column + 2)
                 return self._splice(self.text.removesuffix("\n").split("\n"), end, end, entry)
             if isinstance(node, ScalarNode) or node.flow_style:
-                return self._change_inline(node, place[depth:], value)
+                return self._change_inline(node, keys[depth:], value)
             entries = _entries(node, lines)
             column = next(iter(entries.values()))[1]
             if key not in entries:
                 end = _end_of_text(lines, end, column)
-                return self._splice(lines, end, end, _entry(place[depth:], value, column))
+                return self._splice(lines, end, end, _entry(keys[depth:], value, column))
             start, _, node = entries[key]
             later = [line for line, _, _ in entries.values() if line > start]
             end = _end_of_text(lines, min(later, default=end), column)
         is_block = node.style in ("|", ">") if isinstance(node, ScalarNode) else not node.flow_style
         if isinstance(value, dict) and value and isinstance(node, MappingNode) and is_block:
             for inner, item in value.items():  # one by one, so that their comments stay
-                self.set([*place, inner], item)
+                self.set([*keys, inner], item)
             for unwanted in _entries(node, lines).keys() - value.keys():
-                self.delete([*place, unwanted])
+                self.delete([*keys, unwanted])
         elif value is _DELETED or is_block or not node.value:
-            entry = _entry(place[-1:], value, column)
+            entry = _entry(keys[-1:], value, column)
             if entry and (comment := re.search(r":(\s+#.*)", lines[start])):
                 entry[0] += comment[1]
             if dash := lines[start][:column].rstrip():  # the first key of a list's item
@@ -135,14 +139,14 @@ class Draft:
     def _splice(self, lines: list[str], start: int, end: int, new: list[str]) -> None:
         self.text = "\n".join([*lines[:start], *new, *lines[end:]]) + "\n"
 
-    def _change_inline(self, node: Node, place: Place, value: Any) -> None:
-        """Writes a plain value, or one in brackets, again."""
+    def _change_inline(self, node: Node, keys: Keys, value: Any) -> None:
+        """Makes a change inside a plain value, or inside one in brackets, and rewrites that."""
         top = [_yaml().load(self.text[node.start_mark.index : node.end_mark.index])]
         section: Any = top
-        *parents, key = 0, *place
+        *parents, key = 0, *keys
         for depth, parent in enumerate(parents):
             if (section.get(parent) if isinstance(section, dict) else section[parent]) is None:
-                section[parent] = [] if isinstance(place[depth], int) else {}
+                section[parent] = [] if isinstance(keys[depth], int) else {}
             section = section[parent]
         if value is _DELETED:
             with suppress(LookupError):
@@ -179,10 +183,11 @@ def _end_of_text(lines: list[str], end: int, column: int) -> int:
     return end
 
 
-def _entry(place: Place, value: Any, column: int) -> list[str]:
+def _entry(keys: Keys, value: Any, column: int) -> list[str]:
+    """The lines of a new entry that holds `value` under `keys`."""
     if value is _DELETED:
         return []
-    for key in reversed(place):
+    for key in reversed(keys):
         value = [value] if isinstance(key, int) else {key: value}
     text = textwrap.dedent(_dump(_quoted(value)))
     return [" " * column + line for line in text.removesuffix("\n").split("\n")]

@@ -102,7 +102,9 @@ def _put(draft: Draft, file: ServerFile, index: int, config: Config) -> Saved:
 def _short_entries(file: ServerFile, config: Config) -> Iterator[str]:
     """Yields the config's path and its model's name, since either may be enough as an entry."""
     if config.source and config.source.resolve() != file.path.resolve():
-        yield _from_folder(file, str(config.source.absolute()))
+        path, folder = config.source.absolute(), file.path.parent
+        # A path under the file's folder is written as a relative one, so that the folder can move.
+        yield str(path.relative_to(folder) if path.is_relative_to(folder) else path)
     yield config.served_names[0]
 
 
@@ -123,12 +125,6 @@ def _in_place(file: ServerFile, config: Config) -> dict[str, Any]:
     for key in ("format_version", *(k for k in ("on_demand", "access_log") if file.server.get(k))):
         handler.pop(key, None)
     return document
-
-
-def _from_folder(file: ServerFile, path: str) -> str:
-    """A path under the file's folder is relative, so that the folder can move."""
-    is_under = Path(path).is_relative_to(file.path.parent)
-    return str(Path(path).relative_to(file.path.parent)) if is_under else path
 
 
 def _same(one: Config, other: Config) -> bool:

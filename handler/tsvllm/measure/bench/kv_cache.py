@@ -25,6 +25,8 @@ _SCENES = {"conversation": "A conversation", "document": "Questions over one doc
 
 @dataclass(frozen=True)
 class Study:
+    """What `bench --kv-cache` runs."""
+
     longest: int  # the tokens of the longest prompt, of the document and of the conversation
     reply: int
     rounds: int

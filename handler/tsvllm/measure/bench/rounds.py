@@ -83,6 +83,7 @@ class Bench:
         return [sharing_device(config, engines) for config in configs]
 
     def _measure(self, targets: list[Target], setting: str) -> None:
+        """Applies every load. A server that dies leaves `targets`, and misses the later loads."""
         assert isinstance(targets[0], Server)
         self.report.results["model"] = targets[0].access.model
         workload = self.workload.fitted_to(targets[0].count_tokens)
@@ -116,7 +117,7 @@ class Bench:
     def _rounds(
         self, workload: Workload, load: Load, context: float
     ) -> Iterator[tuple[int, Load, Work]]:
-        """Round 0 is the warm-up."""
+        """Each round's number, its load and what it sends. Round 0 is the warm-up."""
         conversations = workload.agent_bodies(load)
         load, turns = self._scaled(load, context) if load.endpoint == TASKS else (load, None)
         work: Work

@@ -134,7 +134,10 @@ class Workload:
         return self if self.prompts else replace(self, words=Words.fitted(count_tokens))
 
     def bodies(self, load: Load, draw: str) -> list[Body]:
-        """Requests without a model name. The same seed, load and `draw` give the same prompts."""
+        """Requests without a model name.
+
+        `draw` names the run, as "round 2" does. The same seed, load and name give the same prompts.
+        """
         rng = random.Random(f"{self.seed} {load} {draw}")
         if load.input_len is not None:
             tokens = load.input_len - self.words.special_tokens

@@ -6,18 +6,11 @@ from itertools import cycle
 
 from jinja2 import Environment, PackageLoader
 
-from tsvllm.measure import progress
 from tsvllm.measure.report.page import Chart, Page
-from tsvllm.measure.report.results import Report, write_whole
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999933")
 _LOG_SPAN = 30  # values further apart than this go on a logarithmic axis
-
-
-def write_html(report: Report, page: Page) -> None:
-    write_whole(report.html, render_html(page))
-    progress.say(f"Wrote {report.json} and {report.html}")
 
 
 def render_html(page: Page) -> str:

@@ -146,6 +146,7 @@ class Launcher:
             ours = [sys.executable, "-m", "tsvllm", "serve", file, f"--state-dir={folder}/state"]
             command = ours if name == OURS else vllm_serve(config, name)
             command += ["--host", "127.0.0.1", "--port", str(port)]
+        # What the report calls the process that we start. Its descendants are known by their names.
         part = "launcher" if name in (OURS, "vllm-multi", "vllm-rust") else "front end"
         self._children.append(child := Child(command, env, folder / "output.log", part))
         if is_helper:

@@ -33,6 +33,8 @@ class Targets:
 
 @dataclass
 class Level:
+    """The runs of one engine setting at one client count."""
+
     setting: Setting
     clients: int
     targets: Targets
@@ -41,6 +43,7 @@ class Level:
 
     @property
     def worst(self) -> Figures:
+        """The run that used the largest share of a target. The overload counts as one."""
         return max([*self.runs, *filter(None, [self.overload])], key=self.targets.strain)
 
     @property

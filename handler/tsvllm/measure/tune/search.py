@@ -41,10 +41,12 @@ Measure = Callable[[Setting, int, str, int], Figures]
 
 @dataclass(frozen=True)
 class Space:
+    """What the search may try."""
+
     first: Setting
     clients: Sequence[int] = tuple(LADDER)
     fixed: bool = False  # the model was compiled for `first`
-    least_tokens: int = _LEAST_TOKENS
+    least_tokens: int = _LEAST_TOKENS  # the lowest `max_num_batched_tokens`
 
 
 class Search:
@@ -98,6 +100,7 @@ class Search:
         return [level for phase in self.levels.values() for level in phase.values()]
 
     def _search_seqs(self) -> None:
+        """Finds `max_num_seqs`. `too_wide` is the lowest value of it that is known not to start."""
         setting, too_wide = self._space.first, math.inf
         while self.winner is None:
             try:
@@ -121,6 +124,7 @@ class Search:
                 setting, too_wide = self.winner.setting, wider
 
     def _search_tokens(self) -> None:
+        """Moves `max_num_batched_tokens` up or down, for as long as that finds a new winner."""
         assert self.winner is not None
         limit = self.limit(self.winner)
         # Smaller steps let running requests decode sooner; larger ones finish prompts sooner.
@@ -153,6 +157,7 @@ class Search:
         return Setting(min(level.setting.max_num_seqs, other), other)
 
     def _explore(self, setting: Setting, start: int, step: float) -> None:
+        """Finds the best client count of one setting, and lets it challenge the winner."""
         ladder = list(self._space.clients)
         if not self._space.fixed:
             ladder = [n for n in ladder if n <= setting.max_num_seqs] or ladder[:1]
@@ -215,6 +220,7 @@ class Search:
         return True
 
     def _level(self, setting: Setting, clients: int, phase: str, least_runs: int = 1) -> Level:
+        """Runs this level until it is clear whether it meets the targets."""
         level = self.levels[phase].get((setting, clients)) or Level(setting, clients, self._targets)
         while len(level.runs) < least_runs or _undecided(level, phase):
             level.runs.append(self._measure(setting, clients, phase, len(level.runs)))
@@ -266,6 +272,7 @@ def _always_met(level: Level) -> bool:
 
 
 def _undecided(level: Level, phase: str) -> bool:
+    """Whether one more run of this level could change what we conclude from it."""
     if len(level.runs) >= REPEATS:
         return False
     if phase == CONFIRM:

@@ -66,7 +66,7 @@ def python_files(name: str, groups: list[Group], settings: str) -> dict[str, str
 def ensemble_files(name: str, groups: list[Group], settings: str) -> dict[str, str]:
     shared = _parameters({"SETTINGS": f"../../{name}/1/{SETTINGS_FILE}", tensors.PROBES: "true"})
     # Postprocessing remembers each stream, so all of a stream must reach the same instance.
-    on_cpu = shared | {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
+    on_cpu: dict[str, Any] = shared | {"instance_group": [{"count": 1, "kind": "KIND_CPU"}]}
     on_devices = shared | {"instance_group": groups}
     prompt, request = (tensors.TEXT_INPUT, tensors.MESSAGES), (tensors.INPUT_IDS, *tensors.INPUTS)
     tokens = (tensors.OUTPUT_IDS, tensors.PROGRESS)

@@ -20,8 +20,8 @@ def write_owned(root: Path, name: str, texts: Mapping[str, str]) -> None:
     """Replaces the export `name` with `texts`, given by path under `root`, or changes nothing."""
     manifest, files = f"{name}/{MANIFEST}", {path: text.encode() for path, text in texts.items()}
     before = _read_manifest(root / manifest)
-    for path in (manifest, *files, *before):
-        for each in (path, *PurePosixPath(path).parents[:-1]):
+    for file in map(PurePosixPath, (manifest, *files, *before)):
+        for each in (file, *file.parents[:-1]):
             if (root / each).is_symlink():
                 raise _refusal(root / each, "is a link")
     for model in _models(files) - _models(before):
