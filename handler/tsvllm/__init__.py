@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tsvllm.worker.pipeline.hooks import Request
 
 __all__ = ["OpenAIHandler", "Request", "RequestError"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
