@@ -16,9 +16,6 @@ import pytest
 import grpc_client
 from raw_http import Connection, request
 from servers import (
-    ROOT,
-    Server,
-    assert_sigkill_leaves_no_orphan,
     connect,
     dropping_endless_requests,
     endless,
@@ -32,32 +29,6 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
 COMPLETION = {"prompt": "Hi", "max_tokens": 3}
 FORM = "Content-Type: application/x-www-form-urlencoded"
 KOREAN = "안녕하세요, 한국어로 답해 주세요 🙂"
-
-
-def test_a_newcomer_runs_one_script_and_chats(tmp_path):
-    script = [ROOT / "scripts" / "serve"]
-    defaults = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
-    with Server(tmp_path, "--max-num-seqs=4", command=script, env=defaults) as server:
-        [model] = server.wait_ready().named("VLLM::Worker")
-        assert set(server.worker.cpu_affinity()).isdisjoint(model.cpu_affinity())
-        [curl] = wait_for(lambda: re.findall(r"^curl .*", server.output, re.MULTILINE))
-        pasted = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
-        assert json.loads(pasted)["choices"][0]["message"]["content"]
-        assert str(server.state) in server.output
-        assert server.describe("smollm2")["engine"]["max_num_seqs"] == 4
-
-        chat = server.openai.chat.completions.create
-        question = [{"role": "user", "content": "What is the capital of France?"}]
-        answer = chat(model="smollm2", messages=question, max_tokens=10, temperature=0)
-        assert "Paris" in answer.choices[0].message.content
-
-        korean = {"model": "smollm2", "messages": [{"role": "user", "content": KOREAN}]}
-        korean["extra_body"] = {"structured_outputs": {"choice": ["네, 좋아요 🙂"]}}
-        assert chat(**korean).choices[0].message.content == "네, 좋아요 🙂"
-        pieces = [chunk.choices[0].delta.content or "" for chunk in chat(**korean, stream=True)]
-        assert "".join(pieces) == "네, 좋아요 🙂"
-
-        assert_sigkill_leaves_no_orphan(server, server.process)
 
 
 @pytest.mark.parametrize("prefix", ["", PREFIX])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -13,7 +12,6 @@ import pytest
 from servers import (
     BIN,
     PATIENCE_S,
-    ROOT,
     Endpoint,
     Server,
     assert_all_end,
@@ -25,6 +23,7 @@ from servers import (
     write_config,
 )
 from tsvllm.controller.batches.records import ENDED
+from walk_through import commands
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SETTINGS = {"max_tokens": 4, "temperature": 0}
@@ -196,8 +195,7 @@ def test_a_file_that_is_too_large_is_refused_before_it_is_sent(server):
 
 
 def follow_the_docs(step, server, backup):
-    text = (ROOT / "docs" / "production.md").read_text().partition("### Backing up")[2]
-    script = re.findall("```sh\n(.*?)```", text, re.DOTALL)[["back up", "restore"].index(step)]
+    script = commands(step)[-1]
     folders = {"SETTINGS": server.config.parent, "STATE": server.state, "BACKUP": backup}
     subprocess.run(["sh", "-ec", script], env=os.environ | folders, check=True)
 
@@ -225,13 +223,13 @@ def test_the_command_and_its_batch_outlast_every_interruption_and_a_restore(serv
         engine.kill()
     wait_for_more_lines()
     [_, *ended] = server.openai.batches.list()
-    follow_the_docs("back up", server, tmp_path / "backup")
+    follow_the_docs("Back it up", server, tmp_path / "backup")
     family = server.family()
     server.process.kill()
     assert_all_end(family)
     for lost in (server.state, server.config.parent):
         lost.rename(lost.with_suffix(".lost"))
-    follow_the_docs("restore", server, tmp_path / "backup")
+    follow_the_docs("If you need the backup", server, tmp_path / "backup")
     with Server(server.folder, server.config, key=server.key) as again:
         again.wait_ready()
         assert list(again.openai.batches.list())[1:] == ended

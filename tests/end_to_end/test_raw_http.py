@@ -1,4 +1,4 @@
-"""The same bytes to `vllm serve` and to us. Each difference is listed in docs/production.md."""
+"""The same bytes to `vllm serve` and to us. Each difference is listed in docs/api.md."""
 
 import json
 import random
@@ -146,7 +146,7 @@ DIFFERENT = {
 def test_each_difference_is_in_the_docs(tiny, peer, case):
     data, ours, theirs = DIFFERENT[case]
     assert (status(tiny, data), status(peer, data)) == (ours, theirs)
-    assert f"| {case} | {ours} | {theirs} |" in (ROOT / "docs" / "production.md").read_text()
+    assert f"| {case} | {ours} | {theirs} |" in (ROOT / "docs" / "api.md").read_text()
 
 
 def test_a_client_that_has_finished_sending_gets_its_reply(tiny, peer):

@@ -91,7 +91,7 @@ def test_a_refusal_gives_the_reason_and_the_alternative(load, line, said):
 
 
 def test_the_manual_states_every_treatment():
-    page = (ROOT / "docs" / "options.md").read_text()
+    page = (ROOT / "docs" / "configuration.md").read_text()
     for table in ("SERVER", "TRANSLATED", "UNUSED", "NOTED", "REFUSED", "NEEDS_ROUTES"):
         for option in getattr(treatments, table):
             assert f"`--{option.replace('_', '-')}`" in page

@@ -171,7 +171,7 @@ def test_a_command_line_means_what_it_means_to_vllm(seed, tmp_path, monkeypatch)
         (tmp_path / "packaged.yaml").write_text(dump_config(loaded.pop()))
         ours = vllm_reads(vllm_args.command_line(load_config(tmp_path / "packaged.yaml")))
         theirs.model, theirs.model_tag = theirs.model_tag, None
-        # The defaults in which we differ, as docs/options.md lists them.
+        # The defaults in which we differ, as docs/configuration.md lists them.
         theirs.served_model_name = theirs.served_model_name or ["org/name"]
         theirs.allowed_media_domains = theirs.allowed_media_domains or ["none.invalid"]
         if not any("prompt-tokens-det" in word.replace("_", "-") for word in words):
