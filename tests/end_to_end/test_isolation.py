@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import grpc_client
-from models import make_tiny_model, make_tiny_vision_model
+from models import make_tiny_classifier, make_tiny_model, make_tiny_vision_model
 from servers import AUDIO, Endpoint, Server, wait_for, write_config
 from teams import add_key
 
@@ -33,15 +33,17 @@ def server(tmp_path_factory):
     (folder / "hooks.py").write_text(HOOKS)
     vision = make_tiny_vision_model(folder / "vision")
     pooler = make_tiny_model(folder / "pooler")
+    small = {"kv_offloading_size": 0.25, "num_gpu_blocks_override": 24}
     configs = [
-        write_config(folder / "v.yaml", vision, "vision", handler={"entry": "hooks.py"}),
+        write_config(folder / "v.yaml", vision, "vision", handler={"entry": "hooks.py"}, **small),
+        write_config(folder / "c.yaml", make_tiny_classifier(folder / "labels"), "classifier"),
         write_config(folder / "p.yaml", pooler, "pooler", runner="pooling", convert="embed"),
         write_config(folder / "s.yaml", "openai/whisper-tiny", "speech"),
     ]
     file = folder / "keys.yaml"
     teams = {"first": ["--team", "red"], "mate": ["--team", "red"], "other": []}
     secrets = {name: add_key(file, name, *team) for name, team in teams.items()}
-    env = AUDIO | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    env = AUDIO | {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "TSVLLM_TEST_FAULTS": str(folder)}
     flags = ["--keys", file, "--api-key", "fixed"]
     with Server(folder, *configs, *flags, key="fixed", env=env) as server:
         server.clients = [Endpoint(server.url, secret) for secret in secrets.values()]
@@ -93,6 +95,7 @@ ROUTES = {
     "/v1/embeddings": lambda text: {"model": "pooler", "input": text},
     "/v2/embed": lambda text: {"model": "pooler", "texts": [text]},
     "/pooling": lambda text: {"model": "pooler", "input": text, "task": "embed"},
+    "/classify": lambda text: {"model": "classifier", "input": text},
     "/score": lambda text: {"model": "pooler", "text_1": text, "text_2": "a"},
     "/v1/rerank": lambda text: {"model": "pooler", "query": text, "documents": ["a"]},
 }
@@ -158,6 +161,28 @@ def test_a_salt_works_within_its_key(server):
 
     first, body = server.clients[0], ONE | {"prompt": new_text()}
     assert [cached(first, salt) for salt in ("a", "b", "a", None)] == [False, False, True, False]
+
+
+def who_finds(server, body):
+    """Whether a stranger, a fixed key and the first key's teammate find this prompt cached."""
+    _, mate, other = server.clients
+    usages = [post(x, "/v1/completions", body).json()["usage"] for x in (other, server, mate)]
+    return [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages]
+
+
+def test_only_a_teammate_finds_a_prompt_in_the_host_cache(server):
+    bodies = [ONE | {"prompt": new_text() * 4} for _ in range(7)]  # twice the device's cache
+    for body in bodies:
+        post(server.clients[0], "/v1/completions", body)
+    assert who_finds(server, bodies[0]) == [False, False, True]
+
+
+def test_only_a_teammate_finds_a_prompt_that_a_new_engine_took_over(server):
+    body = ONE | {"prompt": new_text()}
+    (server.folder / "kill-4").touch()
+    post(server.clients[0], "/v1/completions", body | {"max_tokens": 8, "ignore_eos": True})
+    assert server.metric("tsvllm_resumed_total") == 1
+    assert who_finds(server, body) == [False, False, True]
 
 
 def picture(colour):

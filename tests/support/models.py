@@ -67,6 +67,19 @@ def make_tiny_model(
     return folder
 
 
+def make_tiny_classifier(folder: Path) -> Path:
+    """The tiny model with two labels in place of its vocabulary. Its prompts can be cached."""
+    from safetensors.torch import load_file, save_file
+
+    file = make_tiny_model(folder) / "model.safetensors"
+    weights = load_file(file)
+    weights["score.weight"] = weights.pop("lm_head.weight")[:2].clone()
+    save_file(weights, file)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("ForCausalLM", "ForSequenceClassification"))
+    return folder
+
+
 def make_one_word_model(folder: Path, token) -> Path:
     """The tiny model, with weights that leave it only one token to say."""
     from safetensors.torch import load_file, save_file

@@ -157,14 +157,16 @@ class Endpoint:
         except httpx.TransportError:
             return None
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics").text)
+    def samples(self, prefix=""):
+        """The parser is slow, so it is given only the lines that are wanted."""
+        lines = [x for x in self.get("/metrics").text.split("\n") if x.startswith(prefix)]
+        families = text_string_to_metric_families("\n".join(lines))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         return sum(
             sample.value
-            for sample in self.samples()
+            for sample in self.samples(name)
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
