@@ -12,7 +12,7 @@ import pytest
 from servers import tsvllm
 from teams import keys
 from tsvllm.cli import main
-from tsvllm.controller.keys.edit import add_key, change_key, revoke_key
+from tsvllm.controller.keys.edit import KeysFile
 from tsvllm.controller.keys.file import Key, read_keys
 from tsvllm.errors import ConfigError
 
@@ -123,12 +123,13 @@ def test_a_bad_command_prints_no_key_and_changes_nothing(path, capsys, words, pr
 def test_a_file_is_read_and_edited_however_it_was_saved(path, form):
     path.write_bytes(AS_SAVED[form])
     assert read_keys(path) == KEYS
-    add_key(path, "no", Key("1" * 64))
-    change_key(path, "ann", {"max_in_flight": "3"}, unset=["models"])
-    change_key(path, "007", {"tokens_per_day": "9"}, unset=[])
+    file = KeysFile(path)
+    _, added = file.add("no", {})
+    file.change("ann", {"max_in_flight": "3"}, unset=["models"])
+    file.change("007", {"tokens_per_day": "9"})
     assert read_keys(path)["ann"] == Key(A, max_in_flight=3)
-    revoke_key(path, "ann")
-    assert read_keys(path) == {"007": Key(B, "admin", tokens_per_day=9), "no": Key("1" * 64)}
+    file.revoke("ann")
+    assert read_keys(path) == {"007": Key(B, "admin", tokens_per_day=9), "no": added}
     assert ("# the second" in path.read_text()) == (form != "braces")
 
 
@@ -171,7 +172,7 @@ def test_random_damage_is_read_or_refused_and_never_crashes(path):
 
 def test_keys_that_are_added_at_once_are_all_kept(path):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: add_key(path, f"k{n}", Key(f"{n:064}")), range(16)))
+        list(pool.map(lambda n: KeysFile(path).add(f"k{n}", {}), range(16)))
     assert len(read_keys(path)) == 16
 
 

@@ -1,31 +1,16 @@
 """`tsvllm keys`."""
 
 import argparse
-import secrets
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from tsvllm.commands.table import table
-from tsvllm.controller.keys.edit import add_key, change_key, revoke_key
-from tsvllm.controller.keys.file import ROLES, Key, make_key, read_keys
-from tsvllm.controller.usage.periods import read_moment, write_moment
+from tsvllm.controller.keys.edit import SETTINGS, KeysFile
+from tsvllm.controller.keys.file import Key, read_keys
+from tsvllm.controller.usage.periods import write_moment
 from tsvllm.errors import ConfigError
-from tsvllm.keys import NAMED_PREFIX, digest
-
-# Each setting of a key, with its flag's placeholder and help.
-_SETTINGS = {
-    "role": ("ROLE", f"one of {', '.join(ROLES)}; a new key's is user"),
-    "models": ("A,B", "the only models that it may list and call"),
-    "max_in_flight": ("N", "requests that it may have open at once"),
-    "tokens_per_minute": ("N", "prompt and output tokens together"),
-    "weight": ("X", "its share of a busy model; a new key's is 1"),
-    "tokens_per_day": ("N", "its budget for each day, in UTC"),
-    "tokens_per_month": ("N", "its budget for each calendar month, in UTC"),
-    "expires": ("WHEN", "a duration such as 30d, or a date such as 2027-01-31"),
-    "team": ("TEAM", "the keys of one team share their caches; a key with no team has its own"),
-}
 
 
 def add_commands(commands: Any) -> None:
@@ -48,7 +33,7 @@ def add_commands(commands: Any) -> None:
         action="append",
         default=[],
         type=lambda word: word.replace("-", "_"),
-        choices=_SETTINGS,
+        choices=SETTINGS,
         metavar="SETTING",
         help="lift a limit, as in --unset tokens-per-day; it can be repeated",
     )
@@ -62,7 +47,7 @@ def add_commands(commands: Any) -> None:
 
 def _add_settings(add: Any) -> None:
     add("name", metavar="NAME")
-    for setting, (metavar, meaning) in _SETTINGS.items():
+    for setting, (metavar, meaning) in SETTINGS.items():
         add(f"--{setting.replace('_', '-')}", metavar=metavar, help=meaning)
 
 
@@ -71,22 +56,12 @@ def _path(text: str) -> Path:
 
 
 def _given(args: argparse.Namespace) -> dict[str, str]:
-    given = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    if "expires" in given:
-        moment = read_moment("--expires", given["expires"], time.time(), direction=1)
-        given["expires"] = write_moment(moment)
-    return given
-
-
-def _new_secret() -> str:
-    return NAMED_PREFIX + secrets.token_urlsafe(32)
+    return {name: value for name in SETTINGS if (value := getattr(args, name)) is not None}
 
 
 def _add(args: argparse.Namespace) -> int:
-    secret = _new_secret()
-    key = make_key(args.name, {"sha256": digest(secret), **_given(args)})
     file = args.keys if args.keys.exists() else f"the new file {args.keys}"
-    add_key(args.keys, args.name, key)
+    secret, key = KeysFile(args.keys).add(args.name, _given(args))
     print(secret)
     done = f"Added '{args.name}' to {file}. Its key cannot be shown again."
     print(done + _expiry_note(key), file=sys.stderr)
@@ -97,14 +72,13 @@ def _set(args: argparse.Namespace) -> int:
     given = _given(args)
     if not given and not args.unset:
         raise ConfigError("name a setting to change, such as --tokens-per-day 1000000")
-    key = change_key(args.keys, args.name, given, args.unset)
+    key = KeysFile(args.keys).change(args.name, given, args.unset)
     print(f"Changed '{args.name}'.{_expiry_note(key)}", file=sys.stderr)
     return 0
 
 
 def _rotate(args: argparse.Namespace) -> int:
-    secret = _new_secret()
-    key = change_key(args.keys, args.name, {"sha256": digest(secret)}, unset=())
+    secret, key = KeysFile(args.keys).rotate(args.name)
     print(secret)
     done = f"Replaced the key of '{args.name}'. The new one cannot be shown again."
     print(done + _expiry_note(key), file=sys.stderr)
@@ -117,17 +91,17 @@ def _expiry_note(key: Key) -> str:
 
 
 def _list(args: argparse.Namespace) -> int:
-    rows = [["NAME", *(setting.replace("_", " ").upper() for setting in _SETTINGS)]]
+    rows = [["NAME", *(setting.replace("_", " ").upper() for setting in SETTINGS)]]
     for name, key in read_keys(args.keys).items():
         shown = {"models": ",".join(key.models) or "all", "weight": f"{key.weight:g}"}
         if 0 < key.expires_at <= time.time():
             shown["expires"] = f"{key.expires} (expired)"
-        rows.append([name, *(shown.get(s) or str(getattr(key, s) or "-") for s in _SETTINGS)])
+        rows.append([name, *(shown.get(s) or str(getattr(key, s) or "-") for s in SETTINGS)])
     print(table(rows))
     return 0
 
 
 def _revoke(args: argparse.Namespace) -> int:
-    revoke_key(args.keys, args.name)
+    KeysFile(args.keys).revoke(args.name)
     print(f"Revoked '{args.name}'.", file=sys.stderr)
     return 0

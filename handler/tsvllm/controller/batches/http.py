@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from python_multipart.exceptions import FormParserError
@@ -15,7 +15,9 @@ from starlette.responses import Response
 from tsvllm.controller.batches.store import Record, Store
 from tsvllm.errors import RequestError
 
+T = TypeVar("T")
 MAX_FILE_BYTES = 200 * 1024 * 1024
+_MAX_JSON_BYTES = 128 * 1024
 _MAX_FIELD_BYTES = 64 * 1024  # all of a form but its file
 _FORM: dict[str, object] = {"MAX_MEMORY_FILE_SIZE": 0, "UPLOAD_DELETE_TMP": False}
 _FORM |= {"MAX_FIELDS": 64, "MAX_FIELD_SIZE": _MAX_FIELD_BYTES // 64}
@@ -25,6 +27,17 @@ _PIECES_BETWEEN_QUOTA_CHECKS = 16
 
 def as_json(value: Any) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+async def read_json(request: Request, shape: type[T], advice_if_large: str = "") -> T:
+    body = bytearray()
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MAX_JSON_BYTES:
+            raise RequestError(f"The body is too large.{advice_if_large}", 413)
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"The body is not valid: {error}") from None
 
 
 def page_size(request: Request, default: int, most: int) -> int:

@@ -10,7 +10,14 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from tsvllm.controller.batches.http import as_json, following, page, page_size, receive_form
+from tsvllm.controller.batches.http import (
+    as_json,
+    following,
+    page,
+    page_size,
+    read_json,
+    receive_form,
+)
 from tsvllm.controller.batches.input_file import ENDPOINTS, MAX_REQUESTS, InputFile, find_endpoint
 from tsvllm.controller.batches.records import (
     ANY_ENDPOINT,
@@ -28,7 +35,6 @@ from tsvllm.controller.http.web import caller_of
 from tsvllm.errors import RequestError
 
 _PURPOSES = ("batch", "assistants", "fine-tune", "vision", "user_data", "evals")
-_MAX_JSON_BYTES = 128 * 1024
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
@@ -104,7 +110,8 @@ class OpenAIRoutes:
         return FileResponse(path, media_type="application/octet-stream", filename=file.filename)
 
     async def _create(self, request: Request) -> Response:
-        asked, key = await _new_batch(request), caller_of(request).name
+        asked = await read_json(request, _NewBatch, " Upload the requests to /v1/files.")
+        key = caller_of(request).name
         endpoint, window_s = _endpoint(asked.endpoint), _seconds(asked.completion_window)
         file = self._store.get(File, asked.input_file_id, key)
         if file.purpose != "batch":
@@ -167,17 +174,6 @@ def _kept_s(form: dict[str, str]) -> int | None:
         return msgspec.convert(given, _Expiry, strict=False).seconds if given else None
     except msgspec.ValidationError as error:
         raise RequestError(f"'expires_after' is not valid: {error}") from None
-
-
-async def _new_batch(request: Request) -> _NewBatch:
-    body = bytearray()
-    async for chunk in request.stream():
-        if len(body := body + chunk) > _MAX_JSON_BYTES:
-            raise RequestError("The body is too large. Upload the requests to /v1/files.", 413)
-    try:
-        return msgspec.json.decode(body, type=_NewBatch)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"The body is not valid: {error}") from None
 
 
 def _file_object(file: File) -> dict[str, Any]:

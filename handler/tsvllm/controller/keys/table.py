@@ -32,68 +32,86 @@ class KeyTable:
         publish: Callable[[list[Entry]], None],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._path = path
+        self.path = path
         self._spending = spending
         self._publish = publish
         self._clock = clock
-        self._keys: dict[str, Key] = {}
-        self._text = self._problem = ""
+        self.keys: dict[str, Key] = {}
+        self.problem = ""  # why the file, as it is now, is not in force
+        self._text: str | None = None  # None while the file cannot be read
+        self._published: object = None
+        self._following = asyncio.Lock()
         if path:
             self._text = read_text(path)
-            self._put_in_force(parse_keys(parse_document(path, self._text)))
+            self._put_in_force(_parse(path, self._text))
 
     def get(self, name: str) -> Key | None:
         """The key's settings, or None if the file has no such name, as for a fixed key."""
-        return self._keys.get(name)
+        return self.keys.get(name)
 
     def tokens_left(self, name: str) -> int | None:
         """What is left of the key's tighter budget, or None if it has no budget."""
-        key = self._keys.get(name)
+        key = self.keys.get(name)
         return min(self._left_of_budgets(name, key).values(), default=None) if key else None
 
     def why_spent(self, name: str) -> str | None:
         """None if the key has tokens left, or no budget."""
         if self.tokens_left(name) != 0:
             return None
-        return self._tighter_budget(name, self._keys[name])["problem"]
+        return self._tighter_budget(name, self.keys[name])["problem"]
 
     def entries(self) -> list[Entry]:
         self._spending.turn_periods(self._clock())
-        return [self._entry(name, key) for name, key in self._keys.items()]
+        return [self._entry(name, key) for name, key in self.keys.items()]
+
+    def budgets(self, name: str) -> list[dict[str, Any]]:
+        spending, key = self._spending, self.keys.get(name)
+        return [
+            {"span": span, "tokens": tokens, "used": spending.used(name, span)}
+            | {"resets_at": end_of(span, spending.starts[span])}
+            for span, tokens in (key.budgets if key else {}).items()
+        ]
 
     async def run(self) -> None:
-        if not self._path:
-            return
-        published = None
-        while True:
-            self._spending.turn_periods(self._clock())
-            if published != (current := (self._keys, self._spending.revision)):
-                self._publish(self.entries())
-                published = current
+        while self.path:
+            self._publish_changes()
             await asyncio.sleep(_POLL_EVERY_S)
-            await self._follow(self._path)
+            await self.follow()
 
-    async def _follow(self, path: Path) -> None:
-        try:
-            if (text := await asyncio.to_thread(read_text, path)) == self._text:
-                return
-            # A half-written file may be valid and lack a limit, so we read it until it is stable.
-            await asyncio.sleep(_UNCHANGED_FOR_S)
-            if text != await asyncio.to_thread(read_text, path):
-                return
+    async def follow(self) -> None:
+        """Reads the file now, and returns once its keys are published or `problem` is set."""
+        if not self.path:
+            return
+        async with self._following:
+            text = None
+            try:
+                if (text := await self._stable_text(self.path)) != self._text:
+                    self._put_in_force(await asyncio.to_thread(_parse, self.path, text))
+            except ConfigError as error:
+                if str(error) != self.problem:
+                    log.error("the last good keys stay in force: %s", error)
+                self.problem = str(error)
             self._text = text
-            self._put_in_force(
-                await asyncio.to_thread(lambda: parse_keys(parse_document(path, text)))
-            )
-        except ConfigError as error:
-            if str(error) != self._problem:
-                log.error("the last good keys stay in force: %s", error)
-            self._problem = str(error)
+            self._publish_changes()
+
+    async def _stable_text(self, path: Path) -> str:
+        """A half-written file may be valid and lack a limit, so we read it until it is stable."""
+        last = self._text
+        while (text := await asyncio.to_thread(read_text, path)) != last:
+            last = text
+            await asyncio.sleep(_UNCHANGED_FOR_S)
+        return text
+
+    def _publish_changes(self) -> None:
+        self._spending.turn_periods(self._clock())
+        if self._published != (current := (self.keys, self._spending.revision)):
+            self._publish(self.entries())
+            self._published = current
 
     def _put_in_force(self, keys: dict[str, Key]) -> None:
-        self._keys, self._problem = keys, ""
+        self.keys, self.problem = keys, ""
         self._spending.teams |= {name: key.team for name, key in keys.items()}
-        log.info("keys in force from %s: %d", self._path, len(keys))
+        log.info("keys in force from %s: %d", self.path, len(keys))
 
     def _entry(self, name: str, key: Key) -> Entry:
         return {
@@ -126,3 +144,7 @@ class KeyTable:
             "problem": f"{spent} (tokens_per_{span}). {when}",
             "resets_at": resets_at,
         }
+
+
+def _parse(path: Path, text: str) -> dict[str, Key]:
+    return parse_keys(parse_document(path, text))

@@ -143,9 +143,7 @@ class _Server:
         await self._plugin.listen(folder / "link")
         served = routes.routes(self._controller) + usage_routes.routes(self._ledger)
         changes = self._changes
-        served += page_routes.routes(
-            self._ledger, self._keys, self._controller.status, changes.load, changes.unload
-        )
+        served += page_routes.routes(self._controller, changes, self._keys, self._batches)
         served += OpenAIRoutes(self._batches).routes + AnthropicRoutes(self._batches).routes
         served += Management(self._controller, changes, self._file).routes
         work: list[Coroutine[Any, Any, None]] = [

@@ -36,13 +36,12 @@ def _for_everyone(model: ModelStatus) -> dict[str, Any]:
 def _for_admins(model: ModelStatus) -> dict[str, Any]:
     """Only admins see these, since they describe the machines, and a fault can quote a request."""
     replicas = model.workers
-    faults = [each.cause for each in replicas if each.cause]
-    faults += [each.last_fault for each in replicas if each.last_fault]
     return {
         "hosts": sorted({each.host for each in replicas if each.host}),
         "devices": sorted({device for each in replicas for device in each.shares}),
         "memory_bytes": sum(each.memory_bytes for each in replicas),
         "step": next((each.step for each in replicas if each.step), ""),
-        "fault": next(iter(faults), ""),
-        "fault_at": model.last_fault_at,
+        "cause": next((each.cause for each in replicas if each.cause), ""),
+        "last_fault": next((each.last_fault for each in replicas if each.last_fault), ""),
+        "last_fault_at": model.last_fault_at,
     }

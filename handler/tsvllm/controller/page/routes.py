@@ -1,27 +1,36 @@
 """Serves the page's files and its API. A user who is not an admin sees only their own data."""
 
+import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from tsvllm.controller.http.web import caller_of
+from tsvllm.controller.batches.http import page_size, read_json
+from tsvllm.controller.batches.records import Batch
+from tsvllm.controller.batches.service import Batches
+from tsvllm.controller.changes.changes import Changes
+from tsvllm.controller.controller import Controller
+from tsvllm.controller.http.web import Caller, caller_of
 from tsvllm.controller.keys.table import KeyTable
-from tsvllm.controller.models.status import ServerStatus
+from tsvllm.controller.models.model import NOT_LOADED
+from tsvllm.controller.page.batches import batch_rows
+from tsvllm.controller.page.keys import KeyEdit, edit_key, key_list
+from tsvllm.controller.page.markdown import markdown_tree
 from tsvllm.controller.page.models import model_rows
-from tsvllm.controller.usage.ledger import Ledger
-from tsvllm.controller.usage.periods import end_of
 from tsvllm.controller.usage.routes import json_reply, only_key
 from tsvllm.errors import RequestError, TsvllmError
 
-Change = Callable[[str], Awaitable[object]]  # loads or unloads the model of this name
+log = logging.getLogger("tsvllm")
 
+T = TypeVar("T")
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
     ".html": "text/html",
@@ -39,20 +48,27 @@ _FILE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",  # or an upgrade would leave a browser with a mix of two releases
 }
+# A thread of its own, so that long texts can hold up neither the event loop nor work on files.
+_MARKDOWN_THREAD = ThreadPoolExecutor(1, thread_name_prefix="markdown")
 
 
 def routes(
-    ledger: Ledger, keys: KeyTable, status: Callable[[], ServerStatus], load: Change, unload: Change
+    controller: Controller, changes: Changes, keys: KeyTable, batches: Batches
 ) -> list[Route]:
-    api = _Api(ledger, keys, status)
+    api = _Api(controller, changes, keys, batches)
     files = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*")}
     files[""] = files["index.html"]
     return [
-        Route("/ui/api/session", api.session),
-        Route("/ui/api/models", api.models),
-        Route("/ui/api/requests", api.requests),
-        _change_route("/ui/api/load", load),
-        _change_route("/ui/api/unload", unload),
+        _api_route("GET", "session", api.session),
+        _api_route("GET", "models", api.models),
+        _api_route("POST", "load", api.load),
+        _api_route("POST", "unload", api.unload),
+        _api_route("GET", "requests", api.requests),
+        _api_route("POST", "markdown", _markdown),
+        _api_route("GET", "batches", api.list_batches),
+        _api_route("POST", "cancel", api.cancel_batch),
+        _api_route("GET", "keys", api.list_keys),
+        _api_route("POST", "keys", api.edit_key),
         # Relative, since only the browser knows which prefix a proxy has put before /ui.
         Route("/ui", lambda _: RedirectResponse("ui/")),
         *(
@@ -65,53 +81,91 @@ def routes(
 
 @dataclass(frozen=True)
 class _Api:
-    ledger: Ledger
+    controller: Controller
+    changes: Changes
     keys: KeyTable
-    status: Callable[[], ServerStatus]
+    batches: Batches
 
-    async def session(self, request: Request) -> Response:
-        caller, spending = caller_of(request), self.ledger.spending
-        key = self.keys.get(caller.name)
-        budgets: list[dict[str, Any]] = [
-            {
-                "span": span,
-                "tokens": tokens,
-                "used": spending.used(caller.name, span),
-                "resets_at": end_of(span, spending.starts[span]),
-            }
-            for span, tokens in (key.budgets if key else {}).items()
-        ]
-        return json_reply({"name": caller.name, "role": caller.role, "budgets": budgets})
+    async def session(self, caller: Caller, _: Request) -> object:
+        return {"name": caller.name, "role": caller.role, "budgets": self.keys.budgets(caller.name)}
 
-    async def models(self, request: Request) -> Response:
-        caller = caller_of(request)
-        speeds = self.ledger.recent.speeds(only_key(caller), time.time())
-        return json_reply({"models": model_rows(self.status(), caller), "speeds": speeds})
+    async def models(self, caller: Caller, _: Request) -> object:
+        speeds = self.controller.ledger.recent.speeds(only_key(caller), time.time())
+        return {"models": model_rows(self.controller.status(), caller), "speeds": speeds}
 
-    async def requests(self, request: Request) -> Response:
-        return json_reply({"requests": self.ledger.recent.requests(only_key(caller_of(request)))})
+    async def load(self, caller: Caller, request: Request) -> object:
+        _require_admin(caller)
+        before = self._loaded()
+        outcome = await self.changes.load((await _body(request, _Model)).model)
+        if evicted := sorted(before - self._loaded()):
+            outcome += f". To make room, the server unloaded {', '.join(evicted)}"
+        log.info("change key=%s load: %s", caller.name or "-", outcome)
+        return f"{outcome}."
+
+    async def unload(self, caller: Caller, request: Request) -> object:
+        _require_admin(caller)
+        outcome = await self.changes.unload((await _body(request, _Model)).model)
+        log.info("change key=%s unload: %s", caller.name or "-", outcome)
+        return f"{outcome}. Any request for it loads it again."
+
+    def _loaded(self) -> set[str]:
+        return {m.served_name for m in self.controller.catalog if m.state not in NOT_LOADED}
+
+    async def requests(self, caller: Caller, _: Request) -> object:
+        return {"requests": self.controller.ledger.recent.requests(only_key(caller))}
+
+    async def list_batches(self, caller: Caller, request: Request) -> object:
+        batches = self.batches.store.all(Batch, only_key(caller))
+        rows = batch_rows(batches, caller, most=page_size(request, 50, 1_000_000))
+        return {"batches": rows, "total": len(batches)}
+
+    async def cancel_batch(self, caller: Caller, request: Request) -> None:
+        batch = self.batches.store.get(Batch, await _body(request, str), only_key(caller))
+        await self.batches.cancel(batch)
+
+    async def list_keys(self, caller: Caller, _: Request) -> object:
+        _require_admin(caller)
+        return key_list(self.keys)
+
+    async def edit_key(self, caller: Caller, request: Request) -> object:
+        _require_admin(caller)
+        secret = await edit_key(self.keys, caller, await _body(request, KeyEdit))
+        await self.controller.refresh()  # the plugin takes calls in order, so it then has the keys
+        return {"secret": secret}
 
 
-class _ChangeBody(msgspec.Struct):
+@dataclass
+class _Model:
     model: str
 
 
-def _change_route(path: str, change: Change) -> Route:
-    async def endpoint(request: Request) -> Response:
-        if not caller_of(request).is_admin:
-            raise RequestError("Only an admin's key may load or unload a model.", 403)
-        # Another site can make a browser post a form to a server with no keys, but not JSON.
-        if request.headers.get("content-type") != "application/json":
-            raise RequestError("The body must be application/json.", 415)
-        try:
-            await change(msgspec.json.decode(await request.body(), type=_ChangeBody).model)
-        except RequestError:
-            raise
-        except (TsvllmError, msgspec.MsgspecError) as error:
-            raise RequestError(str(error)) from None
-        return json_reply({})
+async def _markdown(_: Caller, request: Request) -> object:
+    text = await _body(request, str)
+    return await asyncio.wrap_future(_MARKDOWN_THREAD.submit(markdown_tree, text))
 
-    return Route(path, endpoint, methods=["POST"])
+
+def _require_admin(caller: Caller) -> None:
+    if not caller.is_admin:
+        raise RequestError("Only an admin's key may do that.", 403)
+
+
+async def _body(request: Request, shape: type[T]) -> T:
+    # Another site can make a browser post a form to a server with no keys, but not JSON.
+    if request.headers.get("content-type") != "application/json":
+        raise RequestError("The body must be application/json.", 415)
+    return await read_json(request, shape)
+
+
+def _api_route(
+    method: str, name: str, answer: Callable[[Caller, Request], Awaitable[object]]
+) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            return json_reply(await answer(caller_of(request), request))
+        except (TsvllmError, OSError) as error:
+            raise error if isinstance(error, RequestError) else RequestError(str(error)) from None
+
+    return Route(f"/ui/api/{name}", endpoint, methods=[method])
 
 
 def _file_route(path: str, file: Path) -> Route:

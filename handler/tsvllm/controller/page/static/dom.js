@@ -26,23 +26,37 @@ export function h(tagAndClasses, ...children) {
 // Gives `parent` these children by changing only what differs, so that the focus, a selection
 // and an opened <details> outlast each update.
 export function show(parent, ...children) {
-  const wanted = h("div", flatten(children));
-  updateChildren(parent, wanted);
+  const focused = document.activeElement;
+  updateChildren(parent, h("div", flatten(children)));
+  if (focused !== document.activeElement) focused?.focus({ preventScroll: true }); // it has moved
 }
 
-function updateChildren(node, wanted) {
-  const present = [...node.childNodes];
-  const children = [...wanted.childNodes];
-  present.slice(children.length).forEach((extra) => extra.remove());
-  children.forEach((child, index) =>
-    present[index] ? update(present[index], child) : node.append(child),
-  );
+// An element with a `data-id`, such as a row or its button, is never reused for another id.
+// Otherwise a new row would turn the focused button into that of another batch.
+function byIdentity(parent) {
+  const counts = new Map();
+  const entry = (node) => {
+    const kind = `${node.nodeName} ${node.dataset?.id}`;
+    counts.set(kind, (counts.get(kind) ?? 0) + 1);
+    return [`${counts.get(kind)} ${kind}`, node];
+  };
+  return new Map([...parent.childNodes].map(entry));
+}
+
+function updateChildren(parent, wanted) {
+  const [present, children] = [byIdentity(parent), byIdentity(wanted)];
+  for (const [identity, node] of present) if (!children.has(identity)) node.remove();
+  let next = parent.firstChild;
+  for (const [identity, child] of children) {
+    const kept = present.get(identity);
+    if (kept) update(kept, child);
+    if (kept === next) next = next.nextSibling;
+    else parent.insertBefore(kept ?? child, next);
+  }
 }
 
 function update(node, wanted) {
-  if (node.nodeName !== wanted.nodeName) {
-    node.replaceWith(wanted);
-  } else if (node instanceof Text) {
+  if (node instanceof Text) {
     if (node.data !== wanted.data) node.data = wanted.data;
   } else {
     updateAttributes(node, wanted);

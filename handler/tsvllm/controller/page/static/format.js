@@ -12,14 +12,14 @@ export const whole = formatter({ maximumFractionDigits: 0 });
 export const short = formatter({ notation: "compact", maximumSignificantDigits: 3 });
 export const percent = formatter({ style: "percent" });
 
+const DAY = { month: "short", day: "numeric" };
 export const clock = dates({ timeStyle: "medium" });
-export const dayAndTime = dates({
-  month: "short",
-  day: "numeric",
-  hour: "2-digit",
-  minute: "2-digit",
-});
-export const utcDay = dates({ month: "short", day: "numeric", timeZone: "UTC" });
+export const day = dates(DAY);
+export const dayAndTime = dates({ ...DAY, hour: "2-digit", minute: "2-digit" });
+export const date = dates({ dateStyle: "medium", timeStyle: "short" });
+export const utcDay = dates({ ...DAY, timeZone: "UTC" });
+
+export const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
 
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -22,6 +22,8 @@ export function failure(error, retry) {
   );
 }
 
-export function banner(text, button = null) {
-  return h("div.banner", { role: "alert" }, h("span", text), button);
+// `tone` is error or notice.
+export function banner(text, button = null, tone = "error") {
+  const role = tone === "error" ? "alert" : "status";
+  return h(`div.banner.${tone}`, { role }, h("span", text), button);
 }

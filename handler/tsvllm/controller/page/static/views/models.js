@@ -1,12 +1,23 @@
 // What each model is doing, and how fast the server has been in the last five minutes.
 
-import { getJson, post } from "../api.js";
+import { getJson, postJson } from "../api.js";
 import { h } from "../dom.js";
-import { NONE, clock, counted, duration, memory, percent, short, sum, whole } from "../format.js";
+import {
+  NONE,
+  clock,
+  counted,
+  dayAndTime,
+  duration,
+  memory,
+  percent,
+  short,
+  sum,
+  whole,
+} from "../format.js";
 import { LiveView } from "../live.js";
 import { legend, lineChart } from "../parts/charts.js";
 import { empty } from "../parts/notices.js";
-import { card, pill, table, tile } from "../parts/widgets.js";
+import { card, note, pill, table, tile } from "../parts/widgets.js";
 
 const TONES = {
   ready: "good",
@@ -24,7 +35,7 @@ export function showModels(root, session, signal) {
     if (changing.has(model.name)) return;
     changing.add(model.name);
     view.redraw();
-    await view.act(() => post(`api/${verb}`, { model: model.name }));
+    await view.act(() => postJson(`api/${verb}`, { model: model.name }));
     changing.delete(model.name);
     view.redraw();
   }
@@ -41,7 +52,7 @@ export function showModels(root, session, signal) {
     );
   }
 
-  const columns = [
+  const columns = (models) => [
     { name: "Model", kind: "wide", cell: describe },
     { name: "State", cell: (model) => pill(model.state, TONES[model.state] ?? "idle") },
     isAdmin && {
@@ -56,7 +67,7 @@ export function showModels(root, session, signal) {
       kind: "number",
       cell: ({ cache_hit_rate: rate }) => (rate === null ? NONE : percent(rate)),
     },
-    {
+    models.some((model) => model.tokens_per_step) && {
       name: "Tokens a step",
       kind: "number",
       cell: ({ tokens_per_step: tokens }) => (tokens === null ? NONE : tokens.toFixed(1)),
@@ -68,27 +79,22 @@ export function showModels(root, session, signal) {
     return [
       tiles(models, speeds, isAdmin),
       charts(speeds, isAdmin),
-      h("section.card", table(columns, models)),
+      h("section.card", table(columns(models), models, "name")),
     ];
   };
-  const view = new LiveView(root, {
-    title: "Models",
-    fetch: () => getJson("api/models"),
-    draw,
-    everyMs: 2000,
-    signal,
-  });
-  view.refresh();
+  const fetch = () => getJson("api/models");
+  const view = new LiveView(root, { title: "Models", fetch, draw, everyMs: 2000, signal });
 }
 
-const note = (text, kind = "note") => text && h(`div.${kind}`, text);
-
 function describe(model) {
+  const { cause, last_fault, last_fault_at } = model;
+  const tone = model.state === "failed" ? "fault" : "warning";
   return [
     h("strong", model.name),
     note(model.other_names.length > 0 && `Also ${model.other_names.join(", ")}`),
     note(model.step),
-    note(model.fault, model.state === "failed" ? "note.fault" : "note.warning"),
+    note(cause !== last_fault && cause, tone),
+    note(last_fault && `Last fault, ${dayAndTime(last_fault_at)}: ${last_fault}`, tone),
   ];
 }
 

@@ -1,99 +1,130 @@
-// The latest requests, each with where its time went.
+// The requests that are open now, and those that have ended, with their times and their errors.
 
 import { getJson } from "../api.js";
 import { h } from "../dom.js";
-import { NONE, clock, counted, dayAndTime, duration, whole } from "../format.js";
+import { NONE, clock, counted, day, duration, whole } from "../format.js";
 import { LiveView } from "../live.js";
 import { legend } from "../parts/charts.js";
 import { empty } from "../parts/notices.js";
-import { ROWS_AT_A_TIME, card, choice, meter, pill, showMore, table } from "../parts/widgets.js";
+import {
+  ROWS_AT_A_TIME,
+  card,
+  choice,
+  meter,
+  note,
+  pill,
+  showMore,
+  table,
+} from "../parts/widgets.js";
 
 const CLIENT_LEFT = 499;
+const LISTS = ["Latest", "Slowest", "Failed"];
 const PHASES = [
   { name: "Model wait", colour: "model-wait", field: "model_wait_ms" },
   { name: "Queue", colour: "queue", field: "queue_ms" },
   { name: "Prompt", colour: "prompt", field: "prompt_ms" },
   { name: "Output", colour: "output", field: "output_ms" },
 ];
-const LISTS = {
-  Latest: (requests) => requests,
-  Slowest: (requests) => requests.toSorted((a, b) => b.total_ms - a.total_ms),
-  Failed: (requests) => requests.filter((request) => request.status >= 400),
-};
 
 export function showRequests(root, session, signal) {
-  const chosen = { list: "Latest", words: "", paused: false, rows: ROWS_AT_A_TIME };
-  const showsKeys = session.role === "admin" && session.name !== "";
-  let latest = null;
+  const chosen = { list: "Latest", words: [], rows: ROWS_AT_A_TIME };
 
   function choose(changes) {
     Object.assign(chosen, changes);
-    view.redraw();
+    if (changes.rows) view.redraw();
+    else view.reload();
   }
 
+  // One busy key can fill the latest rows, so the server is also asked for the key or the id that
+  // a word may be.
+  async function fetch() {
+    const exact = chosen.words.slice(0, 3).flatMap((word) => [{ key: word }, { id: word }]);
+    const failed = chosen.list === "Failed" && { failed: 1 };
+    const ask = (query) => getJson(`api/requests?${new URLSearchParams({ ...query, ...failed })}`);
+    const replies = await Promise.all([{}, ...exact].map(ask));
+    const rows = replies.flatMap(({ rows }) => rows.filter((row) => matches(row, chosen.words)));
+    const distinct = new Map(rows.map((row) => [`${row.id} ${row.time}`, row]));
+    const figure = chosen.list === "Slowest" ? "total_ms" : "time";
+    return [replies[0].open, [...distinct.values()].sort((a, b) => b[figure] - a[figure])];
+  }
+
+  let typing = 0;
+  function oninput({ target }) {
+    clearTimeout(typing);
+    typing = setTimeout(() => choose({ words: target.value.match(/\S+/g) ?? [] }), 250);
+  }
+
+  function togglePause() {
+    view.isPaused = !view.isPaused;
+    view.redraw();
+    view.refresh();
+  }
+
+  const placeholder = "Key, model, status or id";
   const controls = () => [
-    h("input", {
-      type: "search",
-      "aria-label": "Filter",
-      placeholder: "Key, model, route or id",
-      oninput: (event) => choose({ words: event.target.value }),
-    }),
-    choice("List", Object.keys(LISTS), chosen.list, (list) => choose({ list })),
-    h(
-      "button",
-      { onclick: () => choose({ paused: !chosen.paused }) },
-      chosen.paused ? "Resume" : "Pause",
-    ),
+    h("input", { type: "search", "aria-label": "Filter", placeholder, oninput }),
+    choice("List", LISTS, chosen.list, (list) => choose({ list })),
+    h("button", { onclick: togglePause }, view.isPaused ? "Resume" : "Pause"),
   ];
 
-  function draw({ requests }) {
-    if (!requests.length)
-      return empty("No requests yet", "The last thousand since the server started are shown here.");
-    const found = LISTS[chosen.list](requests).filter((request) => matches(request, chosen.words));
-    if (!found.length)
-      return empty("No such request", `None of the last ${whole(requests.length)} matches.`);
+  function ended(found) {
+    if (!found.length && (chosen.words.length || chosen.list === "Failed"))
+      return empty("No such request", "To find an older one, enter its whole id or its key.");
+    if (!found.length) return empty("No requests yet", "Each one is shown here when it ends.");
     const more = showMore(found.length - chosen.rows, () =>
       choose({ rows: chosen.rows + 4 * ROWS_AT_A_TIME }),
     );
-    const rows = table(columns(showsKeys), found.slice(0, chosen.rows));
+    const rows = table(columns(session), found.slice(0, chosen.rows), "id");
     return card(counted(found.length, "request"), legend(PHASES), rows, more);
   }
 
-  const fetch = async () =>
-    (latest = chosen.paused && latest ? latest : await getJson("api/requests"));
-  const view = new LiveView(root, {
-    title: "Requests",
-    controls,
-    fetch,
-    draw,
-    everyMs: 3000,
-    signal,
-  });
-  view.refresh();
+  const draw = ([open, found]) => [openNow(open), ended(found)];
+  const options = { title: "Requests", controls, fetch, draw, everyMs: 3000, signal };
+  const view = new LiveView(root, options);
 }
 
-function matches({ id, key, model, route, status }, words) {
-  const text = [id, key, model, route, status].join(" ").toLowerCase();
-  return words
-    .toLowerCase()
-    .split(/\s+/)
-    .every((word) => text.includes(word));
+function openNow(open) {
+  const chip = ({ key, interactive, batch }) =>
+    h(
+      "span.chip",
+      key,
+      " ",
+      h("b", whole(interactive)),
+      batch > 0 && ` + ${whole(batch)} of batches`,
+    );
+  const chips = open.length ? open.map(chip) : note("None");
+  return h("section.card.open", { "aria-label": "Open now" }, h("h2", "Open now"), chips);
 }
 
-const columns = (showsKeys) => [
+// A short word would be found in many an id by chance, and a number in many an error.
+function matches({ id, key, model, route, status, error }, words) {
+  const has = (text, word) => text.toLowerCase().includes(word.toLowerCase());
+  const isFound = (word) =>
+    /^[1-5]\d\d$/.test(word)
+      ? [String(status), key].includes(word)
+      : has(`${key} ${model} ${route} ${error ?? ""}`, word) || (word.length >= 8 && has(id, word));
+  return words.every((word) => word === id || isFound(word));
+}
+
+const columns = (session) => [
   {
-    name: "Model",
+    name: "Request",
     kind: "wide",
-    cell: ({ model, route, id }) => [h("strong", model), h("div.note", { title: id }, route)],
+    cell: ({ model, route, id }) => [
+      h("strong", model),
+      " ",
+      h("span.note", route),
+      h("div.note.id", id),
+    ],
   },
-  { name: "Time", cell: ({ at }) => h("span", { title: dayAndTime(at) }, clock(at)) },
-  showsKeys && { name: "Key", cell: ({ key }) => key || NONE },
+  { name: "Time", kind: "time", cell: ({ time }) => [clock(time), note(day(time))] },
+  session.seesOthers && { name: "Key", cell: ({ key }) => key || NONE },
   { name: "Status", cell: statusPill },
   { name: "Prompt", kind: "number", cell: ({ prompt }) => whole(prompt) },
   { name: "Cached", kind: "number", cell: ({ cached }) => whole(cached) },
   { name: "Output", kind: "number", cell: ({ output }) => whole(output) },
   { name: "Took", kind: "number", cell: ({ total_ms }) => h("strong", duration(total_ms)) },
-  { name: "Where the time went", kind: "wide", cell: phases },
+  { name: "Where the time went, or why it failed", kind: "wide", cell: details },
 ];
 
 function statusPill({ status }) {
@@ -101,11 +132,14 @@ function statusPill({ status }) {
   return pill(String(status), status < 400 ? "good" : "bad");
 }
 
-function phases(request) {
+function details(request) {
   const noticeable = PHASES.filter(({ field }) => request[field] >= 0.5);
   const text = noticeable
     .map(({ name, field }) => `${name.toLowerCase()} ${duration(request[field])}`)
     .join(" · ");
-  const parts = PHASES.map(({ colour, field }) => [colour, request[field]]);
-  return h("div.phases", meter(parts, request.total_ms, text), h("div.note", text));
+  const amounts = Object.fromEntries(PHASES.map(({ colour, field }) => [colour, request[field]]));
+  return [
+    request.status !== CLIENT_LEFT && note(request.error, "fault"),
+    text && h("div.phases", meter(amounts, request.total_ms, text), note(text)),
+  ];
 }

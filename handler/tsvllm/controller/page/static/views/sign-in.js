@@ -22,12 +22,7 @@ export function showSignIn(root, problem, onSaved) {
       "form.card.sign-in",
       { onsubmit },
       h("h1", "Sign in"),
-      h(
-        "p.note",
-        "This server needs a key. Its administrator makes one with ",
-        h("code", "tsvllm keys add"),
-        ".",
-      ),
+      h("p.note", "This server needs a key. If you have none, ask its admin for one."),
       problem && banner(problem),
       h("label.field", "API key", key),
       h("label.check", remember, "Remember it on this device"),

@@ -2,11 +2,20 @@
 
 import { download, getJson } from "../api.js";
 import { h } from "../dom.js";
-import { NONE, dayAndTime, percent, short, sum, utcDay, whole } from "../format.js";
+import { NONE, capitalized, dayAndTime, percent, short, sum, utcDay, whole } from "../format.js";
 import { LiveView } from "../live.js";
 import { barChart, legend } from "../parts/charts.js";
 import { empty } from "../parts/notices.js";
-import { ROWS_AT_A_TIME, card, choice, meter, showMore, table, tile } from "../parts/widgets.js";
+import {
+  ROWS_AT_A_TIME,
+  budgetMeter,
+  card,
+  choice,
+  meter,
+  showMore,
+  table,
+  tile,
+} from "../parts/widgets.js";
 
 const RANGES = { "24 hours": "24h", "7 days": "7d", "30 days": "30d", "1 year": "1y" };
 const GROUPS = { Key: "key", Model: "model", "Key and model": "key,model", Day: "day" };
@@ -23,31 +32,28 @@ const PARTS = [
 const tokensOf = (row) => row.prompt + row.output;
 
 export function showUsage(root, session, signal) {
-  const groups = session.role === "admin" && session.name ? Object.keys(GROUPS) : ["Model", "Day"];
+  const groups = session.seesOthers ? Object.keys(GROUPS) : ["Model", "Day"];
   const chosen = { range: "7 days", group: groups[0], rows: ROWS_AT_A_TIME };
   const address = (by) => `api/usage?since=${RANGES[chosen.range]}&by=${by}`;
 
   function choose(changes) {
     Object.assign(chosen, { rows: ROWS_AT_A_TIME }, changes);
-    view.redraw();
-    view.refresh();
+    if (changes.range) view.reload();
+    else view.redraw();
   }
 
-  async function fetch() {
+  // Every grouping comes at once, so that a switch between them has nothing to wait for.
+  function fetch() {
     const step = chosen.range === "24 hours" ? "hour" : "day";
-    const by = GROUPS[chosen.group];
-    const overTime = getJson(address(step));
-    return Promise.all([
-      getJson("api/session"),
-      overTime,
-      by === step ? overTime : getJson(address(by)),
-    ]);
+    const paths = [step, ...groups.map((group) => GROUPS[group])].map(address);
+    return Promise.all(["api/session", ...paths].map(getJson));
   }
 
   function groupedCard(report) {
     const rows = inOrder(report);
-    const save = () =>
-      download(`${address(report.by)}&format=csv`, `usage-by-${report.by.join("-")}.csv`);
+    const [from, to] = [report.since, report.until].map((moment) => moment.split("T")[0]);
+    const fileName = `usage-by-${report.by.join("-")}-${from}-to-${to}.csv`;
+    const save = () => download(`${address(report.by)}&format=csv`, fileName);
     const controls = h(
       "div.controls",
       choice("Group by", groups, chosen.group, (group) => choose({ group })),
@@ -59,25 +65,17 @@ export function showUsage(root, session, signal) {
     return card("Breakdown", controls, table(columns(report), rows.slice(0, chosen.rows)), more);
   }
 
-  const view = new LiveView(root, {
-    title: session.role === "admin" ? "Usage" : "Your usage",
-    controls: () =>
-      choice("Period", Object.keys(RANGES), chosen.range, (range) => choose({ range })),
-    fetch,
-    draw: ([own, overTime, grouped]) => [
-      tiles(overTime.rows),
-      budgets(own),
-      overTime.rows.length
-        ? [charts(overTime), groupedCard(grouped)]
-        : empty(
-            "No usage in this period",
-            "Each request is counted here, by its key and its model.",
-          ),
-    ],
-    everyMs: 60_000,
-    signal,
-  });
-  view.refresh();
+  const draw = ([{ budgets }, overTime, ...grouped]) => [
+    tiles(overTime.rows),
+    budgets.length > 0 && h("div.pair", budgets.map(budgetCard)),
+    overTime.rows.length
+      ? [charts(overTime), groupedCard(grouped[groups.indexOf(chosen.group)])]
+      : empty("No usage in this period", "Each request is counted here, by its key and its model."),
+  ];
+  const title = session.role === "admin" ? "Usage" : "Your usage";
+  const controls = () =>
+    choice("Period", Object.keys(RANGES), chosen.range, (range) => choose({ range }));
+  const view = new LiveView(root, { title, controls, fetch, draw, everyMs: 60_000, signal });
 }
 
 function tiles(rows) {
@@ -98,20 +96,9 @@ function tiles(rows) {
   );
 }
 
-function budgets(session) {
-  const budget = ({ span, tokens, used, resets_at }) => {
-    const spent = `${whole(used)} of ${whole(tokens)} tokens`;
-    return card(
-      span === "day" ? "Your budget today" : "Your budget this month",
-      h("span.note", `Starts again ${dayAndTime(resets_at)}`),
-      h(
-        "div.budget",
-        meter([[used < tokens ? "prompt" : "failed", Math.min(used, tokens)]], tokens, spent),
-        spent,
-      ),
-    );
-  };
-  return session.budgets.length > 0 && h("div.pair", session.budgets.map(budget));
+function budgetCard(budget) {
+  const renewal = h("span.note", `Starts again ${dayAndTime(budget.resets_at)}`);
+  return card(`Your budget for the ${budget.span}`, renewal, h("div.budget", budgetMeter(budget)));
 }
 
 // A report has no row for an hour or a day in which nothing was used, and a chart needs one.
@@ -147,29 +134,21 @@ function inOrder({ by, rows }) {
 }
 
 function columns({ by, rows }) {
-  const title = (word) => word[0].toUpperCase() + word.slice(1);
   const total = sum(rows, tokensOf);
   const most = rows.reduce((highest, row) => Math.max(highest, tokensOf(row)), 0);
   const share = (row) => {
     const text = percent(tokensOf(row) / (total || 1));
-    return h(
-      "div.share",
-      meter(
-        PARTS.map((part) => [part.colour, part.of(row)]),
-        most,
-        text,
-      ),
-      text,
-    );
+    const amounts = Object.fromEntries(PARTS.map((part) => [part.colour, part.of(row)]));
+    return h("div.share", meter(amounts, most, text), text);
   };
   return [
     ...by.map((name) => ({
-      name: title(name),
+      name: capitalized(name),
       kind: "wide",
       cell: (row) => h("strong", row[name] || NONE),
     })),
     ...["requests", "prompt", "cached", "output"].map((name) => ({
-      name: title(name),
+      name: capitalized(name),
       kind: "number",
       cell: (row) => whole(row[name]),
     })),
