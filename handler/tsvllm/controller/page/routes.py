@@ -1,10 +1,8 @@
 """Serves the page's files and its API. A user who is not an admin sees only their own data."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -48,8 +46,6 @@ _FILE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",  # or an upgrade would leave a browser with a mix of two releases
 }
-# A thread of its own, so that long texts can hold up neither the event loop nor work on files.
-_MARKDOWN_THREAD = ThreadPoolExecutor(1, thread_name_prefix="markdown")
 
 
 def routes(
@@ -140,8 +136,7 @@ class _Model:
 
 
 async def _markdown(_: Caller, request: Request) -> object:
-    text = await _body(request, str)
-    return await asyncio.wrap_future(_MARKDOWN_THREAD.submit(markdown_tree, text))
+    return await markdown_tree(await _body(request, str))
 
 
 def _require_admin(caller: Caller) -> None:
