@@ -11,7 +11,7 @@ from contextlib import closing
 
 from common import run, seconds_of
 
-from browser import chromium, go_to
+from browser import go_to, launch_browser
 from servers import tsvllm
 from tsvllm.controller.database import Database
 from tsvllm.controller.usage import store
@@ -87,7 +87,7 @@ def main(lab, seconds=20):
         database.run_blocking(store_a_year)
     print(f"the database: {database.path.stat().st_size / 1e6:.0f} MB")
     time_the_command("from the folder", "--state-dir", state)
-    server, page = lab.serve(), lab.enter_context(chromium()).new_page()
+    server, page = lab.serve(), lab.enter_context(launch_browser()).new_page()
     time_the_command("from the server", "--port", server.port)
     page.goto(f"{server.url}/ui/")
     time_the_page(page)

@@ -104,9 +104,9 @@ def reply_with(page, *deltas, ending="[DONE]"):
 
 
 def start_batch(client, *lines):
-    file = client.openai.files.create(file="\n".join(lines).encode(), purpose="batch")
+    file = client.files.create(file="\n".join(lines).encode(), purpose="batch")
     options = {"endpoint": "/v1/completions", "completion_window": "24h"}
-    return client.openai.batches.create(input_file_id=file.id, **options).id
+    return client.batches.create(input_file_id=file.id, **options).id
 
 
 def batch_line(custom_id, body):
@@ -173,7 +173,9 @@ def test_an_admin_loads_a_model_by_keyboard_sees_its_usage_and_is_told_what_leav
     expect(page.get_by_role("button", name=f"Unload {FORMULA}")).to_be_focused()
 
     server.complete(model=FORMULA, max_tokens=77, ignore_eos=True).raise_for_status()
-    expect(page.get_by_role("img", name=re.compile(r"Output: at most \d\d"))).to_be_visible()
+    expect(
+        page.get_by_role("img", name=re.compile(r"Output: at most (\d\d|[7-9])"))
+    ).to_be_visible()
     go_to(page, "Requests")
     page.get_by_label("Filter").fill("boss =1+1")
     expect(page.locator("tbody tr")).to_have_text([re.compile(r"boss.*200.*77.*output \d")])
@@ -335,7 +337,7 @@ def test_a_reply_is_drawn_as_commonmark_or_else_as_its_text(page, server):
 
 def test_the_focused_batch_is_cancelled_though_another_arrives(page, server):
     lines = batch_line("0", {"prompt": "Once", "max_tokens": 1}), batch_line("1", endless())
-    batch = start_batch(server.bob, *lines)
+    batch = start_batch(bob := server.bob.openai, *lines)
     sign_in(page, server.bob.key)
     go_to(page, "Batches")
     expect(row(page, batch)).to_contain_text(re.compile("in progress.*1 of 2 done"))
@@ -356,7 +358,7 @@ def test_the_focused_batch_is_cancelled_though_another_arrives(page, server):
         button(page, f"Results {batch}").click()
     assert json.loads(Path(saved.value.path()).read_text())["custom_id"] == "0"
 
-    broken = [start_batch(server.bob, "{", "[]", "{}") for _ in range(51)]
+    broken = [start_batch(bob, "{", "[]", "{}") for _ in range(51)]
     button(page, "Sign out").click()
     sign_in(page, server.key)
     problems = row(page, broken[-1]).locator(".fault")

@@ -47,7 +47,8 @@ async function call(path, options = {}) {
   throw error;
 }
 
-const jsonOf = (reply) => reply.json().catch(() => Promise.reject(new Error(NO_ANSWER)));
+const cutShort = () => Promise.reject(new Error(NO_ANSWER));
+const jsonOf = (reply) => reply.json().catch(cutShort);
 
 export const getJson = (path) =>
   call(path, { signal: AbortSignal.timeout(PATIENCE_MS) }).then(jsonOf);
@@ -60,7 +61,7 @@ export const postJson = (path, body, signal) => post(path, body, signal).then(js
 
 // A plain link would not carry the key.
 export async function download(path, fileName) {
-  const href = URL.createObjectURL(await (await call(path)).blob());
+  const href = URL.createObjectURL(await (await call(path)).blob().catch(cutShort));
   Object.assign(document.createElement("a"), { href, download: fileName }).click();
   setTimeout(() => URL.revokeObjectURL(href), PATIENCE_MS);
 }

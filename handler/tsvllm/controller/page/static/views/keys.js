@@ -123,5 +123,6 @@ function showSecret(name, secret) {
   const advice = note(
     "Copy it now. The server keeps only its digest, so it cannot be shown again.",
   );
-  showDialog(`The key of ${name}`, [advice, h("code.secret", secret)], copy);
+  // The secret takes the focus, so that a second press of Enter cannot close the dialog.
+  showDialog(`The key of ${name}`, [advice, h("code.secret", { tabindex: 0 }, secret)], copy);
 }

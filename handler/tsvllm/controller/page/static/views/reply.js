@@ -69,8 +69,9 @@ export class Reply {
   async #drawWhileOpen() {
     for (let parsed = ""; this.#isOpen || parsed !== this.answer;) {
       if (parsed !== this.answer) this.#trees.answer = await parse((parsed = this.answer));
+      if (!this.#isOpen) continue;
       this.#onChange();
-      if (this.#isOpen) await new Promise((done) => setTimeout(done, 80 + parsed.length / 50));
+      await new Promise((done) => setTimeout(done, 80 + parsed.length / 50));
     }
   }
 
