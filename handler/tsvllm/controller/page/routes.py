@@ -108,7 +108,8 @@ class _Api:
         return {m.served_name for m in self.controller.catalog if m.state not in NOT_LOADED}
 
     async def requests(self, caller: Caller, _: Request) -> object:
-        return {"requests": self.controller.ledger.recent.requests(only_key(caller))}
+        found = self.controller.ledger.recent.requests(only_key(caller))
+        return {"requests": found, "rows": [vars(r) | {"time": r.at} for r in found], "open": []}
 
     async def list_batches(self, caller: Caller, request: Request) -> object:
         batches = self.batches.store.all(Batch, only_key(caller))

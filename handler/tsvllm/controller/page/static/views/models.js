@@ -41,6 +41,7 @@ export function showModels(root, session, signal) {
   }
 
   function button(model) {
+    if (model.remote) return null; // it holds no memory here
     const verb = ["unloaded", "asleep", "failed"].includes(model.state) ? "Load" : "Unload";
     const onclick = () => change(model, verb.toLowerCase());
     // Unlike `disabled`, this leaves the keyboard's focus on the button.
@@ -57,7 +58,8 @@ export function showModels(root, session, signal) {
     { name: "State", cell: (model) => pill(model.state, TONES[model.state] ?? "idle") },
     isAdmin && {
       name: "Host",
-      cell: (model) => [model.hosts.join(", ") || NONE, note(model.devices.join(", "))],
+      cell: ({ remote, hosts, devices }) =>
+        remote ? [remote, note("remote")] : [hosts.join(", ") || NONE, note(devices.join(", "))],
     },
     isAdmin && { name: "Memory", kind: "number", cell: (model) => memory(model.memory_bytes) },
     { name: "Running", kind: "number", cell: (model) => whole(model.running) },
