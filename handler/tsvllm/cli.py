@@ -14,6 +14,7 @@ from tsvllm.commands import (
     connect,
     deploy,
     keys,
+    requests,
     serve,
     status,
     triton,
@@ -25,7 +26,21 @@ from tsvllm.engine.options import vllm_args
 from tsvllm.errors import TsvllmError
 
 INTERRUPTED = 130
-_GROUPS = serve, status, change, chat, connect, batch, deploy, keys, usage, bench, tune, triton
+_GROUPS = (
+    serve,
+    status,
+    change,
+    chat,
+    connect,
+    batch,
+    deploy,
+    keys,
+    usage,
+    requests,
+    bench,
+    tune,
+    triton,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -56,10 +56,18 @@ class ModelError(RequestError):
 
     @property
     def message(self) -> str:
-        try:
-            return json.loads(self.body)["error"]["message"]
-        except (ValueError, LookupError, TypeError):
-            return str(self)
+        return message_in(str(self))
+
+
+def message_in(body: str) -> str:
+    """The message of an error in any API's shape, TorchServe's or FastAPI's; or else all of it."""
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        return body
+    for name in ("response", "error", "detail", "message"):
+        found = found.get(name) or found if isinstance(found, dict) else found
+    return found.encode(errors="replace").decode() if isinstance(found, str) else body
 
 
 def _error_type(api: str, status: int) -> str:

@@ -14,6 +14,7 @@ from msgspec import Struct
 MARK = "tsvllm "
 # A file in a package that the controller made. Its worker loads the model only when ordered to.
 WAITS_FOR_ORDER = "tsvllm-waits-for-order"
+CLIENT_LEFT = 499  # the status of a request whose client hung up, as in nginx's log
 
 
 class State(str, enum.Enum):
@@ -129,6 +130,28 @@ class Status(Message):
     standby: str = ""  # "preparing", "ready" or why there is none; empty if none is asked for
 
 
+class Row(Struct):
+    """Who sent a request, how it ended, and where its time went. It has no prompt and no reply."""
+
+    job: str  # unlike `id`, this is unique, so reports from a worker and the plugin can be joined
+    id: str  # the reply's x-request-id
+    time: float  # when it came, in seconds since 1970
+    key: str  # the key's name; empty if it had no valid one
+    model: str
+    route: str
+    status: int  # for a stream that was cut short, that of its error event
+    error: str | None = None  # the message that the client got, less what it quotes
+    prompt: int = 0
+    cached: int = 0
+    output: int = 0
+    total_ms: float = 0
+    model_wait_ms: float = 0
+    queue_ms: float = 0
+    prompt_ms: float = 0
+    output_ms: float = 0
+    is_final: bool = False  # the plugin ended it, whatever a worker may yet report
+
+
 @dataclass
 class Usage(Message):
     """What each key has used since the last such message. A request with no key is under ""."""
@@ -137,38 +160,10 @@ class Usage(Message):
 
     tokens: dict[str, list[int]]  # prompt, cached and output tokens, and then finished requests
     reservations: dict[int, int]  # how many more tokens each request is now expected to use
-
-
-@dataclass
-class FinishedRequest:
-    """Who sent a request, and where its time went. It holds none of the request's text."""
-
-    id: str
-    at: float  # when it came, in seconds since 1970
-    key: str
-    model: str
-    route: str
-    status: int
-    prompt: int
-    cached: int
-    output: int
-    total_ms: float
-    model_wait_ms: float
-    queue_ms: float
-    prompt_ms: float
-    output_ms: float
-
-
-@dataclass
-class Finished(Message):
-    """The latest requests that have ended. The plugin passes it on to the controller."""
-
-    type = "finished"
-
-    requests: list[FinishedRequest]
+    rows: list[Row] = field(default_factory=list)  # the requests that have ended
 
     def encode(self) -> str:
-        return MARK + msgspec.json.encode({"type": self.type, "requests": self.requests}).decode()
+        return MARK + msgspec.json.encode({"type": self.type, **vars(self)}).decode()
 
 
 @dataclass

@@ -199,6 +199,9 @@ def test_a_request_that_kills_engines_alone_is_refused(server):
     assert server.metric("tsvllm_engine_rebuilds_total") == before + 3
     assert f"request {refused.headers['x-request-id']} kills the engine" in server.log
     assert "ValueError: poisoned" in server.log
+    found = server.get("/ui/api/requests", params={"id": refused.headers["x-request-id"]})
+    [row] = found.json()["rows"]
+    assert (row["status"], row["error"]) == (500, refused.json()["error"]["message"])
 
 
 def test_a_rebuild_spares_a_hooks_subprocess_and_needs_no_thread_of_its_pool(server):

@@ -39,6 +39,12 @@ def test_java_has_the_same_fields(python, file, nested):
     assert java_fields(file, nested) == get_type_hints(python).keys() - {"type"}
 
 
+def test_java_writes_only_fields_that_a_row_has():
+    assert (
+        {"job", "is_final"} < java_fields("protocol/Row.java") < {*protocol.Row.__struct_fields__}
+    )
+
+
 def test_java_reads_only_fields_that_a_status_has():
     assert (
         set() < java_fields("protocol/Message.java", "Status") < {*get_type_hints(protocol.Status)}

@@ -19,8 +19,8 @@ from tsvllm.controller.database import Database, DatabaseError
 from tsvllm.controller.keys import table
 from tsvllm.controller.keys.table import KeyTable
 from tsvllm.controller.usage.ledger import Ledger, NewUsage
-from tsvllm.controller.usage.report import read_question
-from tsvllm.protocol import FinishedRequest
+from tsvllm.controller.usage.report import answer, read_question
+from tsvllm.protocol import Row
 
 HOUR, DAY = 3600, 86400
 NOON = datetime(2027, 1, 30, 12, tzinfo=timezone.utc).timestamp()
@@ -46,7 +46,7 @@ class Run:
         self.ledger.add("m", {"ann": [tokens - 1, 0, 1, 1]})
 
     def report(self, since="7d", by="key"):
-        return asyncio.run(self.ledger.report(read_question(since, by, self.now)))
+        return asyncio.run(self.ledger.read(answer, read_question(since, by, self.now)))
 
     def ann(self):
         return self.keys.entries()[0]
@@ -260,16 +260,16 @@ def test_a_parse_takes_effect_though_the_file_changes_during_each(tmp_path, monk
     assert [entries[0]["name"] for entries in run.published[:3]] == ["ann", "bob", "key-1"]
 
 
-def test_the_latest_thousand_requests_and_the_speeds_are_kept_by_key(tmp_path):
+def test_the_speeds_are_kept_by_key(tmp_path):
     with Run(tmp_path) as run:
         run.ledger.add("m", {"ann": [50, 0, 100, 1], "bob": [0, 0, 25, 1]})
-        run.ledger.note(
-            FinishedRequest(str(n), NOON, key, "m", "/", 200, 1, 0, 1, 900, 0, queue_ms, 10, 800)
-            for n, (key, queue_ms) in enumerate([("ann", 10), ("bob", 90)] * 600)
-        )
+        times = {"output": 1, "prompt_ms": 10, "output_ms": 800}
+        rows = [
+            Row(key, key, NOON, key, "m", "/", 200, queue_ms=queue_ms, **times)
+            for key, queue_ms in [("ann", 10), ("bob", 90)]
+        ]
+        run.ledger.take(NewUsage(rows=rows))
     recent = run.ledger.recent
-    assert [request.id for request in recent.requests(None)] == list(map(str, range(1199, 199, -1)))
-    assert {request.key for request in recent.requests("ann")} == {"ann"}
     everyone, ann = (list(recent.speeds(key, NOON + 5)[-1].values()) for key in (None, "ann"))
     assert (everyone, ann) == ([NOON + 5, 10, 25, 60, 100], [NOON + 5, 10, 20, 20, 20])
 

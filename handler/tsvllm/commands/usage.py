@@ -3,14 +3,15 @@
 import argparse
 import json
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tsvllm.commands.client import Unreachable, add_server_flags, client_of
+from tsvllm.commands.client import Unreachable, add_client_flags, client_of
 from tsvllm.commands.table import table
 from tsvllm.controller.database import FILE_NAME, Database
-from tsvllm.controller.usage.report import FIGURES, Question, Report, answer, as_csv, read_question
+from tsvllm.controller.usage.report import FIGURES, Report, answer, as_csv, read_question
 from tsvllm.errors import ConfigError, TsvllmError
 
 
@@ -25,16 +26,23 @@ def add_commands(commands: Any) -> None:
         default="key,model",
         help="key, model, team, day, hour or several; default key,model",
     )
-    add_server_flags(add)
-    add("--state-dir", type=Path, metavar="DIR", help="read this folder; no server has to run")
+    add_client_flags(add)
+    add_folder_flag(add)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true")
     form.add_argument("--csv", action="store_true")
 
 
+def add_folder_flag(add: Any) -> None:
+    add("--state-dir", type=Path, metavar="DIR", help="read this folder; no server has to run")
+
+
 def _usage(args: argparse.Namespace) -> int:
     question = read_question(args.since, args.by, time.time())
-    report = _from_folder(args.state_dir, question) if args.state_dir else _from_server(args)
+    if args.state_dir:
+        report = from_folder(args.state_dir, answer, question)
+    else:
+        report = from_server(args, "usage", {"since": args.since, "by": args.by})
     if args.csv:
         print(as_csv(report), end="")
     else:
@@ -42,18 +50,20 @@ def _usage(args: argparse.Namespace) -> int:
     return 0
 
 
-def _from_folder(folder: Path, question: Question) -> Report:
+def from_folder(folder: Path, work: Callable[..., Report], question: object) -> Report:
     folder = folder.expanduser()
     if not (folder / FILE_NAME).exists():
         raise ConfigError(f"{folder} has no {FILE_NAME}; give the server's own --state-dir")
     with closing(Database(folder, read_only=True)) as database:
-        return database.run_blocking(answer, question)
+        return database.run_blocking(work, question)
 
 
-def _from_server(args: argparse.Namespace) -> Report:
+def from_server(args: argparse.Namespace, name: str, query: dict[str, Any]) -> Report:
+    """The management port is out of reach of another machine, which asks as the page does."""
+    prefix = "/ui/api" if args.url else "/tsvllm"
     try:
-        with client_of(args, managing=True) as admin:
-            return admin.get("/tsvllm/usage", params={"since": args.since, "by": args.by}).json()
+        with client_of(args, managing=not args.url) as server:
+            return server.get(f"{prefix}/{name}", params=query).json()
     except Unreachable as error:
         raise TsvllmError(f"{error}\nWith the server down, pass its --state-dir.") from None
 

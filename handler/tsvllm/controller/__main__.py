@@ -18,6 +18,7 @@ from tsvllm.controller.http import routes
 from tsvllm.controller.http.app import serve_routes
 from tsvllm.controller.http.management import Management
 from tsvllm.controller.settings import Settings
+from tsvllm.controller.usage import routes as usage_routes
 from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.system.processes import call_in_child
 
@@ -40,7 +41,8 @@ async def _main(folder: str, model_store: str, max_loaded: str, model_api: str) 
     controller = Controller(settings, Ledger(Database(None)), _in_child)
     await controller.plugin.listen(settings.private_folder / "link")
     served = routes.routes(controller) + Management(controller, Changes(controller), None).routes
-    await asyncio.gather(controller.run(), serve_routes(served, settings.private_folder / "http"))
+    http = serve_routes(served + usage_routes.routes(controller), settings.private_folder / "http")
+    await asyncio.gather(controller.run(), controller.ledger.run(), http)
 
 
 if __name__ == "__main__":

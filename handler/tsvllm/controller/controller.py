@@ -40,11 +40,8 @@ class Controller:
 
     async def run(self) -> None:
         """Returns when TorchServe has ended, which whoever started it sees too."""
-        async for news in self.plugin.news():
-            if news.finished:
-                self.ledger.note(news.finished.requests)
-            if news.report:
-                self._take(news.report)
+        async for report in self.plugin.reports():
+            self._take(report)
 
     def _take(self, report: Report) -> None:
         for model in self.catalog.take(report):

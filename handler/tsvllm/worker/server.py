@@ -130,5 +130,3 @@ class Server:
             self._replica.service.requests.keep_reading()
             self._accounts.charge_open(self._dispatcher.in_flight.values())
             self._send_status()
-            if finished := self._accounts.take_finished():
-                self._tell(finished)

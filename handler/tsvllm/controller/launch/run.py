@@ -141,7 +141,7 @@ class _Server:
         if signal.SIGHUP not in stop_signals() or not any(map(os.isatty, range(3))):
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._read_files_again)
         await self._plugin.listen(folder / "link")
-        served = routes.routes(self._controller) + usage_routes.routes(self._ledger)
+        served = routes.routes(self._controller) + usage_routes.routes(self._controller)
         changes = self._changes
         served += page_routes.routes(self._controller, changes, self._keys, self._batches)
         served += OpenAIRoutes(self._batches).routes + AnthropicRoutes(self._batches).routes

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from tsvllm.controller.usage.ledger import NewUsage
-from tsvllm.protocol import FinishedRequest, Order, Status
+from tsvllm.protocol import Order, Status
 
 
 class Load(Struct):
@@ -65,7 +65,7 @@ class Report(Struct):
     unsent: int = 0  # requests whose replies have not yet left
     models: list[ModelReport] = []
     usage: NewUsage = msgspec.field(default_factory=NewUsage)
-    counters: dict[str, dict[str, int]] = {}
+    counters: dict[str, dict[str, int]] = {}  # by the counter's name, and then by its label
 
 
 class Listing(Struct):
@@ -140,15 +140,10 @@ class Answer(Struct):
     body: bytes
 
 
-class _Finished(Struct):
-    requests: list[FinishedRequest]
-
-
 class News(Struct):
-    """A message from the plugin: a report, a worker's finished requests, or the end of a call."""
+    """A message from the plugin: a report, or the end of a call."""
 
     report: Report | None = None
-    finished: _Finished | None = None
     id: int = 0
     answer: Answer | None = None
     error: str = ""

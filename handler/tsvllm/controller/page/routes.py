@@ -59,7 +59,6 @@ def routes(
         _api_route("GET", "models", api.models),
         _api_route("POST", "load", api.load),
         _api_route("POST", "unload", api.unload),
-        _api_route("GET", "requests", api.requests),
         _api_route("POST", "markdown", _markdown),
         _api_route("GET", "batches", api.list_batches),
         _api_route("POST", "cancel", api.cancel_batch),
@@ -106,10 +105,6 @@ class _Api:
 
     def _loaded(self) -> set[str]:
         return {m.served_name for m in self.controller.catalog if m.state not in NOT_LOADED}
-
-    async def requests(self, caller: Caller, _: Request) -> object:
-        found = self.controller.ledger.recent.requests(only_key(caller))
-        return {"requests": found, "rows": [vars(r) | {"time": r.at} for r in found], "open": []}
 
     async def list_batches(self, caller: Caller, request: Request) -> object:
         batches = self.batches.store.all(Batch, only_key(caller))

@@ -1,22 +1,23 @@
-"""Takes the workers' counts as they come, and writes them to the database twice a second."""
+"""Takes token counts and requests' rows as they come, and stores them twice a second."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from operator import add
 from sqlite3 import Connection
+from typing import Any
 
 from msgspec import Struct
 
 from tsvllm.controller.database import Database, DatabaseError
-from tsvllm.controller.usage import store
+from tsvllm.controller.usage import rows, store
 from tsvllm.controller.usage.periods import Span, start_of
 from tsvllm.controller.usage.recent import Recent
-from tsvllm.controller.usage.report import Question, Report, answer
 from tsvllm.controller.usage.spending import Spending
-from tsvllm.protocol import FinishedRequest
+from tsvllm.errors import message_in
+from tsvllm.protocol import Row
 
 log = logging.getLogger("tsvllm")
 
@@ -33,6 +34,7 @@ class NewUsage(Struct):
     tokens: dict[str, dict[str, list[int]]] = {}  # by model, and then as in `protocol.Usage`
     # The time at which each key's usage will have drained from its tokens_per_minute bucket.
     rate_resets_at: dict[str, float] = {}
+    rows: list[Row] = []
 
 
 class Ledger:
@@ -46,6 +48,7 @@ class Ledger:
         self._database = database
         self._clock = clock
         self._unwritten: store.Hourly = {}
+        self._rows: list[Row] = []
         self._rate_resets_at: dict[str, float] = {}
         self._writing = asyncio.Lock()
         self._reporting = asyncio.Lock()
@@ -61,6 +64,11 @@ class Ledger:
         self._rate_resets_at |= usage.rate_resets_at
         for model, tokens in usage.tokens.items():
             self.add(model, tokens)
+        for row in usage.rows:
+            self.recent.add_request(row, self._clock())
+            if row.is_final and row.error:
+                row.error = message_in(row.error)
+        self._rows += usage.rows[: _MAX_UNWRITTEN - len(self._rows)]
 
     def add(self, model: str, tokens: Mapping[str, Sequence[int]]) -> None:
         """Counts the tokens of interactive requests, in the form of a worker's usage message."""
@@ -81,15 +89,12 @@ class Ledger:
             before = self.since_start.get((key, model), (0, 0, 0))
             self.since_start[key, model] = list(map(add, before, (prompt, cached, output)))
 
-    def note(self, requests: Iterable[FinishedRequest]) -> None:
-        for request in requests:
-            self.recent.add_request(request, self._clock())
-
-    async def report(self, question: Question) -> Report:
-        # Reports run one at a time, so that a queue of long ones cannot delay the next write.
+    async def read(self, work: Callable[..., dict[str, Any]], question: object) -> dict[str, Any]:
+        """Answers from the database, once that is up to date."""
+        # Reads run one at a time, so that a queue of long ones cannot delay the next write.
         async with self._reporting:
             await self.write()
-            return await self._database.run(answer, question)
+            return await self._database.run(work, question)
 
     async def run(self) -> None:
         while True:
@@ -102,6 +107,7 @@ class Ledger:
                 if not self._is_restored:
                     self._restore(await self._database.run(self._read_spending))
                 await self._write_counts()
+                await self._write_rows()
                 await self._prune()
             except DatabaseError as error:
                 if str(error) != self._problem:
@@ -113,10 +119,11 @@ class Ledger:
                 self._problem = ""
 
     def close(self) -> None:
-        """Writes the last counts. The database must still be open."""
-        if self._unwritten:
+        """Writes the last counts and rows. The database must still be open."""
+        if self._unwritten or self._rows:
             try:
                 self._database.run_blocking(store.add, self._unwritten, self._rate_resets_at)
+                self._database.run_blocking(rows.add, self._rows)
             except DatabaseError as error:
                 log.error("the latest usage is lost: %s", error)
 
@@ -140,6 +147,11 @@ class Ledger:
             for group, counts in newer.items():
                 self._add_unwritten(group, counts)
             raise
+
+    async def _write_rows(self) -> None:
+        if written := self._rows.copy():
+            await self._database.run(rows.add, written)
+            del self._rows[: len(written)]
 
     async def _prune(self) -> None:
         now = self._clock()

@@ -1,12 +1,11 @@
-"""The latest requests and the last minutes' speed, for the page. They are kept in memory only."""
+"""The last minutes' speed, for the page. It is kept in memory only."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from tsvllm.protocol import FinishedRequest
+from tsvllm.protocol import Row
 
-REQUESTS_KEPT = 1000
 STEP_S = 5
 STEPS_KEPT = 60
 
@@ -24,7 +23,6 @@ class Recent:
     """Where a method takes a `key`, None stands for all keys."""
 
     def __init__(self) -> None:
-        self._requests: deque[FinishedRequest] = deque(maxlen=REQUESTS_KEPT)
         self._steps: dict[int, dict[str | None, _Step]] = {}
 
     def add_tokens(self, key: str, prompt: int, output: int, now: float) -> None:
@@ -32,18 +30,13 @@ class Recent:
             step.prompt += prompt
             step.output += output
 
-    def add_request(self, request: FinishedRequest, now: float) -> None:
-        self._requests.append(request)
+    def add_request(self, request: Row, now: float) -> None:
         if request.output:
             ttft_ms = request.model_wait_ms + request.queue_ms + request.prompt_ms
-            for step in self._steps_of(request.key, request.at + ttft_ms / 1000, now):
+            for step in self._steps_of(request.key, request.time + ttft_ms / 1000, now):
                 step.first_tokens += 1
                 step.ttft_sum_ms += ttft_ms
                 step.ttft_max_ms = max(step.ttft_max_ms, ttft_ms)
-
-    def requests(self, key: str | None) -> list[FinishedRequest]:
-        """The requests that have ended, the newest first."""
-        return [request for request in reversed(self._requests) if key in (None, request.key)]
 
     def speeds(self, key: str | None, now: float) -> list[dict[str, Any]]:
         """One point for each step that has ended, the oldest first."""

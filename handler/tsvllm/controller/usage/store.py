@@ -35,6 +35,7 @@ def forget_old(connection: Connection, now: float) -> None:
     for span in get_args(Span):
         oldest = oldest_kept(span, now)
         connection.execute("DELETE FROM usage WHERE span = ? AND start < ?", (span, oldest))
+    connection.execute("DELETE FROM requests WHERE time < ?", (oldest_kept("hour", now),))
     connection.execute("DELETE FROM debts WHERE paid_at < ?", (now,))
 
 

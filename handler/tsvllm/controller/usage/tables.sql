@@ -18,3 +18,26 @@ CREATE TABLE IF NOT EXISTS debts (
     key TEXT PRIMARY KEY,
     paid_at REAL NOT NULL
 ) WITHOUT ROWID;
+
+-- The latest requests of each key. `Row` in protocol.py explains the columns.
+CREATE TABLE IF NOT EXISTS requests (
+    job TEXT NOT NULL UNIQUE,
+    id TEXT NOT NULL,
+    time REAL NOT NULL,
+    key TEXT NOT NULL,
+    model TEXT NOT NULL,
+    route TEXT NOT NULL,
+    status INTEGER NOT NULL,
+    error TEXT,
+    prompt INTEGER NOT NULL,
+    cached INTEGER NOT NULL,
+    output INTEGER NOT NULL,
+    total_ms REAL NOT NULL,
+    model_wait_ms REAL NOT NULL,
+    queue_ms REAL NOT NULL,
+    prompt_ms REAL NOT NULL,
+    output_ms REAL NOT NULL,
+    is_final INTEGER NOT NULL
+);
+CREATE INDEX IF NOT EXISTS requests_by_key ON requests (key, status >= 400);
+CREATE INDEX IF NOT EXISTS requests_by_time ON requests (time);

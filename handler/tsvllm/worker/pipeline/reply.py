@@ -8,7 +8,7 @@ from typing import Any
 
 from tsvllm.engine.exchange import EVENT_STREAM, JSON, Outgoing
 from tsvllm.errors import ModelError, RequestError, openai_body
-from tsvllm.protocol import Header
+from tsvllm.protocol import CLIENT_LEFT, Header
 from tsvllm.worker.torchserve.wire import INT, blob, prediction_head
 
 # TorchServe kills a worker that sends one blob over max_response_size, by default this.
@@ -21,6 +21,9 @@ _COMMENT = b": waiting for the model\n"
 _NOT_OURS_TO_SET = {"content-length", "transfer-encoding", "connection", "ts_stream_next"}
 _HEADER_NAME = re.compile(r"[a-z0-9_-]+")
 _UNPRINTABLE = re.compile(r"[^ -~]")
+_ERROR_EVENT = re.compile(
+    rb'^(?:event: (?:error|response\.failed)\r?\ndata: ?|data: ?(?=\{"error": ?[{"]))(.*)', re.M
+)
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -49,6 +52,7 @@ class Reply(Outgoing):
         self.send = send
         self.status = 0
         self.ended = False
+        self.error: RequestError | None = None  # the first that the client was sent
         self.error_body: Callable[[RequestError], object] = openai_body
         self.error_event = b""
         self.has_begun = False
@@ -70,9 +74,19 @@ class Reply(Outgoing):
 
     def write(self, data: bytes, last: bool = False) -> None:
         if not self.ended:
+            self.error = self.error or self._error_in(data)
             if last:
                 self._end()
             self._deliver(data, last)
+
+    def _error_in(self, data: bytes) -> ModelError | None:
+        if 400 <= self.status < 600:
+            return ModelError(data, self.status, {})
+        is_suspect = self._content_type.startswith(EVENT_STREAM) and b'"error"' in data
+        if not (is_suspect and (event := _ERROR_EVENT.search(data))):
+            return None
+        code = re.search(rb'"code": ?([45]\d\d)\b', event[1])
+        return ModelError(event[1], int(code[1]) if code else 500, {})
 
     def keep_alive(self) -> None:
         """Sends a stream a comment, so that no proxy closes it while it waits."""
@@ -87,6 +101,7 @@ class Reply(Outgoing):
         if self.ended:
             return
         error = self._explain(error)
+        self.error = self.error or error
         body = error.body if isinstance(error, ModelError) else dumps(self.error_body(error))
         if not self.has_begun:
             self.start(error.status, JSON, error.headers)
@@ -101,7 +116,7 @@ class Reply(Outgoing):
     def abandon(self) -> None:
         """The client left, and the plugin has dropped the job already."""
         if not self.ended:
-            self.status = 499
+            self.status = CLIENT_LEFT
             self._end()
 
     def _end(self) -> None:
@@ -210,5 +225,6 @@ class SingleReply(StockReply):
         body = b"".join(self._parts)
         if len(body) > MAX_BLOB_BYTES and self.status < 400:
             problem = f"A gRPC reply holds at most {MAX_BLOB_BYTES} bytes. Use HTTP for this one."
-            self.status, body = 413, dumps(self.error_body(RequestError(problem, 413)))
+            self.error = RequestError(problem, 413)
+            self.status, body = 413, dumps(self.error_body(self.error))
         self._predict(self._one_blob(body), _LAST)

@@ -54,7 +54,7 @@ public final class Access {
         if (isManagement(path, port)) {
             // TorchServe renews its tokens there, and checks a third token of its own for that.
             if (!(TokenAuthorization.isEnabled() && path.equals("/token"))) {
-                require(caller, Role.ADMIN);
+                require(caller, path.equals("/tsvllm/requests") ? Role.USER : Role.ADMIN);
             }
         } else if (port != ConnectorType.METRICS_CONNECTOR && !isProbe(head, path)
                 && !(Cors.isPreflight(head) && isBodyless(head)) && !isPage(head, path)) {

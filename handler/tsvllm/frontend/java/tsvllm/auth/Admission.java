@@ -8,6 +8,7 @@ import java.util.concurrent.atomic.AtomicLong;
 import org.pytorch.serve.util.messages.RequestInput;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
+import tsvllm.torchserve.Counters;
 import tsvllm.workers.Sender;
 
 /** One request's claim on the limits of its key. Its sender's executor runs `ask` and `release`. */
@@ -42,6 +43,12 @@ public final class Admission {
         allowance = caller.isFromFile() && bytes > 0 ? Allowance.of(caller.name) : null;
         isSettled = allowance == null;
         reserved = bytes + USUAL_OUTPUT_TOKENS; // a token of text takes at least one byte
+        countAsOpen(1);
+    }
+
+    private void countAsOpen(int change) {
+        String counter = headers.containsKey(Header.BATCH) ? "open_batch" : "open_interactive";
+        Counters.add(counter, headers.getOrDefault(Header.KEY, ""), change);
     }
 
     /** Whether the request may go on now. Once this is true, it stays true. */
@@ -67,6 +74,7 @@ public final class Admission {
 
     /** For a request that has ended, however it did. */
     public void release() {
+        countAsOpen(-1);
         isSettled = true;
         if (allowance != null) {
             RESERVING.remove(number);

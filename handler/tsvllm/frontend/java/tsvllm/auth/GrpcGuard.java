@@ -14,9 +14,11 @@ import java.util.function.Supplier;
 import org.pytorch.serve.util.ConnectorType;
 import org.pytorch.serve.util.TokenAuthorization.TokenType;
 import tsvllm.http.Refusal;
+import tsvllm.protocol.Row;
 import tsvllm.torchserve.Counters;
 import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
+import tsvllm.workers.WorkerChannel;
 
 /** One gRPC call, held to the same checks as a request to the HTTP ports. */
 public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
@@ -70,6 +72,8 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
             }
         } catch (Refusal refusal) {
             refused = true;
+            String job = WorkerChannel.newJobId();
+            new Row(job, job).end(caller, "gRPC " + method, refusal.status, refusal.getMessage());
             Counters.add("refusals", refusal.reason);
             close(STATUSES.get(refusal.status).withDescription(refusal.getMessage()),
                     new Metadata());

@@ -1,17 +1,27 @@
 package tsvllm.auth;
 
+import com.google.common.collect.EvictingQueue;
 import java.util.Arrays;
 import java.util.HashMap;
 import java.util.Map;
+import java.util.Queue;
 import tsvllm.protocol.Usage;
 
 /** What the keys have used since the controller last took it. Python calls this `NewUsage`. */
 public final class KeyUsage {
+    /** As many of a key's failures as the database keeps. */
+    private static final int FAILURES_KEPT = 1000;
+    /** A key that has failed this often since the last report is flooding. */
+    private static final int FLOOD = 10;
+    private static final Map<String, Queue<Object>> FAILURES = new HashMap<>();
+
     private static KeyUsage unreported = new KeyUsage();
 
     /** By model, and then by key. */
     private final Map<String, Map<String, long[]>> tokens = new HashMap<>();
     private final Map<String, Double> rateResetsAt = new HashMap<>();
+    private final Queue<Object> rows = EvictingQueue.create(100_000);
+    private final transient Map<String, Integer> failureCounts = new HashMap<>();
 
     private KeyUsage() {}
 
@@ -25,9 +35,34 @@ public final class KeyUsage {
         });
         // A reservation shrinks only after the charge, or a waiting request could slip in between.
         usage.reservations.forEach(Admission::resize);
+        usage.rows.forEach(
+                row -> addRow(row.get("key").getAsString(), row.get("status").getAsInt(), row));
+    }
+
+    public static synchronized void addRow(String key, int status, Object row) {
+        if (status < 400) {
+            unreported.rows.add(row);
+        } else {
+            FAILURES.computeIfAbsent(key, any -> EvictingQueue.create(FAILURES_KEPT)).add(row);
+            unreported.failureCounts.merge(key, 1, Integer::sum);
+        }
+    }
+
+    /**
+     * Puts the failures into the next report. Those of a flood wait here until it ends or the
+     * controller calls, so the ones that the database would drop at once are never sent to it.
+     */
+    public static synchronized void releaseFailures(boolean ofFloodsToo) {
+        FAILURES.forEach((key, failures) -> {
+            if (ofFloodsToo || unreported.failureCounts.getOrDefault(key, 0) < FLOOD) {
+                unreported.rows.addAll(failures);
+                failures.clear();
+            }
+        });
     }
 
     public static synchronized KeyUsage takeNew() {
+        releaseFailures(false);
         KeyUsage taken = unreported;
         unreported = new KeyUsage();
         return taken;

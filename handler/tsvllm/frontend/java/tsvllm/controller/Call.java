@@ -4,6 +4,7 @@ import java.util.List;
 import java.util.Map;
 import org.pytorch.serve.wlm.ModelManager;
 import tsvllm.auth.Caller;
+import tsvllm.auth.KeyUsage;
 import tsvllm.auth.Keys;
 import tsvllm.protocol.Table;
 import tsvllm.workers.Registry;
@@ -31,6 +32,7 @@ final class Call {
             ControllerRequest.cancel(cancel);
         } else {
             change(ModelManager.getInstance());
+            KeyUsage.releaseFailures(keys == null);
             Registry.refresh(keys == null); // the controller sees the effect ahead of the answer
             Link.send(Map.of("id", id));
         }

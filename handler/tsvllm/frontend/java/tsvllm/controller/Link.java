@@ -71,12 +71,6 @@ public final class Link extends SimpleChannelInboundHandler<String> {
         return channel != null && channel.isWritable();
     }
 
-    public static void passOn(Message finished) {
-        if (isReading()) {
-            channel.writeAndFlush("{\"finished\":" + finished.json + "}\n");
-        }
-    }
-
     public static void send(Map<String, Object> message) {
         channel.writeAndFlush(Message.JSON.toJson(message) + "\n");
     }

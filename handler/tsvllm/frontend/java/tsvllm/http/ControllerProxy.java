@@ -37,6 +37,7 @@ final class ControllerProxy extends SimpleChannelInboundHandler<HttpObject> {
     private final Channel controller;
     private final Runnable readOn;
     private boolean isWriting = true;
+    private volatile int status;
 
     /** `readOn` runs on the client's thread whenever the controller can take more of the body. */
     ControllerProxy(Client client, Exchange exchange, Runnable readOn) {
@@ -94,11 +95,16 @@ final class ControllerProxy extends SimpleChannelInboundHandler<HttpObject> {
     @Override
     protected void channelRead0(ChannelHandlerContext ctx, HttpObject piece) {
         if (piece instanceof HttpResponse) {
+            status = ((HttpResponse) piece).status().code();
             exchange.executor().execute(() -> exchange.sendHead((HttpResponse) piece));
         } else {
             byte[] bytes = ByteBufUtil.getBytes(((HttpContent) piece).content());
-            exchange.executor().execute(
-                    () -> exchange.chunk(bytes, piece instanceof LastHttpContent));
+            exchange.executor().execute(() -> {
+                if (status >= 400 || piece instanceof LastHttpContent) {
+                    exchange.endRow(status, new String(bytes, UTF_8));
+                }
+                exchange.chunk(bytes, piece instanceof LastHttpContent);
+            });
         }
     }
 

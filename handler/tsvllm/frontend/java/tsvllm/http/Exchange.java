@@ -10,6 +10,7 @@ import io.netty.channel.socket.DuplexChannel;
 import io.netty.handler.codec.http.DefaultHttpContent;
 import io.netty.handler.codec.http.DefaultHttpResponse;
 import io.netty.handler.codec.http.DefaultLastHttpContent;
+import io.netty.handler.codec.http.FullHttpResponse;
 import io.netty.handler.codec.http.HttpMethod;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.HttpResponse;
@@ -30,6 +31,7 @@ import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import tsvllm.auth.Caller;
 import tsvllm.protocol.Header;
+import tsvllm.protocol.Row;
 import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 import tsvllm.torchserve.StockMetrics;
@@ -46,13 +48,13 @@ public final class Exchange implements Sender {
 
     private static final AtomicInteger UNSENT = new AtomicInteger();
     private static final Pattern PLAIN_ID = Pattern.compile("[\\w.:-]{1,128}");
+    /** TorchServe's own errors. One of the excepted type holds the words of a handler. */
+    private static final Pattern STOCK_ERROR =
+            Pattern.compile("\\{\\s+\"code\": \\d+,\\s+\"type\": \"(?!InternalServer)");
     /** A blank line after it would end an event with no data, on which some clients fail. */
     private static final byte[] COMMENT = ": waiting\n".getBytes(UTF_8);
 
-    /** The id under which a worker knows the request. */
-    public final String jobId = WorkerChannel.newJobId();
-    /** The id in the reply and the logs: the client's own, if it sent a plain one. */
-    public final String id;
+    public final Row row;
     public Caller caller = Caller.VISITOR;
     /** This reads the body, so it is asked only once the request has had to wait. */
     public BooleanSupplier asksForStream;
@@ -84,7 +86,11 @@ public final class Exchange implements Sender {
         this.onFinished = onFinished;
         this.keepAlive = HttpUtil.isKeepAlive(request);
         String given = request.headers().get("x-request-id");
-        this.id = given != null && PLAIN_ID.matcher(given).matches() ? given : jobId;
+        String job = WorkerChannel.newJobId();
+        this.row = new Row(job, given != null && PLAIN_ID.matcher(given).matches() ? given : job);
+        row.isClosed = Cors.isPreflight(request)
+                || request.method() == HttpMethod.GET
+                        && request.headers().contains("x-tsvllm-page");
         UNSENT.incrementAndGet();
     }
 
@@ -106,6 +112,15 @@ public final class Exchange implements Sender {
         return channel.eventLoop();
     }
 
+    @Override
+    public Row row(String job, String id) {
+        return row;
+    }
+
+    void endRow(int status, String error) {
+        row.end(caller, path(), status, error);
+    }
+
     /** Sets headers for the reply, whoever gives it. */
     @Override
     public void addHeaders(Map<String, String> headers) {
@@ -123,7 +138,7 @@ public final class Exchange implements Sender {
         }
         headers.put(Header.METHOD, request.method().name());
         headers.put(Header.QUERY, new QueryStringDecoder(request.uri()).rawQuery());
-        headers.put(Header.ID, id);
+        headers.put(Header.ID, row.id);
         if (!RequestHead.ROOT_PATH.isEmpty()) {
             headers.put(Header.ROOT_PATH, new QueryStringDecoder(RequestHead.ROOT_PATH).path());
         }
@@ -154,6 +169,8 @@ public final class Exchange implements Sender {
     }
 
     void clientLeft() {
+        row.isClosed |= isLeftToTorchServe; // its worker reports it, under TorchServe's id
+        endRow(499, "The connection closed before the reply was complete.");
         done = true;
         markSent();
         onClientLeft.run();
@@ -183,6 +200,7 @@ public final class Exchange implements Sender {
     public void receive(Predictions part, boolean last) {
         Map<String, String> headers = part.getHeaders();
         Refusal notFound = last && part.getStatusCode() == 404 ? betterNotFound.get() : null;
+        row.isClosed |= last && notFound == null; // the worker has reported it
         if (notFound != null) {
             fail(notFound);
         } else if (headers.containsKey(Header.KEEP_ALIVE)) {
@@ -195,6 +213,7 @@ public final class Exchange implements Sender {
     }
 
     public void reply(int status, String contentType, String body) {
+        endRow(status, body);
         send(status, contentType, Map.of(), body.getBytes(UTF_8), true);
     }
 
@@ -242,7 +261,7 @@ public final class Exchange implements Sender {
         headSent = true;
         isEventStream = betweenEvents = Codec.isEventStream(head);
         addedHeaders.forEach(head.headers()::set);
-        head.headers().set("x-request-id", id);
+        head.headers().set("x-request-id", row.id);
         Cors.allow(request, head.headers());
         if (!HttpUtil.isContentLengthSet(head)) {
             boolean knowsChunks = !request.protocolVersion().equals(HttpVersion.HTTP_1_0);
@@ -289,10 +308,11 @@ public final class Exchange implements Sender {
         if (done) {
             return;
         }
+        endRow(refusal.status, refusal.getMessage());
         Counters.add("refusals", refusal.reason);
         if (Registry.table.accessLog) {
-            Jvm.LOG.info("access id={} status={} refused={} key={} client={}", id, refusal.status,
-                    refusal.reason, caller, client.nameInLog(request));
+            Jvm.LOG.info("access id={} status={} refused={} key={} client={}", row.id,
+                    refusal.status, refusal.reason, caller, client.nameInLog(request));
         }
         if (!headSent) {
             byte[] body = refusal.json(path()).getBytes(UTF_8);
@@ -305,7 +325,7 @@ public final class Exchange implements Sender {
     }
 
     public void crash(Throwable cause) {
-        Jvm.LOG.error("request {} failed in the front end", id, cause);
+        Jvm.LOG.error("request {} failed in the front end", row.id, cause);
         fail(new Refusal(500, "internal", "The front end failed; see its log."));
     }
 
@@ -320,6 +340,13 @@ public final class Exchange implements Sender {
 
     /** TorchServe would keep a connection open though its client has asked to close it. */
     void noteTorchServesHead(HttpResponse head) {
+        if (head.status().code() >= 400 && head instanceof FullHttpResponse) {
+            String body = ((FullHttpResponse) head).content().toString(UTF_8);
+            if (STOCK_ERROR.matcher(body).lookingAt()) {
+                endRow(head.status().code(), body);
+                head.headers().set("x-request-id", row.id);
+            }
+        }
         headSent = true;
         keepAlive &= HttpUtil.isKeepAlive(head);
         HttpUtil.setKeepAlive(head.headers(), request.protocolVersion(), keepAlive);

@@ -10,12 +10,17 @@ import io.netty.handler.codec.http.HttpResponseStatus;
 import java.io.InputStreamReader;
 import java.util.HashMap;
 import java.util.Map;
+import java.util.regex.Pattern;
 
 /** An error that the front end gives by itself. `reason` labels it in the metrics. */
 public final class Refusal extends Exception {
     public static final String SPENT_BUDGET = "key_budget";
 
     private static final long serialVersionUID = 1;
+    private static final Pattern TRITON =
+            Pattern.compile("/v2(/health/.*|/models/.*(?<!/infer|/explain))?");
+    private static final Pattern ANTHROPIC =
+            Pattern.compile(".*/messages(/count_tokens|/batches.*)?/?");
     /** The names of errors by their status, from the file that `errors.py` reads too. */
     private static final JsonObject TYPES =
             JsonParser
@@ -47,7 +52,7 @@ public final class Refusal extends Exception {
     /** In Triton's and Anthropic's shapes on their routes, and OpenAI's on all others. */
     public String json(String path) {
         JsonObject body = new JsonObject();
-        if (path.matches("/v2(/health/.*|/models/.*(?<!/infer|/explain))?")) {
+        if (TRITON.matcher(path).matches()) {
             body.addProperty("error", getMessage());
             return body.toString();
         }
@@ -56,7 +61,7 @@ public final class Refusal extends Exception {
         // Clients retry a rate limit, so a spent budget gets each API's error type for billing,
         // which they do not retry.
         boolean isSpent = reason.equals(SPENT_BUDGET);
-        if (path.matches(".*/messages(/count_tokens|/batches.*)?/?")) {
+        if (ANTHROPIC.matcher(path).matches()) {
             error.addProperty("type", isSpent ? "billing_error" : type("anthropic"));
             body.addProperty("type", "error");
             body.add("error", error);

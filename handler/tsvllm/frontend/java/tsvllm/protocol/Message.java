@@ -40,9 +40,7 @@ public class Message {
             return null;
         }
         String json = text.substring(MARK.length());
-        // The type comes first, so a long message that we only pass on is never parsed.
-        Class<? extends Message> kind = KINDS.get(json.split("\"", 5)[3]);
-        Message message = kind == null ? new Message() : JSON.fromJson(json, kind);
+        Message message = JSON.fromJson(json, KINDS.get(json.split("\"", 5)[3])); // `type` is first
         message.json = json;
         return message;
     }

@@ -199,6 +199,7 @@ public final class Router {
             Matcher response = ONE_RESPONSE.matcher(route);
             WorkerChannel home = StoredResponses.makerOf(
                     response.matches() ? response.group(1) : fields.previousResponseId);
+            exchange.row.model = fields.model;
             Deployment chosen = choose(candidates, fields, home);
             String page = chosen.listing.pages.get(route);
             if (page != null && request.method() == HttpMethod.GET) {
@@ -206,7 +207,7 @@ public final class Router {
                 exchange.reply(200, "application/json", page);
                 return;
             }
-            RequestInput input = new RequestInput(exchange.jobId);
+            RequestInput input = new RequestInput(exchange.row.job);
             exchange.writeHeaders(input.getHeaders());
             input.getHeaders().put(
                     stock == null ? Header.PATH : Header.REST, stock == null ? path : stock.rest);

@@ -11,6 +11,10 @@ public final class Counters {
     private Counters() {}
 
     public static void add(String name, String label) {
-        ALL.computeIfAbsent(name, any -> new ConcurrentHashMap<>()).merge(label, 1L, Long::sum);
+        add(name, label, 1);
+    }
+
+    public static void add(String name, String label, long amount) {
+        ALL.computeIfAbsent(name, any -> new ConcurrentHashMap<>()).merge(label, amount, Long::sum);
     }
 }

@@ -18,6 +18,7 @@ import tsvllm.http.BodyBudget;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Listing;
+import tsvllm.protocol.Row;
 import tsvllm.torchserve.Counters;
 import tsvllm.torchserve.Jvm;
 import tsvllm.torchserve.StockMetrics;
@@ -51,6 +52,7 @@ public final class Forwarding implements Receiver {
     private final RequestInput input;
     private final String path;
     private final Admission admission;
+    private final Row row;
     private final long began = System.nanoTime();
 
     private Deployment deployment;
@@ -78,6 +80,8 @@ public final class Forwarding implements Receiver {
         this.path = headers.getOrDefault(Header.PATH, "/" + rest);
         this.isBatch = headers.containsKey(Header.BATCH);
         this.seeksResponseId = path.endsWith("responses");
+        String job = input.getRequestId();
+        this.row = sender.row(job, headers.getOrDefault(Header.ID, job));
         caller.writeHeaders(headers);
         this.admission = new Admission(caller, input, sender, this::dispatch);
         List<byte[]> parts = new ArrayList<>(List.of(path.getBytes(UTF_8)));
@@ -96,6 +100,7 @@ public final class Forwarding implements Receiver {
             if (!namesVersion && !deployment.isDefault) {
                 moveTo(Objects.requireNonNullElse(Registry.named(deployment.name()), deployment));
             }
+            row.model = deployment.listing.names.get(0);
             check();
             if (admission.ask()) {
                 sendOrHold();
@@ -103,7 +108,7 @@ public final class Forwarding implements Receiver {
         } catch (Refusal refusal) {
             refuse(refusal);
         } catch (RuntimeException e) { // a request that never ended would hold up every drain
-            Jvm.LOG.error("request {} failed in the front end", input.getRequestId(), e);
+            Jvm.LOG.error("request {} failed in the front end", row.id, e);
             refuse(new Refusal(500, "internal", "The front end failed; see its log."));
         }
     }
@@ -121,6 +126,7 @@ public final class Forwarding implements Receiver {
     }
 
     private void refuse(Refusal refusal) {
+        row.end(caller, path, refusal.status, refusal.getMessage());
         end();
         sender.fail(refusal);
     }
@@ -147,8 +153,7 @@ public final class Forwarding implements Receiver {
         }
         Refusal verdict = deployment.fatalRequests.verdicts.getIfPresent(fingerprint);
         if (verdict != null && wasSent) {
-            String id = input.getHeaders().getOrDefault(Header.ID, input.getRequestId());
-            Jvm.LOG.warn("request {} is refused from now on: {}", id, verdict.getMessage());
+            Jvm.LOG.warn("request {} is refused from now on: {}", row.id, verdict.getMessage());
             Counters.add("given_up", deployment.name());
         }
         if (verdict != null) {

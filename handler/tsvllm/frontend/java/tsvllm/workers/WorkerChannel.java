@@ -28,7 +28,6 @@ import org.pytorch.serve.util.messages.Predictions;
 import org.pytorch.serve.util.messages.RequestInput;
 import org.pytorch.serve.util.messages.WorkerCommands;
 import tsvllm.auth.KeyUsage;
-import tsvllm.controller.Link;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Message;
@@ -203,8 +202,6 @@ public final class WorkerChannel extends ChannelDuplexHandler {
                 Fingerprint request = ((Forwarding) job).fingerprint;
                 deployment.fatalRequests.refuse(request, Refusals.killsEngines());
             }
-        } else if (message != null) {
-            Link.passOn(message);
         }
         if (!leftWhileSilent.isEmpty()) {
             leftWhileSilent.clear();
