@@ -178,7 +178,7 @@ def test_an_admin_loads_a_model_by_keyboard_sees_its_usage_and_is_told_what_leav
     ).to_be_visible()
     go_to(page, "Requests")
     page.get_by_label("Filter").fill("boss =1+1")
-    expect(page.locator("tbody tr")).to_have_text([re.compile(r"boss.*200.*77.*output \d")])
+    expect(page.locator("tbody tr")).to_have_text([re.compile(r"boss.*200.*77.*output\s\d")])
     go_to(page, "Usage")
     page.get_by_role("button", name="Model", exact=True).click()
     expect(row(page, FORMULA).get_by_role("cell")).to_contain_text([FORMULA, "1", "1", "0", "77"])
@@ -198,7 +198,7 @@ def test_an_admin_loads_a_model_by_keyboard_sees_its_usage_and_is_told_what_leav
     embedded = server.post("/v1/embeddings", {"model": "embedder", "input": "word " * 2000})
     go_to(page, "Requests")
     page.get_by_label("Filter").fill(embedded.headers["x-request-id"])
-    expect(page.locator("tbody tr")).to_have_text([re.compile(r"embedder.*prompt [\d.]+ m?s$")])
+    expect(page.locator("tbody tr")).to_have_text([re.compile(r"embedder.*prompt\s[\d.]+\sm?s$")])
 
     go_to(page, "Models")
     [engine] = set(server.engines) - set(engines)

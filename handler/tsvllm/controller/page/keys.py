@@ -66,7 +66,7 @@ def _apply(file: KeysFile, edit: KeyEdit) -> str | None:
 
 def _why_locked(table: KeyTable) -> str:
     if not table.path:
-        advice = "Make one with `tsvllm keys add`, and start the server with --keys FILE."
+        advice = "Make one with the command tsvllm keys add, and start the server with --keys FILE."
         return f"This server has no keys file. {advice}"
     if table.problem:
         return f"The last good keys stay in force until the file is mended: {table.problem}"

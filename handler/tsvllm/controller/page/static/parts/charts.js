@@ -3,15 +3,11 @@
 
 import { h } from "../dom.js";
 import { NONE } from "../format.js";
-import { swatch } from "./widgets.js";
 
 const HEIGHT = 100;
 
-export const legend = (series) =>
-  h(
-    "div.legend",
-    series.map(({ name, colour }) => swatch(colour, name)),
-  );
+const swatch = ({ name, colour }) => h("span.swatch", h(`i.${colour}`), name);
+export const legend = (series) => h("div.legend", series.map(swatch));
 
 export function lineChart({ labels, series, format, leastTop }) {
   const top = roundUp(Math.max(leastTop, ...series.flatMap(({ values }) => values)));
@@ -22,16 +18,9 @@ export function lineChart({ labels, series, format, leastTop }) {
     // A run's first point comes twice, so that a run of one point shows as a dot.
     const line = (run) => `M${run[0]} L${run.join(" ")}`;
     const area = (run) => `${line(run)} V${HEIGHT} H${run[0][0]} Z`;
-    return [
-      h(`path.area.${colour}`, { d: runs.map(area).join("") }),
-      h(`path.line.${colour}`, { d: runs.map(line).join("") }),
-      h(`path.dots.${colour}`, {
-        d: runs
-          .filter((run) => run.length === 1)
-          .map(line)
-          .join(""),
-      }),
-    ];
+    const dot = (run) => (run.length === 1 ? line(run) : "");
+    const path = (kind, shape) => h(`path.${kind}.${colour}`, { d: runs.map(shape).join("") });
+    return [path("area", area), path("line", line), path("dots", dot)];
   });
   return frame({ labels, series, format, top, paths });
 }
@@ -66,13 +55,13 @@ function runsWithoutGaps(points) {
   return runs.filter((run) => run.length);
 }
 
+const tick = (text) => h("span", text);
+const axis = (name, texts) => h(`div.${name}-axis`, texts.map(tick));
+
 function frame({ labels, series, format, top, paths }) {
   const figure = (value) => (value === null ? NONE : format(value));
   const tip = (label, x) => {
-    const lines = series.map(({ name, colour, values }) => [
-      swatch(colour, name),
-      h("b", figure(values[x])),
-    ]);
+    const lines = series.map((each) => [swatch(each), h("b", figure(each.values[x]))]);
     return h(
       x < labels.length / 2 ? "div" : "div.leftward",
       h("div.tip", h("strong", label), lines),
@@ -85,18 +74,12 @@ function frame({ labels, series, format, top, paths }) {
   return h(
     "div.chart",
     { role: "img", "aria-label": summary },
-    h(
-      "div.y-axis",
-      [top, top / 2, 0].map((value) => h("span", format(value))),
-    ),
+    axis("y", [top, top / 2, 0].map(format)),
     h(
       "div.plot",
       h("svg", { viewBox: `0 0 ${labels.length} ${HEIGHT}`, preserveAspectRatio: "none" }, paths),
       h("div.tips", labels.map(tip)),
     ),
-    h(
-      "div.x-axis",
-      ends.map((label) => h("span", label)),
-    ),
+    axis("x", ends),
   );
 }

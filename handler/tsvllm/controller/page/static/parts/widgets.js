@@ -1,7 +1,7 @@
 // The small pieces that several views are made of.
 
 import { h } from "../dom.js";
-import { dayAndTime, whole } from "../format.js";
+import { NONE, dayAndTime, whole } from "../format.js";
 
 // `tone` is warning or fault.
 export const note = (text, tone = "plain") => text && h(`div.note.${tone}`, text);
@@ -47,8 +47,6 @@ export function budgetMeter({ span, tokens, used, resets_at }) {
   );
 }
 
-export const swatch = (colour, text) => h("span.swatch", h(`i.${colour}`), text);
-
 // Each column is { name, cell(row), kind }, where a kind is number, time, wide or actions.
 // The field `idField` tells the rows apart.
 // On a narrow screen a row becomes a block, and each of its cells shows its column's name.
@@ -61,11 +59,18 @@ export function table(columns, rows, idField) {
   return h("table.data", h("thead", h("tr", shown.map(heading))), h("tbody", rows.map(line)));
 }
 
+// A key's name may be a long mail address, which is best broken between its parts.
+const inParts = (name) => name.split(/(?=[@.])/).map((part) => [part, h("wbr")]);
+export const keyColumn = { name: "Key", cell: ({ key }) => inParts(key || NONE) };
+
 export const rowButton = (verb, subject, onclick) =>
   h("button", { "data-id": verb, "aria-label": `${verb} ${subject}`, onclick }, verb);
 
 export const ROWS_AT_A_TIME = 50;
 
-export function showMore(hidden, onclick) {
-  return hidden > 0 && h("footer", h("button.quiet", { onclick }, `Show more (${hidden} left)`));
+// `setLimit` is called with the number of rows to show.
+export function showMore(shown, total, setLimit) {
+  const onclick = () => setLimit(shown + 4 * ROWS_AT_A_TIME);
+  const button = h("button.quiet", { onclick }, `Show more (${total - shown} left)`);
+  return shown < total && h("footer", button);
 }

@@ -5,9 +5,18 @@ import { h } from "../dom.js";
 import { dayAndTime, whole } from "../format.js";
 import { LiveView } from "../live.js";
 import { empty } from "../parts/notices.js";
-import { ROWS_AT_A_TIME, meter, note, pill, rowButton, showMore, table } from "../parts/widgets.js";
+import {
+  ROWS_AT_A_TIME,
+  keyColumn,
+  meter,
+  note,
+  pill,
+  rowButton,
+  showMore,
+  table,
+} from "../parts/widgets.js";
 
-const PROBLEMS_IN_SIGHT = 5;
+const PROBLEMS_IN_SIGHT = 3;
 const TONES = { completed: "good", failed: "bad", expired: "bad", cancelled: "idle" };
 
 export function showBatches(root, session, signal) {
@@ -28,7 +37,7 @@ export function showBatches(root, session, signal) {
 
   const columns = [
     { name: "Batch", kind: "wide", cell: describe },
-    session.seesOthers && { name: "Key", cell: (batch) => batch.key },
+    session.seesOthers && keyColumn,
     {
       name: "Status",
       cell: ({ status }) => pill(status.replace("_", " "), TONES[status] ?? "busy"),
@@ -43,8 +52,8 @@ export function showBatches(root, session, signal) {
       const advice = "A batch runs when the models have time to spare. Start one with ";
       return empty("No batches yet", advice, h("code", "tsvllm batch FILE --output OUT"), ".");
     }
-    const more = showMore(total - batches.length, () => {
-      limit = batches.length + 4 * ROWS_AT_A_TIME;
+    const more = showMore(batches.length, total, (rows) => {
+      limit = rows;
       view.refresh();
     });
     return h("section.card", table(columns, batches, "id"), more);

@@ -5,6 +5,7 @@ import { getJson } from "../api.js";
 import { h, show } from "../dom.js";
 import { LiveView } from "../live.js";
 import { banner, empty } from "../parts/notices.js";
+import { note } from "../parts/widgets.js";
 import { Reply } from "./reply.js";
 
 const NEAR_THE_END_PX = 30;
@@ -40,7 +41,8 @@ class Chat {
 
   showIn(root, signal) {
     root.append(h("div.live"), this.#body);
-    const controls = (models) => models?.size > 0 && this.#controls(models);
+    const controls = (models) =>
+      models ? models.size > 0 && this.#controls(models) : note("Listing the models…");
     const draw = (models) =>
       !models.size && empty("No model can chat", "Your key has no chat model here.");
     const options = { title: "Chat", controls, fetch: chatModels, draw, everyMs: 2000, signal };

@@ -87,7 +87,7 @@ function showForm(key, meanings, edit) {
       capitalized(name.replaceAll("_", " ")),
       name === "role"
         ? h("select", { name }, ROLES.map(option))
-        : h("input", { name, value: before(name), autocomplete: "off", autocapitalize: "none" }),
+        : h("input", { name, value: before(name), required: name === "name", autocomplete: "off" }),
       note(meaning),
     );
   const [problem, save] = [h("div"), h("button.primary", key ? "Save" : "Add")];

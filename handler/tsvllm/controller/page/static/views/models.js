@@ -118,27 +118,21 @@ function tiles(models, speeds, isAdmin) {
 
 function charts(speeds, isAdmin) {
   const labels = speeds.map((point) => clock(point.at));
-  const line = (name, colour, field) => ({
-    name,
-    colour,
-    values: speeds.map((point) => point[field]),
-  });
+  const line = (name, colour, field) => ({ name, colour, values: speeds.map((at) => at[field]) });
   const tokens = [
     line("Prompt", "prompt", "prompt_per_s"),
     line("Output", "output", "output_per_s"),
   ];
   const waits = [line("Slowest", "queue", "ttft_max_ms"), line("Mean", "prompt", "ttft_mean_ms")];
+  const chart = (title, series, scale) =>
+    card(
+      isAdmin ? title : `Your ${title.toLowerCase()}`,
+      legend(series),
+      lineChart({ labels, series, ...scale }),
+    );
   return h(
     "div.pair",
-    card(
-      isAdmin ? "Tokens a second" : "Your tokens a second",
-      legend(tokens),
-      lineChart({ labels, series: tokens, format: short, leastTop: 10 }),
-    ),
-    card(
-      isAdmin ? "Time to first token" : "Your time to first token",
-      legend(waits),
-      lineChart({ labels, series: waits, format: duration, leastTop: 100 }),
-    ),
+    chart("Tokens a second", tokens, { format: short, leastTop: 10 }),
+    chart("Time to first token", waits, { format: duration, leastTop: 100 }),
   );
 }

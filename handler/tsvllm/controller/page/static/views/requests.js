@@ -2,7 +2,7 @@
 
 import { getJson } from "../api.js";
 import { h } from "../dom.js";
-import { NONE, clock, counted, day, duration, whole } from "../format.js";
+import { clock, counted, day, duration, whole } from "../format.js";
 import { LiveView } from "../live.js";
 import { legend } from "../parts/charts.js";
 import { empty } from "../parts/notices.js";
@@ -10,6 +10,7 @@ import {
   ROWS_AT_A_TIME,
   card,
   choice,
+  keyColumn,
   meter,
   note,
   pill,
@@ -71,9 +72,7 @@ export function showRequests(root, session, signal) {
     if (!found.length && (chosen.words.length || chosen.list === "Failed"))
       return empty("No such request", "To find an older one, enter its whole id or its key.");
     if (!found.length) return empty("No requests yet", "Each one is shown here when it ends.");
-    const more = showMore(found.length - chosen.rows, () =>
-      choose({ rows: chosen.rows + 4 * ROWS_AT_A_TIME }),
-    );
+    const more = showMore(chosen.rows, found.length, (rows) => choose({ rows }));
     const rows = table(columns(session), found.slice(0, chosen.rows), "id");
     return card(counted(found.length, "request"), legend(PHASES), rows, more);
   }
@@ -107,25 +106,22 @@ function matches({ id, key, model, route, status, error }, words) {
 }
 
 const columns = (session) => [
-  {
-    name: "Request",
-    kind: "wide",
-    cell: ({ model, route, id }) => [
-      h("strong", model),
-      " ",
-      h("span.note", route),
-      h("div.note.id", id),
-    ],
-  },
+  { name: "Request", kind: "wide", cell: describe },
   { name: "Time", kind: "time", cell: ({ time }) => [clock(time), note(day(time))] },
-  session.seesOthers && { name: "Key", cell: ({ key }) => key || NONE },
+  session.seesOthers && keyColumn,
   { name: "Status", cell: statusPill },
-  { name: "Prompt", kind: "number", cell: ({ prompt }) => whole(prompt) },
-  { name: "Cached", kind: "number", cell: ({ cached }) => whole(cached) },
+  { name: "Prompt", kind: "number", cell: promptTokens },
   { name: "Output", kind: "number", cell: ({ output }) => whole(output) },
-  { name: "Took", kind: "number", cell: ({ total_ms }) => h("strong", duration(total_ms)) },
-  { name: "Where the time went, or why it failed", kind: "wide", cell: details },
+  { name: "Took", kind: "wide", cell: details },
 ];
+
+function describe({ model, route, id }) {
+  return [h("strong", model), " ", h("span.note", route), h("div.note.id", id)];
+}
+
+function promptTokens({ prompt, cached }) {
+  return [whole(prompt), cached > 0 && note(`${whole(cached)} cached`)];
+}
 
 function statusPill({ status }) {
   if (status === CLIENT_LEFT) return pill("client left", "idle");
@@ -135,11 +131,15 @@ function statusPill({ status }) {
 function details(request) {
   const noticeable = PHASES.filter(({ field }) => request[field] >= 0.5);
   const text = noticeable
-    .map(({ name, field }) => `${name.toLowerCase()} ${duration(request[field])}`)
+    .map(({ name, field }) =>
+      `${name.toLowerCase()} ${duration(request[field])}`.replaceAll(" ", "\u00a0"),
+    )
     .join(" · ");
   const amounts = Object.fromEntries(PHASES.map(({ colour, field }) => [colour, request[field]]));
+  const took = h("strong", duration(request.total_ms));
   return [
+    text ? h("div.took", took, meter(amounts, request.total_ms, text)) : took,
+    note(text),
     request.status !== CLIENT_LEFT && note(request.error, "fault"),
-    text && h("div.phases", meter(amounts, request.total_ms, text), note(text)),
   ];
 }

@@ -5,12 +5,7 @@ import { h } from "../dom.js";
 import { banner } from "../parts/notices.js";
 
 export function showSignIn(root, problem, onSaved) {
-  const key = h("input", {
-    type: "password",
-    required: true,
-    autocomplete: "off",
-    placeholder: "tsv-…",
-  });
+  const key = h("input", { type: "password", required: true, autocomplete: "off" });
   const remember = h("input", { type: "checkbox" });
   const onsubmit = (event) => {
     event.preventDefault();

@@ -59,9 +59,7 @@ export function showUsage(root, session, signal) {
       choice("Group by", groups, chosen.group, (group) => choose({ group })),
       h("button", { onclick: () => view.act(save) }, "Download CSV"),
     );
-    const more = showMore(rows.length - chosen.rows, () =>
-      choose({ rows: chosen.rows + 4 * ROWS_AT_A_TIME }),
-    );
+    const more = showMore(chosen.rows, rows.length, (count) => choose({ rows: count }));
     return card("Breakdown", controls, table(columns(report), rows.slice(0, chosen.rows)), more);
   }
 
