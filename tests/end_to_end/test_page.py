@@ -215,9 +215,12 @@ def test_a_user_is_shown_and_sent_only_their_own(page, server):
     expect(page.get_by_role("button", name="load")).to_have_count(0)
     go_to(page, "Usage")
     expect(page.get_by_text(re.compile(r"\d used and 999,\d+ left of 1,000,000"))).to_be_visible()
+    go_to(page, "Requests")
+    page.get_by_label("Filter").fill("boss")
+    expect(page.get_by_text("No such request")).to_be_visible()
 
     api = Endpoint(f"{server.url}/ui/api", server.bob.key)
-    requests = wait_for(lambda: api.get("/requests").json()["requests"])
+    requests = wait_for(lambda: api.get("/requests").json()["rows"])
     for listed in (requests, api.get("/usage?since=1d&by=key").json()["rows"]):
         assert {each["key"] for each in listed} == {"bob"}
     assert "hosts" not in api.get("/models").text
@@ -557,8 +560,8 @@ def test_chat_in_a_terminal_remembers_and_stops_at_ctrl_c(server):
         return wait_for(lambda: latest()[: -before or None])[0]["prompt"]
 
     def latest():
-        requests = server.get("/ui/api/requests").json()["requests"]
-        return [each for each in requests if (each["key"], each["status"]) == ("boss", 499)]
+        rows = server.get("/ui/api/requests?key=boss").json()["rows"]
+        return [row for row in rows if row["status"] == 499 and row["prompt"]]
 
     ours, terminal = pty.openpty()
     command = [BIN / "tsvllm", "chat", "endless", f"--port={server.port}", "--api-key", server.key]

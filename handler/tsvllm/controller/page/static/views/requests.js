@@ -39,7 +39,8 @@ export function showRequests(root, session, signal) {
   // One busy key can fill the latest rows, so the server is also asked for the key or the id that
   // a word may be.
   async function fetch() {
-    const exact = chosen.words.slice(0, 3).flatMap((word) => [{ key: word }, { id: word }]);
+    const fields = session.seesOthers ? ["id", "key"] : ["id"];
+    const exact = chosen.words.slice(0, 3).flatMap((word) => fields.map((f) => ({ [f]: word })));
     const failed = chosen.list === "Failed" && { failed: 1 };
     const ask = (query) => getJson(`api/requests?${new URLSearchParams({ ...query, ...failed })}`);
     const replies = await Promise.all([{}, ...exact].map(ask));
