@@ -182,6 +182,11 @@ def test_a_cancelled_batch_is_charged_only_for_its_results(server):
     results = (batch.request_counts.completed, batch.usage.input_tokens, batch.usage.output_tokens)
     assert (used["requests"], used["prompt"], used["output"]) == results
     assert batch.request_counts.failed >= 3
+    rows = server.get("/ui/api/requests", params={"key": "bea"}).json()["rows"]
+    results = bea.files.content(batch.output_file_id).text.splitlines()
+    ids = {json.loads(line)["response"]["request_id"] for line in results}
+    assert ids <= {row["id"] for row in rows if row["status"] == 200}
+    assert 499 not in {row["status"] for row in rows}
 
 
 def test_a_file_that_is_too_large_is_refused_before_it_is_sent(server):

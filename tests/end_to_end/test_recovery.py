@@ -18,6 +18,7 @@ from servers import (
     assert_all_end,
     endless,
     events,
+    tsvllm,
     wait_for,
     wait_for_metric,
     write_config,
@@ -160,6 +161,7 @@ def test_ctrl_c_cuts_what_outlasts_the_drain_timeout(tmp_path, long_model):
         interrupt(server, lambda: server.process.send_signal(signal.SIGINT), "server shut down")
         assert server.process.wait(PATIENCE_S) == 0
         assert_all_end(family)
+    assert tsvllm("requests", "--state-dir", server.state).stdout.count("server shut down") == 3
 
 
 def test_serve_exits_when_the_tries_run_out(tmp_path, tiny_model):

@@ -49,6 +49,8 @@ def test_the_package_serves_with_its_hooks(stored, tmp_path):
         assert ({chunk["seen"][0] for chunk in chunks}, done) == ({"BLUE"}, "[DONE]")
         refused = server.complete(user="banned")
         assert (refused.status_code, refused.headers["x-why"]) == (403, "banned")
+        failed = tsvllm("requests", "--failed", "--port", server.port).stdout
+        assert refused.headers["x-request-id"] in failed
         assert server.get("/v1/models").json()["data"][0]["id"] == "old"
 
 

@@ -182,7 +182,7 @@ def test_a_quote_is_hidden(message, prompt, stored):
 @pytest.mark.parametrize(
     "message",
     [
-        "This model's maximum context length is 2048 tokens. However, you requested 4096 tokens.",
+        "The maximum context length is 2048 tokens. However, you requested 4096 tokens.",
         "The model `llama3x-70b` does not exist.",
         "{'loc': 'body.messages', 'msg': 'Field required', 'input': '<dict of 2 items>'}",
         '"auto" tool choice requires a parser, and the role user is not allowed here.',
@@ -216,3 +216,5 @@ def test_no_word_of_a_quote_is_left_however_it_is_escaped_or_cut():
 def test_a_message_is_bounded_and_is_dropped_if_it_cannot_be_checked():
     assert len(without_quotes("No. " * 10_000, {})) == 1000
     assert "secret" not in without_quotes("Refused: my secret plan", "my secret plan " * 100_000)
+    full = "prompt is too long: 300000 tokens > 262144 maximum"
+    assert without_quotes(full, "my secret plan " * 100_000) == full

@@ -14,6 +14,12 @@ _MESSAGE_CHARS = 1000
 # A search of this much text holds up the worker's streams for about a tenth of a second.
 _SEARCHED_CHARS = 1_000_000
 _TOO_LARGE = "(The message is not kept: the request is too large to search for what it may quote.)"
+# The errors for a full context hold only counts, and their requests are the largest of all.
+_FULL_CONTEXT = (
+    "This model's maximum context length is ",
+    "prompt is too long: ",
+    "input length and `max_tokens` exceed context limit: ",
+)
 # These fields hold no prose, and messages are of little use without their values.
 _NAMES = frozenset({"model", "role", "type", "tool_choice", "name", "required"})
 # Pydantic's `input`, unless vLLM has put its size there; and words with escaped bytes.
@@ -33,6 +39,8 @@ def without_quotes(message: str, *sources: object) -> str:
 
     That is any three words in a row, any shorter string that it has whole, and any unusual word.
     """
+    if message.startswith(_FULL_CONTEXT):
+        return message[:_MESSAGE_CHARS]
     texts = set(_strings(list(sources)))
     if sum(map(len, texts)) > _SEARCHED_CHARS:
         return _TOO_LARGE
