@@ -9,6 +9,8 @@ import socket
 import subprocess
 from pathlib import Path
 
+import tomllib
+
 from servers import (
     BIN,
     PATIENCE_S,
@@ -39,7 +41,7 @@ class Shell:
 
     def run(self, script):
         script = script.replace("8080", str(self.port))
-        script = re.sub("tsvllm (status|usage)", rf"\g<0> --port {self.port}", script)
+        script = re.sub("tsvllm (status|usage|connect)", rf"\g<0> --port {self.port}", script)
         result = subprocess.run(
             ["bash", "-aec", f"{script}\nenv -0 > ~/variables"],
             cwd=self.variables["PWD"],
@@ -101,6 +103,13 @@ def test_from_nothing_to_a_shared_server_and_back_from_its_backup(tmp_path):
         [printed] = wait_for(lambda: re.findall(r"^curl .*", server.output, re.MULTILINE))
         assert json.loads(shell.run(printed))["choices"][0]["message"]["content"]
         assert_korean_comes_out_whole(Endpoint(server.url, shell.variables["BOB_KEY"]))
+
+        shell.run(*commands("Connect an agent"))
+        profile = tomllib.loads((tmp_path / ".codex" / "tsvllm.config.toml").read_text())
+        provider = profile["model_providers"][profile["model_provider"]]
+        agent = Endpoint(provider["base_url"], shell.variables[provider["env_key"]])
+        asked = {"model": profile["model"], "input": "Hi", "max_output_tokens": 2}
+        assert agent.post("/responses", asked).json()["usage"]["output_tokens"] == 2
 
         shell.run("".join(commands("Back it up")))
         assert_sigkill_leaves_no_orphan(server, server.process)
