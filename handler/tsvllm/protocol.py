@@ -1,4 +1,4 @@
-"""The messages between the plugin and a worker. `docs/protocol.md` describes them.
+"""The messages between the plugin and a worker. `docs/architecture.md` describes them.
 
 The Java package `tsvllm.protocol` mirrors what the plugin reads, and a test holds the two equal.
 """

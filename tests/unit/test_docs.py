@@ -1,4 +1,4 @@
-"""Every link in the docs leads somewhere."""
+"""Every link in the docs, and every mention of a page in the code, leads somewhere."""
 
 import re
 
@@ -37,3 +37,13 @@ def test_each_link_and_anchor_resolves(page):
 
 def test_the_readme_lists_every_page_of_the_manual():
     assert {f"docs/{page.name}" for page in MANUAL} <= set(links(ROOT / "README.md"))
+
+
+def test_the_code_names_only_pages_that_exist():
+    folders = ("benchmarks", "examples", "handler", "scripts", "tests")
+    files = [*ROOT.iterdir(), *(file for name in folders for file in (ROOT / name).rglob("*"))]
+    sources = [file for file in files if file.is_file() and file.suffix != ".pyc"]
+    named = {
+        name for file in sources for name in re.findall(rb"docs/[\w-]+\.md", file.read_bytes())
+    }
+    assert named and [name for name in named if not (ROOT / name.decode()).exists()] == []
