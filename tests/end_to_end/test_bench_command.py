@@ -15,6 +15,7 @@ import pytest
 from fake_openai import DONE, FakeOpenAI, token, usage
 from tsvllm.cli import main
 from tsvllm.measure.bench.page import bench_page
+from tsvllm.measure.bench.rounds import Bench
 from tsvllm.measure.load.sample import EventReader
 
 
@@ -279,6 +280,21 @@ def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatc
 
 
 @pytest.mark.parametrize(
+    ("sweep", "values"),
+    [
+        ("max-num-seqs=1, 4,4", [1, 4]),
+        ("revision=1.10,main", ["1.10", "main"]),
+        ('hf_overrides={"a":1,"b":"2"},{"a":[3,4]}', [{"a": 1, "b": "2"}, {"a": [3, 4]}]),
+    ],
+)
+def test_a_sweep_gives_each_value_as_a_config_would(sweep, values, monkeypatch):
+    swept = []
+    monkeypatch.setattr(Bench, "run", lambda bench, _: swept.extend(bench.settings))
+    main(["bench", "org/m", "--sweep", sweep])
+    assert [value for setting in swept for value in setting.values()] == values
+
+
+@pytest.mark.parametrize(
     ("command", "problem"),
     [
         ("bench", "name a CONFIG"),
@@ -287,6 +303,7 @@ def test_a_signal_that_lands_while_a_reply_is_read_stops_the_run(how, monkeypatc
         ("bench c.yaml --against triton", "--against takes"),
         ("bench --url URL --sweep max_num_seqs=1,2", "cannot be restarted"),
         ("bench c.yaml --sweep max_num_seqs", "OPTION=VALUE"),
+        ("bench c.yaml --sweep max_num_seqs=1,,2", "--sweep:1: not valid YAML"),
         ("bench c.yaml --sweep port=1,2", "HTTP server"),
         ("bench c.yaml --load 1,2,3 --clients 4", "--clients does not go with --load"),
         ("bench c.yaml --clients 8 --requests 4", "cannot keep 8 clients busy"),
