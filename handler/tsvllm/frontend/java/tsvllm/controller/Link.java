@@ -2,12 +2,11 @@ package tsvllm.controller;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import io.netty.bootstrap.Bootstrap;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelFuture;
+import io.netty.channel.ChannelFutureListener;
 import io.netty.channel.ChannelHandler;
 import io.netty.channel.ChannelHandlerContext;
-import io.netty.channel.ChannelInitializer;
 import io.netty.channel.EventLoopGroup;
 import io.netty.channel.SimpleChannelInboundHandler;
 import io.netty.channel.epoll.EpollDomainSocketChannel;
@@ -51,16 +50,11 @@ public final class Link extends SimpleChannelInboundHandler<String> {
 
     /** Opens a connection to the controller's socket of this name. */
     public static ChannelFuture connect(String socket, ChannelHandler... handlers) {
-        return new Bootstrap()
-                .group(LOOP)
-                .channel(EpollDomainSocketChannel.class)
-                .handler(new ChannelInitializer<Channel>() {
-                    @Override
-                    protected void initChannel(Channel made) {
-                        made.pipeline().addLast(handlers);
-                    }
-                })
-                .connect(new DomainSocketAddress(folder + "/" + socket));
+        Channel made = new EpollDomainSocketChannel();
+        made.pipeline().addLast(handlers);
+        LOOP.register(made);
+        return made.connect(new DomainSocketAddress(folder + "/" + socket))
+                .addListener(ChannelFutureListener.CLOSE_ON_FAILURE);
     }
 
     /**

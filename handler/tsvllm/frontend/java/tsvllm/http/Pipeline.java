@@ -20,7 +20,6 @@ import io.netty.channel.group.ChannelGroup;
 import io.netty.channel.group.DefaultChannelGroup;
 import io.netty.handler.ssl.SslContext;
 import io.netty.util.concurrent.DefaultEventExecutorGroup;
-import io.netty.util.concurrent.DefaultThreadFactory;
 import io.netty.util.concurrent.EventExecutorGroup;
 import java.lang.management.ManagementFactory;
 import org.pytorch.serve.http.ExtendedSSLHandler;
@@ -34,10 +33,10 @@ import tsvllm.torchserve.Jvm;
 public class Pipeline extends ChannelInitializer<Channel> {
     /** For work that would stall every stream if it ran on the network thread. */
     public static final EventExecutorGroup SLOW_WORK =
-            new DefaultEventExecutorGroup(2, new DefaultThreadFactory("tsvllm-work", true));
+            new DefaultEventExecutorGroup(2, Jvm.threads("tsvllm-work"));
     /** TorchServe blocks while it registers a model, so its management calls get threads too. */
     private static final EventExecutorGroup MANAGEMENT =
-            new DefaultEventExecutorGroup(16, new DefaultThreadFactory("tsvllm-admin", true));
+            new DefaultEventExecutorGroup(16, Jvm.threads("tsvllm-admin"));
     private static final RecvByteBufAllocator READ_SIZES = new AdaptiveRecvByteBufAllocator();
 
     private static final int BACKLOG = 1024;
@@ -55,7 +54,7 @@ public class Pipeline extends ChannelInitializer<Channel> {
     private final Tls tls;
     /** Null unless TorchServe's own settings turn TLS on. */
     private final SslContext stockTls;
-    private final ChannelHandler stockRoutes;
+    private final ChannelInboundHandler stockRoutes;
 
     /** `stock` is TorchServe's initializer. Only the last of its handlers is used. */
     public Pipeline(ConnectorType port, SslContext stockTls, ChannelHandler stock) {
@@ -64,7 +63,7 @@ public class Pipeline extends ChannelInitializer<Channel> {
         this.maxConnections = inference ? inferenceConnections() : MANAGEMENT_CONNECTIONS;
         this.tls = inference ? Tls.fromSettings() : null;
         this.stockTls = stockTls;
-        this.stockRoutes = new Shared(new EmbeddedChannel(stock).pipeline().last());
+        this.stockRoutes = (ChannelInboundHandler) new EmbeddedChannel(stock).pipeline().last();
     }
 
     protected void start() {
@@ -120,7 +119,7 @@ public class Pipeline extends ChannelInitializer<Channel> {
         Connection connection = new Connection(client, overLimit);
         ChannelPipeline pipeline = channel.pipeline();
         if (tls != null) {
-            pipeline.addLast("ssl", tls.newHandler(channel.alloc()));
+            pipeline.addLast("ssl", tls.context.newHandler(channel.alloc()));
         } else if (stockTls != null) {
             pipeline.addLast("ssl", new ExtendedSSLHandler(stockTls, port));
         } else {
@@ -131,21 +130,14 @@ public class Pipeline extends ChannelInitializer<Channel> {
                 .addLast("encoder", new Codec.Encoder(connection))
                 .addLast("connection", connection)
                 .addLast(port == ConnectorType.INFERENCE_CONNECTOR ? null : MANAGEMENT, "handler",
-                        stockRoutes);
+                        new ToTorchServe());
     }
 
     /** TorchServe's handler keeps no state, but lacks the mark that lets connections share it. */
-    @ChannelHandler.Sharable
-    private static final class Shared extends ChannelInboundHandlerAdapter {
-        private final ChannelInboundHandler inner;
-
-        Shared(ChannelHandler inner) {
-            this.inner = (ChannelInboundHandler) inner;
-        }
-
+    private final class ToTorchServe extends ChannelInboundHandlerAdapter {
         @Override
         public void channelRead(ChannelHandlerContext ctx, Object message) throws Exception {
-            inner.channelRead(ctx, message);
+            stockRoutes.channelRead(ctx, message);
         }
     }
 }

@@ -6,7 +6,6 @@ import io.netty.handler.codec.http.HttpHeaders;
 import io.netty.handler.codec.http.HttpRequest;
 import io.netty.handler.codec.http.QueryStringDecoder;
 import java.util.List;
-import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.ConnectorType;
 import tsvllm.torchserve.Jvm;
@@ -18,7 +17,7 @@ public final class RequestHead {
     private static final int MAX_HEADERS =
             Integer.parseInt(Jvm.setting("tsvllm_max_headers", "65536"));
     private static final CharMatcher PRINTABLE = CharMatcher.inRange('!', '~');
-    private static final Pattern SCHEME_AND_HOST = Pattern.compile("(?i)https?://[^/?#]*/?");
+    private static final Pattern SCHEME_AND_HOST = Pattern.compile("^(?i)https?://[^/?#]*/?");
 
     private RequestHead() {}
 
@@ -72,11 +71,7 @@ public final class RequestHead {
     }
 
     static String target(String uri, String rootPath) {
-        String target = uri;
-        if (!uri.startsWith("/")) {
-            Matcher absolute = SCHEME_AND_HOST.matcher(uri);
-            target = absolute.lookingAt() ? "/" + uri.substring(absolute.end()) : uri;
-        }
+        String target = SCHEME_AND_HOST.matcher(uri).replaceFirst("/");
         if (rootPath.isEmpty() || !target.startsWith(rootPath)) {
             return target;
         }

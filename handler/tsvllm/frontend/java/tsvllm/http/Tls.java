@@ -3,22 +3,19 @@ package tsvllm.http;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import io.grpc.netty.shaded.io.netty.handler.ssl.CipherSuiteConverter;
-import io.netty.buffer.ByteBufAllocator;
 import io.netty.handler.ssl.ClientAuth;
 import io.netty.handler.ssl.SslContext;
 import io.netty.handler.ssl.SslContextBuilder;
-import io.netty.handler.ssl.SslHandler;
 import io.netty.handler.ssl.SupportedCipherSuiteFilter;
 import java.io.ByteArrayInputStream;
 import java.io.File;
 import java.io.IOException;
-import java.security.GeneralSecurityException;
 import java.security.KeyStore;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Objects;
+import java.util.concurrent.Executors;
 import java.util.concurrent.TimeUnit;
-import java.util.concurrent.locks.LockSupport;
 import javax.net.ssl.KeyManagerFactory;
 import tsvllm.torchserve.Jvm;
 
@@ -31,19 +28,16 @@ final class Tls {
     private static final String PASSWORD = "tsvllm";
 
     private List<Long> loadedVersions = versions();
-    private volatile SslContext context = load();
+    volatile SslContext context = load();
 
     /** Null if no certificate is set. */
     static Tls fromSettings() {
         Tls tls = CERTIFICATE.isEmpty() ? null : new Tls();
         if (Boolean.parseBoolean(Jvm.setting("tsvllm_enable_ssl_refresh", "false"))) {
-            Jvm.daemon("tsvllm-certificates", tls::followFiles);
+            Executors.newSingleThreadScheduledExecutor(Jvm.threads("tsvllm-certificates"))
+                    .scheduleWithFixedDelay(tls::reloadIfChanged, 1, 1, TimeUnit.SECONDS);
         }
         return tls;
-    }
-
-    SslHandler newHandler(ByteBufAllocator allocator) {
-        return context.newHandler(allocator);
     }
 
     private static SslContext load() {
@@ -62,17 +56,14 @@ final class Tls {
             return (AUTHORITIES.isEmpty() ? builder.trustManager(List.of())
                                           : builder.trustManager(new File(AUTHORITIES)))
                     .build();
-        } catch (IOException | GeneralSecurityException | InterruptedException e) {
+        } catch (Exception e) {
             throw new IllegalArgumentException(
                     "the TLS files cannot be used: " + e.getMessage(), e);
         }
     }
 
-    /**
-     * Java reads few of the PEM forms that OpenSSL writes, so `tls.py` converts them.
-     */
-    private static KeyManagerFactory readKey()
-            throws IOException, GeneralSecurityException, InterruptedException {
+    /** Java reads few of the PEM forms that OpenSSL writes, so `tls.py` converts them. */
+    private static KeyManagerFactory readKey() throws Exception {
         Process converter = new ProcessBuilder(Jvm.setting("tsvllm_python", ""), "-m",
                 Jvm.setting("tsvllm_ssl_converter", ""), CERTIFICATE, KEY, PASSWORD)
                                     .start();
@@ -88,19 +79,16 @@ final class Tls {
         return keys;
     }
 
-    private void followFiles() {
-        while (true) {
-            LockSupport.parkNanos(TimeUnit.SECONDS.toNanos(1));
-            List<Long> versions = versions();
-            try {
-                if (!versions.equals(loadedVersions)) {
-                    loadedVersions = versions;
-                    context = load();
-                    Jvm.LOG.info("the TLS files were read again");
-                }
-            } catch (IllegalArgumentException e) {
-                Jvm.LOG.warn("the last good TLS certificate stays in use: {}", e.getMessage());
+    private void reloadIfChanged() {
+        List<Long> versions = versions();
+        try {
+            if (!versions.equals(loadedVersions)) {
+                loadedVersions = versions;
+                context = load();
+                Jvm.LOG.info("the TLS files were read again");
             }
+        } catch (IllegalArgumentException e) {
+            Jvm.LOG.warn("the last good TLS certificate stays in use: {}", e.getMessage());
         }
     }
 

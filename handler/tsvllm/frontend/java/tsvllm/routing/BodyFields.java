@@ -112,9 +112,6 @@ final class BodyFields {
     }
 
     private static long mix(long hash, String text) {
-        for (int i = 0; i < text.length(); i++) {
-            hash = (hash ^ text.charAt(i)) * 0x100000001b3L;
-        }
-        return hash + 1;
+        return (hash ^ text.hashCode()) * 0x100000001b3L + 1; // FNV's prime
     }
 }

@@ -80,8 +80,6 @@ public final class Router {
                 }
                 exchange.reply(503, "application/json", "{\n  \"status\": \"Unhealthy\"\n}\n");
                 return true;
-            default:
-                break;
         }
         if (path.equals("/") && Access.isBrowser(request)) {
             exchange.addHeaders(Map.of("location", RequestHead.ROOT_PATH + "/ui/"));

@@ -47,14 +47,15 @@ final class FatalRequests {
             }
         }
         if (suspects.size() == 1) {
-            refuse(suspects.get(0), Refusals.killsWorkers());
+            refuse(suspects.get(0), "kills_workers", "kills the model's worker");
             deaths.clear(); // this request explains the deaths that the others saw
         }
     }
 
-    void refuse(Fingerprint request, Refusal verdict) {
+    void refuse(Fingerprint request, String reason, String harm) {
         request.digest();
-        verdicts.put(request, verdict);
+        String message = "This request " + harm + ", so it is not run again.";
+        verdicts.put(request, new Refusal(500, reason, message).with("x-should-retry", false));
     }
 
     void answered(Fingerprint request) {

@@ -30,16 +30,6 @@ public final class Refusals {
         return new Refusal(429, "max_in_flight", message).with("retry-after", 1);
     }
 
-    static Refusal killsWorkers() {
-        String message = "This request kills the model's worker, so it is not run again.";
-        return new Refusal(500, "kills_workers", message).with("x-should-retry", false);
-    }
-
-    static Refusal killsEngines() {
-        String message = "This request makes the model's engine crash, so it is not run again.";
-        return new Refusal(500, "kills_engines", message).with("x-should-retry", false);
-    }
-
     public static Refusal draining() {
         return new Refusal(503, "draining", "The server is shutting down.");
     }

@@ -199,8 +199,8 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         } else if (message instanceof Message.Fatal) {
             Receiver job = jobs.get(((Message.Fatal) message).job);
             if (job instanceof Forwarding) {
-                Fingerprint request = ((Forwarding) job).fingerprint;
-                deployment.fatalRequests.refuse(request, Refusals.killsEngines());
+                deployment.fatalRequests.refuse(((Forwarding) job).fingerprint, "kills_engines",
+                        "makes the model's engine crash");
             }
         }
         if (!leftWhileSilent.isEmpty()) {
