@@ -22,9 +22,8 @@ from servers import (
     write_config,
 )
 from tsvllm.config import Config
-from tsvllm.engine.hosts import check_cluster
 from tsvllm.engine.hosts.base import Needs
-from tsvllm.engine.hosts.check import Requirements
+from tsvllm.engine.hosts.check import Requirements, check_cluster
 from tsvllm.engine.hosts.cluster import RemotePlacement
 from tsvllm.engine.hosts.messages import PlacementRequest
 from tsvllm.engine.hosts.pool import Demand, Pool

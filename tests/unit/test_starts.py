@@ -18,7 +18,6 @@ from tsvllm.engine.hosts.local import device_ids
 from tsvllm.engine.hosts.pool import Demand, Pool
 from tsvllm.engine.lifecycle import connector, sleep
 from tsvllm.system.device_queue import DeviceQueue
-from tsvllm.system.machine import Ram
 from tsvllm.worker.process.fork_server import ForkServer
 
 GIB = 1024**3
@@ -108,7 +107,7 @@ class SleepyEngine:
 
     def __init__(self, free_bytes=100 * GIB, wakes=True):
         self.client, self.has_slept, self.calls, self._wakes = self, False, [], wakes
-        self.placement = SimpleNamespace(devices=["gpu0"], ram=lambda: Ram(free=free_bytes))
+        self.placement = SimpleNamespace(devices=["gpu0"], free_ram_bytes=lambda: free_bytes)
 
     async def unless_lost(self, work, timeout_s):
         return await work

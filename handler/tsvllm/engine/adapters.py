@@ -173,9 +173,9 @@ class Adapters:
         try:
             await engine.unless_lost(engine.client.add_lora_async(adapter), _TIMEOUT_S)
             engine.adapter_ids.add(adapter.lora_int_id)
+        except EngineLost:
+            raise
         except Exception as error:
-            if isinstance(error, EngineLost) or engine.client.resources.engine_dead:
-                raise EngineLost from error
             log.error("the adapter %s did not load again: %s", adapter.lora_name, error)
             self._models.lora_requests.pop(adapter.lora_name, None)
 

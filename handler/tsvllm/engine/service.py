@@ -2,8 +2,10 @@
 
 import argparse
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from unittest import mock
 
 from tsvllm.config import Config
 from tsvllm.engine.adapters import Adapters
@@ -14,14 +16,20 @@ from tsvllm.engine.checks import usage as usage_check
 from tsvllm.engine.checks.memory import PassedChecks
 from tsvllm.engine.fast_path.service import FastPath, why_not_for
 from tsvllm.engine.features import Features
-from tsvllm.engine.lifecycle.builder import Builder
 from tsvllm.engine.lifecycle.drafts import Drafts
 from tsvllm.engine.lifecycle.host_cache import HostCache
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
+from tsvllm.engine.options import build
 from tsvllm.engine.parsers import reasoning, tools
 from tsvllm.engine.parsers.app import Paths, WithTools, may_call_tools
 from tsvllm.engine.requests.keeper import Keeper
 from tsvllm.errors import RequestError
+
+_CLIENT_FACTORY = "make_async_mp_client"
+
+
+class NeedsNewWorker(Exception):
+    """This vLLM does not let us give an AsyncLLM a second engine."""
 
 
 class Service:
@@ -37,7 +45,7 @@ class Service:
         self.adapters = Adapters(args, self.records)
         self._config = config
         self._args = self._app_args = args
-        self._builder = Builder(self.requests.client, self.features)
+        self._make_client: Callable[..., Any] | None = None
         self._with_tools: WithTools | None = None
         self._found_reasoning_parser = False
         self._passed = PassedChecks(config)
@@ -59,12 +67,36 @@ class Service:
         args = copy.deepcopy(self._args)
         self.drafts.add_to(args)
         if self.app is None:
-            self._app_args = args  # an engine's config fills in some that the app then reads
-            self.llm = self._builder.first(args)
-            return self.requests.client.latest
+            return self._start_first_engine(args)
+        if self._make_client is None:
+            raise NeedsNewWorker
         if args.max_model_len == -1:  # "whatever fits" must not shrink under open requests
             args.max_model_len = self.llm.model_config.max_model_len
-        return self._builder.another(args)
+        return self._make_client(vllm_config=build.engine_config(args))
+
+    def _start_first_engine(self, args: argparse.Namespace) -> Any:
+        """Builds the AsyncLLM around our StableClient, and notes how vLLM made its own client."""
+        from vllm.v1.engine.core_client import EngineCoreClient
+
+        stable = self.requests.client
+        make: Any = getattr(EngineCoreClient, _CLIENT_FACTORY, None)
+
+        def make_first(**settings: Any) -> Any:
+            stable.latest = make(**settings)
+            # Given the renderer, a client warms up the media cache, which is needed only once.
+            settings |= {"renderer": None} if "renderer" in settings else {}
+            self._make_client = lambda **new: make(**settings | new)
+            return stable
+
+        self._app_args = args  # an engine's config fills in some that the app then reads
+        with mock.patch.object(EngineCoreClient, _CLIENT_FACTORY, make_first, create=True):
+            self.llm = build.start_engine(args)
+        if self._make_client is None:
+            why = f"vLLM no longer calls {_CLIENT_FACTORY}, so each new engine needs a new worker"
+            self.features.turn_off("resume", why)
+            # Fair sharing still needs our client, which tells the engine each request's API key.
+            stable.latest, self.llm.engine_core = self.llm.engine_core, stable
+        return stable.latest
 
     async def build_app(self, engine: EngineProcess) -> None:
         await engine_checks.ask_engine(self.features, engine)

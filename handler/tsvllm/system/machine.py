@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -26,13 +25,6 @@ class Device:
     free_bytes: int = 0
     # None for anything but a whole NVIDIA card.
     capability: float | None = None
-
-
-class Ram(NamedTuple):
-    """In bytes, and within a container's limit."""
-
-    total: int = 0
-    free: int = 0
 
 
 def runs_on_cpu() -> bool:
@@ -88,11 +80,6 @@ def cpu() -> Device:
     if limit >= memory.total:
         return Device("this machine's RAM", memory.total, memory.available)
     return Device("this container's RAM", limit, max(0, min(memory.available, limit - used)))
-
-
-def ram() -> Ram:
-    device = cpu()
-    return Ram(device.total_bytes, device.free_bytes)
 
 
 def _cgroup_limits() -> list[tuple[int, int]]:

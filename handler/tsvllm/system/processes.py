@@ -1,6 +1,5 @@
 """Calls a function in a child, ends processes that we started, and names them for `ps`."""
 
-import importlib
 import os
 import pickle
 import subprocess
@@ -13,6 +12,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import psutil
+import setproctitle
 
 from tsvllm.system import forks
 
@@ -89,14 +89,7 @@ def find_room_for_title() -> None:
 
     A title overwrites the memory of the first environment, which setproctitle can find only then.
     """
-    with suppress(ImportError):
-        importlib.import_module("setproctitle").getproctitle()
-
-
-def set_title(title: str) -> None:
-    """What `ps` shows for this process. The package that can change it comes with vLLM."""
-    with suppress(ImportError):
-        importlib.import_module("setproctitle").setproctitle(title)
+    setproctitle.getproctitle()
 
 
 if __name__ == "__main__":

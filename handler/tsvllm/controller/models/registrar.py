@@ -18,7 +18,7 @@ from tsvllm.controller.settings import Settings
 from tsvllm.deploy import packaging
 from tsvllm.deploy.check import placement
 from tsvllm.deploy.check.model_source import check_model
-from tsvllm.engine.hosts import check_cluster
+from tsvllm.engine.hosts.check import check_cluster
 from tsvllm.engine.options.description import describe
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import WAITS_FOR_ORDER

@@ -10,7 +10,6 @@ from tsvllm.engine.inside import verdicts
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess
 
 IN_ENGINE = ("resume", "fair_share", "hash_cache", "sleep", "host_cache", "drafts")
-_TIMEOUT_S = 300
 _TRIALS: dict[str, Callable[[trials.Sender], Awaitable[None]]] = {
     "drafts": trials.drafts,  # first, so that no other is blamed if drafts kill the engine
     "resume": trials.resume,
@@ -47,14 +46,8 @@ async def run_trials(
             if not features.engine_reads_notes:
                 raise Broken("the engine's scheduler does not read our notes")
             if name not in passed:
-                await _run(trial(trials.Sender(llm, engine.client)), engine)
+                try:
+                    await engine.unless_lost(trial(trials.Sender(llm, engine.client)))
+                except EngineLost as error:
+                    raise Broken("the engine died or froze under its check") from error
                 passed.add(name)
-
-
-async def _run(trial: Awaitable[None], engine: EngineProcess) -> None:
-    try:
-        await engine.unless_lost(trial, _TIMEOUT_S)
-    except Exception as error:
-        if isinstance(error, EngineLost) or engine.client.resources.engine_dead:
-            raise Broken("the engine died or froze under its check") from error
-        raise

@@ -6,7 +6,3 @@ A remote engine is reached in these steps, each a process of its own:
 
 Requests and tokens skip them, and go straight between worker and engine (`sockets`).
 """
-
-from tsvllm.engine.hosts.check import check_cluster
-
-__all__ = ["check_cluster"]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from tsvllm.config import Config
-from tsvllm.system.machine import GIB, Ram
+from tsvllm.system.machine import GIB
 
 _VLLM_SHARE = 0.92
 _CPU_OVERHEAD_BYTES = GIB
@@ -64,17 +64,14 @@ class Placement(Protocol):
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
         """The accelerator's memory while the engine is awake on one, and otherwise the RAM."""
 
-    def device_bytes(self) -> int:
-        """The engine's share of its accelerators. It may block."""
+    def free_ram_bytes(self) -> int: ...
 
-    def ram(self) -> Ram: ...
+    async def cause_of_end(self) -> Cause: ...
 
     def release(self) -> None:
         """Releases the devices of a sleeping engine, so that other engines may use them."""
 
     async def reacquire(self) -> bool: ...
-
-    async def cause_of_end(self) -> Cause: ...
 
     def close(self) -> None: ...
 

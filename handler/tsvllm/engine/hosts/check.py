@@ -63,8 +63,27 @@ class Requirements(NamedTuple):
         return inspect
 
     def check_machines(self) -> None:
-        if problems := _problems(self):
-            raise ConfigError("; ".join(problems))
+        """Call this in a process that has joined the cluster. Raises ConfigError."""
+        import ray
+
+        inspect = ray.remote(self.inspector())
+        asked = {
+            inspect.options(**on_machine(node["NodeID"])).remote(): node["NodeManagerHostname"]
+            for node in ray.nodes()
+            if node["Alive"]
+        }
+        # A silent machine is no reason to refuse: it gets no engine until it answers.
+        answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=MACHINE_TIMEOUT_S)
+        problems = []
+        for answer in answered:
+            try:
+                problems.append(ray.get(answer)[1])
+            except ray.exceptions.RayTaskError as error:
+                problems.append(f"{asked[answer]} could not be checked: {error.cause!r}")
+            except ray.exceptions.RayError:
+                continue
+        if any(problems):
+            raise ConfigError("; ".join(sorted(filter(None, problems))))
 
 
 def check_cluster(address: str, configs: Iterable[Config]) -> None:
@@ -120,28 +139,6 @@ def on_machine(node: str) -> dict[str, Any]:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
-
-
-def _problems(requirements: Requirements) -> list[str]:
-    import ray
-
-    inspect = ray.remote(requirements.inspector())
-    asked = {
-        inspect.options(**on_machine(node["NodeID"])).remote(): node["NodeManagerHostname"]
-        for node in ray.nodes()
-        if node["Alive"]
-    }
-    # A silent machine is no reason to refuse: it gets no engine until it answers.
-    answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=MACHINE_TIMEOUT_S)
-    problems = []
-    for answer in answered:
-        try:
-            problems.append(ray.get(answer)[1])
-        except ray.exceptions.RayTaskError as error:
-            problems.append(f"{asked[answer]} could not be checked: {error.cause!r}")
-        except ray.exceptions.RayError:
-            continue
-    return sorted(filter(None, problems))
 
 
 def _as_driver(address: str, function: Callable[[], None]) -> None:

@@ -30,7 +30,6 @@ from tsvllm.engine.hosts.messages import PlacementRequest
 from tsvllm.engine.hosts.pool import MEMORY, Demand, Pool
 from tsvllm.engine.lifecycle.process import EngineLost
 from tsvllm.errors import TsvllmError
-from tsvllm.system.machine import Ram
 
 # An engine gets our variables of these kinds, unless its machine has set them itself.
 _SHARED = (
@@ -102,7 +101,7 @@ class RemotePlacement:
         self.devices: list[str] = []
         self._needs = needs
         self._loop = asyncio.get_running_loop()
-        self._memory, self._exception = messages.Memory(), ""
+        self._heartbeat = messages.Heartbeat()
         self._answers: asyncio.Queue[Any] = asyncio.Queue()
         self._ended: asyncio.Future[Cause] = self._loop.create_future()
         self._connection, theirs = multiprocessing.Pipe()
@@ -122,7 +121,7 @@ class RemotePlacement:
         if isinstance(message, Cause):
             self._end(message)
         elif isinstance(message, messages.Heartbeat):
-            self._memory, self._exception = message.memory, message.exception
+            self._heartbeat = message
         else:
             self._answers.put_nowait(message)
 
@@ -159,13 +158,11 @@ class RemotePlacement:
         """Nothing on this machine depends on the engine."""
 
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
-        return self._memory.resident if self._needs.is_cpu or is_asleep else self.device_bytes()
+        share = int(self._heartbeat.device_bytes * self._needs.share)
+        return self._heartbeat.resident_bytes if self._needs.is_cpu or is_asleep else share
 
-    def device_bytes(self) -> int:
-        return int(self._memory.of_devices * self._needs.share)
-
-    def ram(self) -> Ram:
-        return self._memory.ram
+    def free_ram_bytes(self) -> int:
+        return self._heartbeat.free_ram_bytes
 
     def release(self) -> None:
         with suppress(OSError):
@@ -179,7 +176,7 @@ class RemotePlacement:
     async def cause_of_end(self) -> Cause:
         """Waits a moment, since vLLM's client hears of a death before its cause comes by Ray."""
         await asyncio.wait([self._ended], timeout=_CAUSE_TIMEOUT_S)
-        return self._ended.result() if self._ended.done() else Cause(self._exception)
+        return self._ended.result() if self._ended.done() else Cause(self._heartbeat.exception)
 
     def close(self) -> None:
         """Ray frees the devices and ends the engine, since their driver is gone."""

@@ -27,14 +27,14 @@ class LocalHost:
         self._needs = needs
         self._faults = faults
         self._cpu_bytes = needs.cpu_bytes
-        self._device_bytes: int | None = None
+        self._device_bytes = 0
 
     async def find_placement(self) -> "LocalHost":
         return self
 
     async def has_memory_for_another(self) -> bool:
         if self._needs.is_cpu:
-            return machine.cpu().free_bytes > self._cpu_bytes
+            return self.free_ram_bytes() > self._cpu_bytes
         cards, share = await off_the_loop(self._cards), self._needs.share
         return bool(cards) and all(card.free_bytes > share * card.total_bytes for card in cards)
 
@@ -52,30 +52,25 @@ class LocalHost:
         if self._needs.is_cpu:
             cores.avoid_those_of(processes)
             self._cpu_bytes = max(self._cpu_bytes, resident_bytes(processes))
-        else:
-            await off_the_loop(self.device_bytes)  # it is remembered, so later calls do not block
+        elif not self._device_bytes:
+            self._device_bytes = sum(card.total_bytes for card in await off_the_loop(self._cards))
 
     def memory_bytes(self, processes: set[psutil.Process], is_asleep: bool) -> int:
         if self._needs.is_cpu or is_asleep:
             return resident_bytes(processes)
-        return self.device_bytes()
-
-    def device_bytes(self) -> int:
-        if self._device_bytes is None:
-            self._device_bytes = sum(card.total_bytes for card in self._cards())
         return int(self._device_bytes * self._needs.share)
 
-    def ram(self) -> machine.Ram:
-        return machine.ram()
+    def free_ram_bytes(self) -> int:
+        return machine.cpu().free_bytes
+
+    async def cause_of_end(self) -> Cause:
+        return Cause(self._faults.take())
 
     def release(self) -> None:
         """There is nobody to tell: the controller sees in the status that the replica sleeps."""
 
     async def reacquire(self) -> bool:
         return True
-
-    async def cause_of_end(self) -> Cause:
-        return Cause(self._faults.take())
 
     def close(self) -> None:
         """The devices are free once the engine's processes are gone."""

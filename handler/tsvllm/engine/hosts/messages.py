@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from tsvllm.engine.hosts.check import Requirements
 from tsvllm.engine.hosts.pool import Demand, Pool
-from tsvllm.system.machine import Ram
 
 RELEASE, REACQUIRE = "release", "reacquire"
 
@@ -29,14 +28,10 @@ class Start(NamedTuple):
     pickles: bytes  # the routes to the worker, and then the call that runs the engine
 
 
-class Memory(NamedTuple):
-    resident: int = 0
-    ram: Ram = Ram()
-    of_devices: int = 0
-
-
 class Heartbeat(NamedTuple):
-    output: bytes
-    memory: Memory
-    has_ended: bool
-    exception: str
+    output: bytes = b""
+    has_ended: bool = False
+    exception: str = ""
+    resident_bytes: int = 0
+    free_ram_bytes: int = 0
+    device_bytes: int = 0  # the whole of the engine's devices, of which it takes a share

@@ -17,10 +17,12 @@ from multiprocessing import popen_forkserver, reduction, resource_tracker, spawn
 from multiprocessing.context import SpawnProcess, set_spawning_popen
 from typing import Any
 
+from setproctitle import setproctitle
+
 from tsvllm.engine.inside import plugin
 from tsvllm.engine.lifecycle import preload, startup_plan
 from tsvllm.system import forks, numa
-from tsvllm.system.processes import FORK_SERVER, set_title
+from tsvllm.system.processes import FORK_SERVER
 
 log = logging.getLogger("tsvllm")
 
@@ -38,9 +40,9 @@ def keep_a_copy() -> None:
     with suppress(OSError, AttributeError):
         # A fork would wait for ever for the idle threads that OpenMP keeps.
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
-    set_title(f"{FORK_SERVER} for engines")
+    setproctitle(f"{FORK_SERVER} for engines")
     _server = forks.fork_a_server()
-    set_title(" ".join(sys.orig_argv))
+    setproctitle(" ".join(sys.orig_argv))
 
 
 def enable(idle_threads: int = 0) -> None:

@@ -8,11 +8,10 @@ from typing import Any
 from tsvllm.config import Config
 from tsvllm.config.schema import ENGINE
 from tsvllm.engine.hosts.base import Cause, Host, Placement
-from tsvllm.engine.lifecycle.builder import NeedsNewWorker
 from tsvllm.engine.lifecycle.connector import EngineIds
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess, summary
 from tsvllm.engine.lifecycle.sleep import Sleep
-from tsvllm.engine.service import Service
+from tsvllm.engine.service import NeedsNewWorker, Service
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system.device_queue import DeviceQueue
 

@@ -43,7 +43,7 @@ class EngineProcess:
         self._shared_files: set[Path] = set()
         self._probe: asyncio.Future[Any] | None = None
         self._silent_s = 0.0
-        self._last_look = self._last_probe = time.monotonic()
+        self._last_check = self._last_probe = time.monotonic()
 
     async def start(self, make_client: Callable[[], Any], timeout_s: float) -> None:
         """Runs `make_client` on a thread. If that fails, `stop` leaves no process."""
@@ -102,7 +102,7 @@ class EngineProcess:
         now = time.monotonic()
         # A long gap between calls means that our own event loop was blocked, which is not the
         # engine's fault.
-        elapsed, self._last_look = min(now - self._last_look, 1), now
+        elapsed, self._last_check = min(now - self._last_check, 1), now
         if self._probe and not self._probe.done():
             self._silent_s += elapsed
         elif now - self._last_probe > min(1, stall_s / 4):
@@ -119,27 +119,26 @@ class EngineProcess:
         else:
             await self.client.call_utility_async("is_sleeping")
 
-    async def unless_lost(self, work: Awaitable[T], timeout_s: float) -> T:
-        """For work that calls vLLM's client, which would wait for a dead engine for ever."""
+    async def unless_lost(self, work: Awaitable[T], timeout_s: float = _CALL_TIMEOUT_S) -> T:
+        """Awaits work that calls vLLM's client. Raises EngineLost if the engine dies or freezes.
+
+        The client by itself would wait for ever, or raise an error that hides the death.
+        """
         answer = asyncio.ensure_future(work)
         deadline = time.monotonic() + timeout_s
         try:
             while not (await asyncio.wait([answer], timeout=0.1))[0]:
                 if self.client.resources.engine_dead or time.monotonic() > deadline:
                     raise EngineLost("the engine stopped answering")
+            if self.client.resources.engine_dead and answer.exception():
+                raise EngineLost("the engine died") from answer.exception()
             return answer.result()
         finally:
             answer.cancel()
 
     async def call(self, method: str, *args: Any) -> Any:
         """Calls one of the methods that `inside/report.py` adds to the engine."""
-        try:
-            answer = self.client.call_utility_async(method, *args)
-            return await self.unless_lost(answer, _CALL_TIMEOUT_S)
-        except Exception as error:
-            if self.client.resources.engine_dead:
-                raise EngineLost("the engine died") from error
-            raise
+        return await self.unless_lost(self.client.call_utility_async(method, *args))
 
     def memory_bytes(self, is_asleep: bool) -> int:
         return self.placement.memory_bytes(self.processes, is_asleep)

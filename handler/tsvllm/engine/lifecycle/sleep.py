@@ -124,4 +124,4 @@ class Sleep:
         sizes = await engine.unless_lost(asking, self._timeout_s)
         # Only the first data-parallel engine answers, and the others are like it.
         weight_bytes = sum(sizes) * max(1, self._ranks // len(sizes))
-        return weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < engine.placement.ram().free
+        return weight_bytes * _HOST_BYTES_PER_WEIGHT_BYTE < engine.placement.free_ram_bytes()

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any, NoReturn
 
 from tsvllm.config.options import Flag
-from tsvllm.config.paths import PATH_OPTIONS as PATH_OPTIONS
 from tsvllm.config.schema import ENGINE, Config
 from tsvllm.config.shape import read_shape
 from tsvllm.config.text import nearest, size
@@ -47,12 +46,8 @@ def vllm_function(name: str) -> Any:
     return None
 
 
-class _Rejected(Exception):
-    pass
-
-
 def _reject(message: str) -> NoReturn:
-    raise _Rejected(message)
+    raise ValueError(message)
 
 
 @cache
@@ -171,13 +166,13 @@ def _words(key: str, value: Any, action: argparse.Action) -> list[str]:
     flag = _flag(key)
     if action.nargs == 0:
         if value not in (True, False):
-            raise _Rejected(f"expected true or false, not {value!r}")
+            raise ValueError(f"expected true or false, not {value!r}")
         return [flag] if value else _opposite(flag, action)
     if isinstance(value, bool):
         if action.nargs == "?" and value:
             return [flag]
         if (word := "on" if value else "off") not in (action.choices or ()):
-            raise _Rejected("expected a value, not true or false")
+            raise ValueError("expected a value, not true or false")
         value = word
     if not isinstance(value, list):
         return [f"{flag}={_text(value)}"]
@@ -201,7 +196,7 @@ def _opposite(flag: str, action: argparse.Action) -> list[str]:
     spellings = [f for f, each in _parser()._option_string_actions.items() if each is action]
     opposites = [each for each in spellings if _effect(action, each) != effect]
     if not opposites and effect == {action.dest: action.default}:
-        raise _Rejected("it cannot be turned off")
+        raise ValueError("it cannot be turned off")
     return opposites[:1]
 
 
@@ -221,7 +216,7 @@ def command_line(config: Config) -> list[str]:
         try:
             option = _words(key, value, actions[key])
             _parser().parse_args(option)
-        except (_Rejected, ValueError, TypeError) as error:
+        except (ValueError, TypeError) as error:
             reason = " ".join(str(error).split()).split(": ", str(error).startswith("argument"))[-1]
             raise config.error(f"bad value for '{key}': {reason[:600]}", *ENGINE, key) from None
         words += option

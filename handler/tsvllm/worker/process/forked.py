@@ -8,9 +8,11 @@ import socket
 import sys
 from pathlib import Path
 
+from setproctitle import setproctitle
+
 from tsvllm.engine.lifecycle import forking, preload
 from tsvllm.system import forks
-from tsvllm.system.processes import FORK_SERVER, set_title
+from tsvllm.system.processes import FORK_SERVER
 from tsvllm.worker.process import setup
 
 
@@ -26,7 +28,7 @@ def main(requests: int, lifeline: int, refusal: Path) -> None:
     if reason:
         refusal.write_text(" ".join(reason.split()))
         os._exit(1)
-    set_title(f"{FORK_SERVER} for workers")
+    setproctitle(f"{FORK_SERVER} for workers")
     forks.serve(socket.socket(fileno=requests))
 
 

@@ -31,7 +31,7 @@ class Agent:
         self._engine: psutil.Popen | None = None
         self._output, self._engines_output = os.pipe()
         cards = machine.nvidia_devices(",".join(devices.values())).values() if devices else []
-        self._memory = messages.Memory(0, machine.ram(), sum(card.total_bytes for card in cards))
+        self._sizes = messages.Heartbeat(device_bytes=sum(card.total_bytes for card in cards))
         self._measured_at = 0.0
         self._silent_s = 0
         threading.Thread(target=self._end_when_abandoned, daemon=True).start()
@@ -59,14 +59,16 @@ class Agent:
         has_output = select.select([self._output], [], [], 0 if has_ended else _HEARTBEAT_S)[0]
         output = os.read(self._output, 1 << 16) if has_output else b""
         self._measure()
-        return messages.Heartbeat(output, self._memory, has_ended, self._faults.read())
+        return self._sizes._replace(
+            output=output, has_ended=has_ended, exception=self._faults.read()
+        )
 
     def _measure(self) -> None:
         if self._engine and time.monotonic() > self._measured_at + _MEASURE_EVERY_S:
-            self._measured_at = time.monotonic()
+            self._measured_at, free = time.monotonic(), machine.cpu().free_bytes
             with suppress(psutil.Error):
                 resident = resident_bytes([self._engine, *self._engine.children(recursive=True)])
-                self._memory = self._memory._replace(resident=resident, ram=machine.ram())
+                self._sizes = self._sizes._replace(resident_bytes=resident, free_ram_bytes=free)
 
     def _end_when_abandoned(self) -> None:
         while self._silent_s < _ABANDONED_AFTER_S:
