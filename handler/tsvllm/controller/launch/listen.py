@@ -8,26 +8,22 @@ import shlex
 import socket
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 from urllib.parse import quote
 
 from tsvllm import keys
+from tsvllm.config.server_file import FLAGS, with_folder
 from tsvllm.config.values import convert
 from tsvllm.controller.keys.file import read_keys
 from tsvllm.controller.launch import ports
-from tsvllm.controller.launch.ports import DEFAULT_PORT as DEFAULT_PORT
-from tsvllm.controller.launch.ports import LOOPBACK as LOOPBACK
+from tsvllm.controller.launch.ports import DEFAULT_PORT, LOOPBACK
 from tsvllm.controller.launch.tls import Tls
 from tsvllm.errors import ConfigError
 
-_FILES = ("uds", "keys", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+# As in `vllm serve`, an empty value leaves these off. An empty --keys is an error, since an unset
+# variable must not open the server.
+_OPTIONAL_FILES = ("uds", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 _JSON_LISTS = ("allowed_hosts", "allowed_origins", "allowed_methods", "allowed_headers")
-# Each option that is a count, and the plugin's name for it.
-_COUNTS = {
-    "max_connections": "tsvllm_max_connections",
-    "h11_max_incomplete_event_size": "tsvllm_max_head_bytes",
-    "h11_max_header_count": "tsvllm_max_headers",
-}
 
 
 @dataclass(frozen=True)
@@ -92,25 +88,18 @@ class Listen:
         return " ".join([*words, shlex.quote(self.url)])
 
     def check(self) -> None:
-        if not 1 <= self.port <= 65535:
-            raise ConfigError(f"the port must be from 1 to 65535, not {self.port}")
-        for option in _COUNTS:
-            if (count := getattr(self, option)) is not None and not 0 < count < 2**31:
-                raise ConfigError(f"--{option.replace('_', '-')} cannot be {count}")
         if not os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "0").strip().isdecimal():
             raise ConfigError("VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be a whole number of seconds")
         if any(not key.strip() or not key.isprintable() for key in self.api_key):
             raise ConfigError("an API key is empty or holds a control character")
         if self.keys:
             read_keys(Path(self.keys))
-        if not (self.uds or self._is_loopback() or self._is_guarded()):
+        is_guarded = self._has_keys or self.allow_no_key or self.tls.ssl_cert_reqs == 2
+        if not (self.uds or self._is_loopback() or is_guarded):
             problem = f"anyone who can reach {self.host} could use the model"
             advice = "Set VLLM_API_KEY, --api-key or --keys, or pass --allow-no-key."
             raise ConfigError(f"{problem}. {advice}")
         self.tls.properties()
-
-    def _is_guarded(self) -> bool:
-        return self._has_keys or self.allow_no_key or self.tls.ssl_cert_reqs == 2
 
     def _is_loopback(self) -> bool:
         try:
@@ -121,19 +110,22 @@ class Listen:
 
     def properties(self) -> dict[str, object]:
         """The settings of TorchServe and the plugin for all this. Raises if --port is taken."""
-        others = ports.try_ports(None if self.uds else self.host, self.port, self.grpc_port)
+        chosen = ports.try_ports(None if self.uds else self.host, self.port, self.grpc_port)
+        management, metrics, grpc, grpc_management = chosen
         settings: dict[str, object] = {
             **self._inference_address(),
-            "management_address": f"http://{LOOPBACK}:{others.management}",
-            "metrics_address": f"http://{LOOPBACK}:{others.metrics}",
+            "management_address": f"http://{LOOPBACK}:{management}",
+            "metrics_address": f"http://{LOOPBACK}:{metrics}",
             "grpc_inference_address": LOOPBACK,
             "grpc_management_address": LOOPBACK,
-            "grpc_inference_port": others.grpc,
-            "grpc_management_port": others.grpc_management,
+            "grpc_inference_port": grpc,
+            "grpc_management_port": grpc_management,
             "tsvllm_root_path": self._prefix,
             "tsvllm_allowed_hosts": ",".join(self.allowed_hosts),
             "tsvllm_keys_file": self.keys,
-            **{name: getattr(self, option) for option, name in _COUNTS.items()},
+            "tsvllm_max_connections": self.max_connections,
+            "tsvllm_max_head_bytes": self.h11_max_incomplete_event_size,
+            "tsvllm_max_headers": self.h11_max_header_count,
             **self.tls.properties(),
         }
         if self.allowed_origins:
@@ -162,12 +154,7 @@ def add_flags(add: Any) -> None:
     add("--grpc-port", help="and the next one; default 7070, or free ports if --port is set")
     add("--api-key", nargs="+", action="extend", metavar="KEY", help="or set VLLM_API_KEY")
     add("--keys", metavar="FILE", help="named keys, as `tsvllm keys` writes them")
-    add(
-        "--allow-no-key",
-        action="store_true",
-        default=None,
-        help="serve beyond loopback with no key",
-    )
+    add("--allow-no-key", action="store_const", const=True, help="allow any --host with no key")
     add("--ssl-certfile", metavar="FILE", help="turns TLS on")
     add("--ssl-keyfile", metavar="FILE", help="default: the key in --ssl-certfile")
     add("--ssl-ca-certs", metavar="FILE", help="the authorities of clients' certificates")
@@ -189,26 +176,26 @@ def api_keys(args: argparse.Namespace) -> list[str]:
 
 def from_arguments(args: argparse.Namespace, from_file: dict[str, Any]) -> Listen:
     """A flag wins over a file's option, which wins over the environment."""
-    hints = get_type_hints(Listen) | get_type_hints(Tls)
+    names = {each.name for each in (*fields(Listen), *fields(Tls))}
     given = {"api_key": api_keys(args) or None} | from_file
     given |= {name: value for name, value in vars(args).items() if value is not None}
-    values = {n: _convert(n, v, hints[n]) for n, v in given.items() if n in hints and v is not None}
+    values = {n: _convert(n, v) for n, v in given.items() if n in names and v is not None}
     if values.get("uds") and "port" not in values:
         values["port"] = ports.first_free_port()
     tls = Tls(**{f.name: values.pop(f.name) for f in fields(Tls) if f.name in values})
     return Listen(**values, tls=tls)
 
 
-def _convert(name: str, value: Any, hint: Any) -> Any:
-    result = convert(value, hint, (name,))
+def _convert(name: str, value: Any) -> Any:
+    """A flag has the same type and the same rules as its key in a server's file."""
+    if value == "" and name in _OPTIONAL_FILES:
+        return None
+    result = with_folder(Path.cwd(), name, convert(value, FLAGS[name], (name,)))
     if name in _JSON_LISTS and len(result) == 1 and result[0].startswith("["):
         try:  # as `vllm serve` takes them
-            return convert(json.loads(result[0]), hint, (name,))
+            result = convert(json.loads(result[0]), FLAGS[name], (name,))
         except ValueError:
             raise ConfigError(f"'{name}' is not a JSON list: {result[0]}") from None
-    if name == "keys" and not result:
-        raise ConfigError("--keys names no file")  # an unset variable must not open the server
-    if name in _FILES and result:
-        # Links are not resolved, since a certificate or a Secret is often renewed by moving one.
-        return str(Path(result).expanduser().absolute())
-    return (result.strip("[]") or "0.0.0.0") if name == "host" else result
+    if name == "host":
+        return result.strip("[]") or "0.0.0.0"
+    return tuple(result) if isinstance(result, list) else result

@@ -5,7 +5,6 @@ import re
 import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from tsvllm.errors import TsvllmError
 
@@ -15,16 +14,10 @@ _DEFAULT_GRPC_PORT = 7070
 _MARKER = "tsvllm-{}-is-managed-on-"
 
 
-class OtherPorts(NamedTuple):
-    management: int
-    metrics: int
-    grpc: int
-    grpc_management: int
+def try_ports(host: str | None, port: int, grpc_port: int | None) -> tuple[int, ...]:
+    """Chooses the ports for management, metrics, gRPC and gRPC's management, in that order.
 
-
-def try_ports(host: str | None, port: int, grpc_port: int | None) -> OtherPorts:
-    """Chooses the other ports. One that the user named must be free, and any other may move.
-
+    One that the user named must be free, and any other may move.
     The host is None for a server on a Unix socket, which does not listen on `port` itself.
     """
     with ExitStack() as held:
@@ -45,7 +38,7 @@ def try_ports(host: str | None, port: int, grpc_port: int | None) -> OtherPorts:
         grpc = [claim(grpc_port + offset, "--grpc-port") for offset in (0, 1)] if grpc_port else []
         http = claim_if_free(port + 1), claim_if_free(port + 2)
         usual = (_DEFAULT_GRPC_PORT, _DEFAULT_GRPC_PORT + 1) if port == DEFAULT_PORT else (0, 0)
-        return OtherPorts(*http, *(grpc or map(claim_if_free, usual)))
+        return *http, *(grpc or map(claim_if_free, usual))
 
 
 def publish_management_port(port: int, management: int) -> socket.socket:
