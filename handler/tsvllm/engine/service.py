@@ -146,10 +146,10 @@ class Service:
             # This tells the engine which features have failed their checks.
             await engine_checks.ask_engine(self.features, engine)
         await self.adapters.attach(engine, self.app.models)
-        await self.requests.attach(self.llm, engine.client)
+        await self.requests.attach(self.llm)
 
     def detach(self) -> None:
-        self.requests.detach()
+        self.requests.client.detach()
         self.adapters.detach()
 
     async def engine_died(self) -> None:

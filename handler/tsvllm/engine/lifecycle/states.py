@@ -21,17 +21,13 @@ class IllegalMove(Exception):
 
 class Lifecycle:
     def __init__(self) -> None:
-        self._state = State.UNLOADED
+        self.state = State.UNLOADED
         self.cause = ""
         self.listeners: list[Callable[[], None]] = []
 
-    @property
-    def state(self) -> State:
-        return self._state
-
     def move(self, state: State, cause: str = "") -> None:
-        if state not in MOVES[self._state]:
-            raise IllegalMove(f"{self._state.value} cannot become {state.value}")
-        self._state, self.cause = state, cause
+        if state not in MOVES[self.state]:
+            raise IllegalMove(f"{self.state.value} cannot become {state.value}")
+        self.state, self.cause = state, cause
         for listener in self.listeners:
             listener()

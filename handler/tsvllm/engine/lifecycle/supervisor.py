@@ -69,8 +69,10 @@ class Supervisor:
 
     @property
     def idle_s(self) -> float:
-        is_busy = self.gate.running or self.gate.waiting or self._requests.open
-        return 0 if is_busy else time.monotonic() - self.gate.last_left
+        return 0 if self._is_busy() else time.monotonic() - self.gate.last_left
+
+    def _is_busy(self) -> bool:
+        return bool(self.gate.running or self.gate.waiting or self._requests.open)
 
     @property
     def last_obeyed(self) -> int:
@@ -127,7 +129,7 @@ class Supervisor:
             if self._must_load:
                 self._must_load = False
                 self.lifecycle.move(State.READY)
-            elif not (self.gate.running or self._requests.open or self.admitted):
+            elif not (self._is_busy() or self.admitted):
                 await self._unload()
         elif self._must_unload or self._has_expired():
             self.lifecycle.move(State.DRAINING)

@@ -41,17 +41,13 @@ class Keeper:
         self._paused_at: float | None = None
         _RESUMED.labels(model_name)
 
-    async def attach(self, llm: Any, client: Any) -> None:
-        """Moves the open requests to a new engine of our own.
-
-        `llm` is the AsyncLLM that uses our StableClient. `client` is vLLM's client for the engine.
-        """
+    async def attach(self, llm: Any) -> None:
+        """Moves the open requests to our latest engine. `llm` is the AsyncLLM above our client."""
         self._llm, self.has_lost_engine = llm, False
         if self._borrowed:
             self._end_loan()
             self.records.take_back()
-        self.client.latest = client
-        await self._carry_on(client)
+        await self._carry_on(self.client.latest)
         self.keep_reading()
 
     async def _carry_on(self, engine: Any) -> None:
@@ -94,11 +90,8 @@ class Keeper:
                 self._llm.output_handler = None
             self._llm._run_output_handler()
 
-    def detach(self) -> None:
-        self.client.detach()
-
     async def engine_died(self) -> None:
-        self.detach()
+        self.client.detach()
         self.has_lost_engine = True
         for record in self.records.all():
             if record.owner.is_borrower:  # its own worker has the record, and finds it an engine
