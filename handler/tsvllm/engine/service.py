@@ -13,7 +13,7 @@ from tsvllm.engine.app import App
 from tsvllm.engine.checks import engine as engine_checks
 from tsvllm.engine.checks import fast_path as fast_path_check
 from tsvllm.engine.checks import usage as usage_check
-from tsvllm.engine.checks.memory import PassedChecks
+from tsvllm.engine.checks.passed import PassedChecks
 from tsvllm.engine.fast_path.service import FastPath, why_not_for
 from tsvllm.engine.features import Features
 from tsvllm.engine.lifecycle.drafts import Drafts

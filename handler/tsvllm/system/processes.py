@@ -84,7 +84,7 @@ def resident_bytes(processes: Iterable[psutil.Process]) -> int:
     return total
 
 
-def find_room_for_title() -> None:
+def prepare_title() -> None:
     """Call this before the environment changes, or neither we nor a fork can set a title.
 
     A title overwrites the memory of the first environment, which setproctitle can find only then.

@@ -147,7 +147,7 @@ class Sender:
         slot.call = asyncio.ensure_future(shared.ask(queue.model, self._batch.key, headers, body))
         try:
             answer = await slot.call
-            refusal = self._passing_refusal(answer, queue, span, slot.model)
+            refusal = self._why_send_again(answer, queue, span, slot.model)
         except (TsvllmError, OSError) as error:
             refusal = str(error)
         if refusal:
@@ -171,7 +171,7 @@ class Sender:
                 await asyncio.sleep(PAUSE_S)
         queue.refusal = None
 
-    def _passing_refusal(self, answer: Answer, queue: _Queue, span: Span, model: str) -> str | None:
+    def _why_send_again(self, answer: Answer, queue: _Queue, span: Span, model: str) -> str | None:
         """The answer's message if the request should be sent again, or None if it is the result."""
         if answer.status == 401 and self._key_is_gone():
             raise KeyRevoked

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -38,8 +38,8 @@ class FileFollower:
         self._changes = changes
         self._read = read
         self._file = controller.settings.file
-        # Each model's config as of the last edit that took effect for it.
-        self._applied = _by_name(self._file)
+        # Each model's config as of the last edit that took effect for it, or None if it is removed.
+        self._applied: dict[str, Config | None] = {**_by_name(self._file.configs)}
         self._problem = ""
         self._using_file = asyncio.Lock()
         # The files' contents when they were last followed. They may change while the server starts.
@@ -71,10 +71,10 @@ class FileFollower:
         async with self._using_file:
             saved = await asyncio.to_thread(write, self._file.path)
             # With the command line's flags on top, as the models run.
-            before, after = ({c.name: c for c in map(self._file.apply, each)} for each in saved)
+            before, after = (_by_name(map(self._file.apply, each)) for each in saved)
             for name in {*before, *after}:
                 if _same(before.get(name), self._applied.get(name)):  # no edit of it is pending
-                    self._note_applied(name, after.get(name))
+                    self._applied[name] = after.get(name)
         return self._file.path
 
     async def _follow(self, is_new: bool) -> None:
@@ -88,9 +88,9 @@ class FileFollower:
             self._problem = str(error)
             return
         self._problem, self._file.watched = "", file.watched
-        wanted = _by_name(file)
+        wanted = _by_name(file.configs)
         changed = {n: c for n, c in wanted.items() if not _same(c, self._applied.get(n))}
-        gone = [name for name in self._applied if name not in wanted]
+        gone = [name for name, config in self._applied.items() if config and name not in wanted]
         try:
             await self._check(file, changed, gone)
         except TsvllmError as error:
@@ -133,15 +133,11 @@ class FileFollower:
             return
         if change.status.outcome:
             log.info("%s: %s", self._file.path.name, change.status.outcome)
-        self._note_applied(name, config)
+        self._applied[name] = config
 
     def _refuse(self, problem: str) -> None:
         log.error("%s", problem)
         self._settings.refused_edit = problem
-
-    def _note_applied(self, name: str, config: Config | None) -> None:
-        self._applied.pop(name, None)
-        self._applied |= {name: config} if config else {}
 
     async def _change(self, change: Change, name: str, config: Config | None) -> str:
         """Makes one model match the file. Returns "" if a command has done that already."""
@@ -152,7 +148,7 @@ class FileFollower:
             return ""
         if not self._catalog.versions(name):
             return await self._changes.add(change, config)
-        before = self._applied.get(name, config).with_full_paths().adapters
+        before = (self._applied.get(name) or config).with_full_paths().adapters
         outcome = ""
         if not self._is_running(config):
             outcome = await self._changes.upgrade(change, config, name)
@@ -179,8 +175,8 @@ class FileFollower:
         return _same(_without_adapters(config), _without_adapters(versions[-1].config))
 
 
-def _by_name(file: ServerFile) -> dict[str, Config]:
-    return {config.name: config for config in file.configs}
+def _by_name(configs: Iterable[Config]) -> dict[str, Config]:
+    return {config.name: config for config in configs}
 
 
 def _same(one: Config | None, other: Config | None) -> bool:

@@ -25,8 +25,8 @@ def text(listen: Listen, properties: Mapping[str, object], models: Iterable[Mode
     lines = [f"Ready: {listen.url}/v1 ({others}, gRPC {properties['grpc_inference_port']})"]
     lines += [] if listen.uds else [f"Chat, models and usage in a browser: {listen.url}/ui/"]
     lines += [_example(listen, model) for model in models]
-    if resting := [model.served_name for model in models if model.config.on_demand]:
-        lines.append(f"Each loads with its first request: {', '.join(resting)}")
+    if on_demand := [model.served_name for model in models if model.config.on_demand]:
+        lines.append(f"Each loads with its first request: {', '.join(on_demand)}")
     return "\n".join(dict.fromkeys(lines))
 
 

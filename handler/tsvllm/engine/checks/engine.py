@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from tsvllm.engine.checks import trials
-from tsvllm.engine.checks.memory import PassedChecks
+from tsvllm.engine.checks.passed import PassedChecks
 from tsvllm.engine.features import Broken, Features, reason_of
 from tsvllm.engine.inside import verdicts
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tsvllm.engine.checks.stand_in import standing_in
+from tsvllm.engine.checks.fake_engine import fake_engine
 from tsvllm.engine.exchange import CHAT, COMPLETIONS, JSON, Collector, Scope, run_asgi
 from tsvllm.engine.fast_path.service import FastPath
 from tsvllm.engine.features import Broken
@@ -66,7 +66,7 @@ async def _observe(app: Any, llm: Any, fast: FastPath | None) -> list[tuple[str,
     """For each call: its path, its reply, and what the engine was asked."""
     answer = llm.renderer.tokenizer.encode(_ANSWER, add_special_tokens=False)
     seen = []
-    with standing_in(llm, answer) as engine:
+    with fake_engine(llm, answer) as engine:
         for call in _calls(bool(app.state.args.tool_call_parser)):
             reply = await asyncio.wait_for(_reply(call, app, fast), _TIMEOUT_S)
             asked = [

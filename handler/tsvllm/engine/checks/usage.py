@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 from unittest import mock
 
-from tsvllm.engine.checks.stand_in import standing_in
+from tsvllm.engine.checks.fake_engine import fake_engine
 from tsvllm.engine.features import Broken
 from tsvllm.engine.requests.meter import Meter
 from tsvllm.engine.requests.owner import OWNER, Owner
@@ -16,7 +16,7 @@ async def check(llm: Any) -> None:
     """Call this before any client's request has reached AsyncLLM."""
     processor, meter, owner = llm.output_processor, Meter(), Owner()
     with (
-        standing_in(llm, answer=[5, 6, 7]),
+        fake_engine(llm, answer=[5, 6, 7]),
         mock.patch.object(processor, "add_request", processor.add_request),  # undoes `watch`
     ):
         meter.watch(llm)

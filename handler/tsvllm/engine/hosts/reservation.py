@@ -16,7 +16,7 @@ from tsvllm.errors import TsvllmError
 
 _NODE = "ray.io/node-id"
 # Ray answers in milliseconds if the resources are free, and otherwise does not answer.
-_ROOM_TIMEOUT_S = 2
+_RESERVE_TIMEOUT_S = 2
 _REACQUIRE_TIMEOUT_S = 10
 
 
@@ -84,7 +84,7 @@ class Reservation:
             avoided = unfit | pool.lost()
             choices = dict.fromkeys(map(frozenset, (avoided | self._machines_of_model(), avoided)))
             selectors = (f"!in({','.join(nodes or ['none'])})" for nodes in choices)
-            tries = (self._reserve(demand, each, _ROOM_TIMEOUT_S) for each in selectors)
+            tries = (self._reserve(demand, each, _RESERVE_TIMEOUT_S) for each in selectors)
             group = next(filter(None, tries), None)
         return self._inspect(group, demand) if group else None
 

@@ -1,1 +1,1 @@
-"""Starts engines, puts them to sleep and replaces them. Only `process` touches vLLM."""
+"""Starts engines, puts them to sleep and replaces them. `supervisor.py` leads to the rest."""

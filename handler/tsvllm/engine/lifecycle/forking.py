@@ -34,7 +34,7 @@ _spawn = SpawnProcess._Popen
 _server: socket.socket | None = None
 
 
-def keep_a_copy() -> None:
+def start_fork_server() -> None:
     """Forks the server for this process's children. vLLM must be imported, and nothing started."""
     global _server  # noqa: PLW0603 - multiprocessing has one way to spawn for the whole process
     with suppress(OSError, AttributeError):
@@ -56,7 +56,7 @@ def enable(idle_threads: int = 0) -> None:
         _say_spawned(reason)
         return
     if _server is None:
-        keep_a_copy()
+        start_fork_server()
     _replace_spawning()
 
 
@@ -143,7 +143,7 @@ def _run(
     popen_forkserver.forkserver._forkserver._inherited_fds = files  # type: ignore[attr-defined]
     process = reduction.ForkingPickler.loads(pickled)
     if process.name.startswith("EngineCore"):
-        keep_a_copy()
+        start_fork_server()
         _replace_spawning()
     prepare_engine_process()
     return process._bootstrap(parent_sentinel=None)

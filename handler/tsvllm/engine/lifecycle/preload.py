@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tsvllm.engine.options import vllm_args
 from tsvllm.system import machine
-from tsvllm.system.processes import find_room_for_title
+from tsvllm.system.processes import prepare_title
 
 # Frequent young collections cost more than they free: a request's objects are freed by reference
 # counting.
@@ -42,7 +42,7 @@ def import_vllm() -> None:
     gc.disable()
     try:
         with _noting_variables():
-            find_room_for_title()
+            prepare_title()
             vllm_args.option_names()
             from vllm.platforms import current_platform
 

@@ -43,7 +43,7 @@ def run_worker(
     added = environment.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [each for each in added if each and each not in sys.path]
     sys.argv, sys.orig_argv = arguments, [sys.executable, *arguments]
-    forking.keep_a_copy()  # now, since the user's handler file may start threads or CUDA
+    forking.start_fork_server()  # now, since the user's handler file may start threads or CUDA
     logging.root.handlers.clear()  # TorchServe reads the worker's id from the handler that it adds
     importlib.import_module("numpy").random.seed()
     runpy.run_path(arguments[0], run_name="__main__")

@@ -9,7 +9,7 @@ import time
 from functools import cache
 from pathlib import Path
 
-from tsvllm.system.processes import find_room_for_title
+from tsvllm.system.processes import prepare_title
 from tsvllm.worker.process import monitor
 
 log = logging.getLogger("tsvllm")
@@ -40,7 +40,7 @@ class _Lines(logging.Formatter):
 @cache
 def set_up_process(model: str) -> None:
     """Gives the worker a process group of its own, and sends its output through the monitor."""
-    find_room_for_title()
+    prepare_title()
     os.setpgid(0, 0)
     # An engine may compile a kernel with the `ninja` of this environment.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])

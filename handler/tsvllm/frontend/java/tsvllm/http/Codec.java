@@ -1,7 +1,5 @@
 package tsvllm.http;
 
-import com.google.common.base.Supplier;
-import com.google.common.base.Suppliers;
 import io.netty.handler.codec.DateFormatter;
 import io.netty.handler.codec.http.HttpMessage;
 import io.netty.handler.codec.http.HttpMethod;
@@ -9,7 +7,6 @@ import io.netty.handler.codec.http.HttpRequestDecoder;
 import io.netty.handler.codec.http.HttpResponse;
 import io.netty.handler.codec.http.HttpResponseEncoder;
 import java.util.Date;
-import java.util.concurrent.TimeUnit;
 import tsvllm.torchserve.Jvm;
 
 /** Netty's reader and writer of HTTP, with the checks and headers that it lacks. */
@@ -18,8 +15,6 @@ final class Codec {
     static final int MAX_HEAD_BYTES =
             Integer.parseInt(Jvm.setting("tsvllm_max_head_bytes", "65536"));
     private static final int PIECE_BYTES = 64 << 10;
-    private static final Supplier<String> DATE = Suppliers.memoizeWithExpiration(
-            () -> DateFormatter.format(new Date()), 500, TimeUnit.MILLISECONDS);
 
     private Codec() {}
 
@@ -56,7 +51,7 @@ final class Codec {
         @Override
         protected void sanitizeHeadersBeforeEncode(HttpResponse head, boolean alwaysEmpty) {
             super.sanitizeHeadersBeforeEncode(head, alwaysEmpty);
-            head.headers().set("date", DATE.get());
+            head.headers().set("date", DateFormatter.format(new Date()));
             if (isEventStream(head)) {
                 head.headers().set("x-accel-buffering", "no"); // or nginx holds the events back
             }

@@ -1,7 +1,7 @@
 package tsvllm.workers;
 
 /**
- * Counts open requests. Batch requests are counted apart from interactive ones (`people`), so that
+ * Counts open requests. Batch requests are counted apart from interactive ones, so that
  * they never use up an interactive request's limit.
  */
 public final class Load {

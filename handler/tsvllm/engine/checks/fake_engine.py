@@ -15,7 +15,7 @@ _TURNS = 32
 _IS_CHECK = ContextVar("is_check", default=False)
 
 
-class StandIn:
+class FakeEngine:
     """In place of the engine's client. It gives each request the same answer, token by token."""
 
     def __init__(self, client: Any, answer: list[int]) -> None:
@@ -53,9 +53,9 @@ class StandIn:
 
 
 @contextmanager
-def standing_in(llm: Any, answer: list[int]) -> Iterator[StandIn]:
+def fake_engine(llm: Any, answer: list[int]) -> Iterator[FakeEngine]:
     """Keeps this task's requests out of logs, traces and metrics. Other tasks still count."""
-    engine = StandIn(llm.engine_core, answer)
+    engine = FakeEngine(llm.engine_core, answer)
     count = values.ValueClass.inc
 
     def count_unless_check(value: Any, amount: float) -> None:
