@@ -39,7 +39,7 @@ def add_model_flags(add: Any) -> None:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from tsvllm.controller.launch.run import Options, serve  # its imports would slow every command
+    from tsvllm.controller.launch.run import serve  # its imports would slow every command
 
     if args.max_loaded is not None and args.max_loaded < 1:
         raise ConfigError(f"--max-loaded must be at least 1, not {args.max_loaded}")
@@ -49,10 +49,9 @@ def _serve(args: argparse.Namespace) -> int:
     state = args.state_dir or from_file.get("state_dir") or state_home() / str(where.port)
     given = from_file | {name: value for name, value in vars(args).items() if value}
     flags = {name: given[name] for name in arguments.SERVER_FLAGS if name in given}
-    for_models = {name: flags.pop(name, False) for name in ("on_demand", "access_log")}
-    flags["file"] = file or ServerFile(Path(), for_models)
-    flags["read_file_again"] = partial(_read_again, args) if file else None
-    serve(configs, Options(where, Path(state).expanduser().resolve(), **flags))
+    read_again = partial(_read_again, args) if file else None
+    state = Path(state).expanduser().resolve()
+    serve(configs, where, state, file or ServerFile(Path(), flags), read_again)
     return 0
 
 

@@ -6,10 +6,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tsvllm.controller.changes.changes import Changes
 from tsvllm.controller.controller import Controller
@@ -23,11 +20,6 @@ from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.system.processes import call_in_child
 
 
-async def _in_child(function: Callable[..., Any], *arguments: object) -> Any:
-    """Runs a function in a child process, so that the controller never holds vLLM in memory."""
-    return await asyncio.to_thread(call_in_child, partial(function, *arguments))
-
-
 def _exit_with_the_plugin(folder: Path) -> None:
     sys.stdin.read()
     shutil.rmtree(folder, ignore_errors=True)
@@ -38,7 +30,7 @@ async def _main(folder: str, model_store: str, max_loaded: str, model_api: str) 
     settings = Settings(Path(model_store).absolute(), Path(folder), max_loaded=int(max_loaded))
     settings.allows_changes = model_api == "true"
     threading.Thread(target=_exit_with_the_plugin, args=(Path(folder),), daemon=True).start()
-    controller = Controller(settings, Ledger(Database(None)), _in_child)
+    controller = Controller(settings, Ledger(Database(None)), call_in_child)
     await controller.plugin.listen(settings.private_folder / "link")
     served = routes.routes(controller) + Management(controller, Changes(controller), None).routes
     http = serve_routes(served + usage_routes.routes(controller), settings.private_folder / "http")

@@ -11,7 +11,7 @@ from typing import Any
 from tsvllm.controller.models.adapters import Adapters
 from tsvllm.controller.models.catalog import Catalog
 from tsvllm.controller.models.loader import Loader
-from tsvllm.controller.models.messages import Answer, Call, Report
+from tsvllm.controller.models.messages import Call, Report
 from tsvllm.controller.models.model import Model
 from tsvllm.controller.models.plugin import Plugin
 from tsvllm.controller.models.registrar import InFork, Registrar
@@ -61,10 +61,6 @@ class Controller:
 
     async def next_report(self) -> None:
         await self._reported.wait()
-
-    async def ask(self, name: str, key: str, headers: dict[str, str], body: bytes) -> Answer:
-        """Sends a batch request."""
-        return await self.plugin.ask_model(name, key, headers, body)
 
     def status(self) -> ServerStatus:
         """As of the last report."""

@@ -43,8 +43,6 @@ def stop_signals() -> list[signal.Signals]:
 
 
 class Progress(logging.Handler):
-    """As a context manager, it also takes this process's own log records."""
-
     def __init__(self, log: Path, verbose: bool) -> None:
         super().__init__()
         self._log = log
@@ -54,15 +52,11 @@ class Progress(logging.Handler):
         self._offset = log.stat().st_size if log.exists() else 0
         self._began = self._last_said = time.monotonic()
 
-    def __enter__(self) -> "Progress":
+    def show_own_log(self) -> None:
+        """From now on, this process's own log records are shown and written to the log too."""
         for name in ("tsvllm", "uvicorn", "asyncio"):
             logging.getLogger(name).addHandler(self)
         logging.getLogger("tsvllm").setLevel(logging.INFO)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for name in ("tsvllm", "uvicorn", "asyncio"):
-            logging.getLogger(name).removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.record(self.format(record), record.levelname)

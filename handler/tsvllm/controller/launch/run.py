@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -53,27 +52,20 @@ log = logging.getLogger("tsvllm")
 _LAST_REPLIES_S = 5
 
 
-@dataclass(frozen=True)
-class Options:
-    listen: Listen
-    state: Path
-    file: ServerFile
-    max_loaded: int = 0
-    verbose: bool = False
-    ray: str | None = None
-    batch_quota_gb: float = DEFAULT_QUOTA_GB
-    read_file_again: Callable[[], ServerFile] | None = None
+ReadFile = Callable[[], ServerFile] | None
 
 
-def serve(configs: list[Config], options: Options) -> None:
-    listen, state = options.listen, options.state
+def serve(
+    configs: list[Config], listen: Listen, state: Path, file: ServerFile, read_again: ReadFile
+) -> None:
+    """`file` has the command line's flags on top. With no file to read again, it has only those."""
     listen.check()
+    max_loaded, ray = file.server.get("max_loaded", 0), file.server.get("ray")
+    conflicts.check(configs, max_loaded)
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="tsvllm-")))
-        settings = Settings(state / "model_store", folder)
-        settings.max_loaded, settings.ray = options.max_loaded, options.ray
-        settings.file, settings.log = options.file, state / "logs" / "tsvllm.log"
-        conflicts.check(configs, options.max_loaded)
+        settings = Settings(state / "model_store", folder, max_loaded, ray=ray, file=file)
+        settings.log = state / "logs" / "tsvllm.log"
         properties = listen.properties() | {"tsvllm_controller": folder}
         state.mkdir(parents=True, exist_ok=True, mode=0o700)
         try:
@@ -85,17 +77,21 @@ def serve(configs: list[Config], options: Options) -> None:
         for stale in state.glob("tmp-????????"):
             if any(stale.glob(".ts.sock.*")):
                 shutil.rmtree(stale, ignore_errors=True)
-        progress = held.enter_context(Progress(settings.log, options.verbose))
+        progress = Progress(settings.log, file.server.get("verbose", False))
+        progress.show_own_log()
         progress.step(f"state and logs: {state}")
         progress.record(f"starting with {', '.join(config.name for config in configs)}")
         digests = ",".join(listen.admin_digests())
         environment = {keys.DIGESTS_VARIABLE: digests, "TSVLLM_URL": listen.url}
-        environment |= {"TSVLLM_RAY_ADDRESS": options.ray} if options.ray else {}
+        environment |= {"TSVLLM_RAY_ADDRESS": ray} if ray else {}
         torchserve = TorchServe(state, properties, environment)
         held.callback(torchserve.stop)
         database = held.enter_context(closing(Database(state)))
         ledger = held.enter_context(closing(Ledger(database)))
-        server = _Server(options, settings, torchserve, database, ledger, progress)
+        controller = Controller(settings, ledger, torchserve.forks.call)
+        quota_gb = file.server.get("batch_quota_gb", DEFAULT_QUOTA_GB)
+        store = Store(state / "files", database, quota_gb)
+        server = _Server(listen, controller, torchserve, progress, store, read_again)
         asyncio.run(server.run(configs, properties))
     say("Stopped.")
     progress.record("Stopped.")
@@ -104,30 +100,26 @@ def serve(configs: list[Config], options: Options) -> None:
 class _Server:
     def __init__(
         self,
-        options: Options,
-        settings: Settings,
+        listen: Listen,
+        controller: Controller,
         torchserve: TorchServe,
-        database: Database,
-        ledger: Ledger,
         progress: Progress,
+        store: Store,
+        read_again: ReadFile,
     ) -> None:
-        self._options = options
+        self._listen = listen
+        self._controller = controller
         self._torchserve = torchserve
-        self._ledger = ledger
         self._progress = progress
-        self._controller = Controller(settings, ledger, torchserve.in_fork)
-        self._catalog, self._plugin = self._controller.catalog, self._controller.plugin
+        self._catalog, self._plugin = controller.catalog, controller.plugin
         self._catalog.stage.opening = True
-        self._changes = Changes(self._controller)
-        read = options.read_file_again
-        self._file = FileFollower(self._controller, self._changes, read) if read else None
-        keys_file = Path(options.listen.keys) if options.listen.keys else None
+        self._ledger = ledger = controller.ledger
+        self._changes = Changes(controller)
+        self._file = FileFollower(controller, self._changes, read_again) if read_again else None
+        keys_file = Path(listen.keys) if listen.keys else None
         self._keys = KeyTable(keys_file, ledger.spending, self._publish_keys)
-        controller = self._controller
-        store = Store(options.state / "files", database, options.batch_quota_gb)
-        self._batches = Batches(
-            store, controller.ask, ledger.charge_batch, controller.status, self._keys
-        )
+        ask = self._plugin.ask_model
+        self._batches = Batches(store, ask, ledger.charge_batch, controller.status, self._keys)
         self._signals: list[signal.Signals] = []
         # Why the server must stop, though it can still finish its open requests.
         self._fault = ""
@@ -192,7 +184,7 @@ class _Server:
             raise self._progress.error(str(error)) from None
         await self._catalog.enter_stage(started=True)
         self._progress.finish_loading()
-        say(welcome.text(self._options.listen, properties, self._catalog), sys.stdout)
+        say(welcome.text(self._listen, properties, self._catalog), sys.stdout)
         await asyncio.gather(*(part.run() for part in (self._batches, self._file) if part))
 
     async def _register(self, models: list[Model]) -> None:

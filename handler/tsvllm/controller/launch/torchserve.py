@@ -1,17 +1,14 @@
 """Starts TorchServe's front end as our child, and ends it with all that it started."""
 
-import asyncio
 import locale
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
@@ -21,7 +18,6 @@ from tsvllm.frontend import jar
 from tsvllm.system.processes import kill_all, wait_until_gone
 from tsvllm.worker.process.fork_server import ForkServer
 
-T = TypeVar("T")
 PROPERTIES = jar.SOURCES.parent / "config.properties"
 LOG_CONFIG = jar.SOURCES.parent / "log4j2.xml"
 # A worker's socket lies in the JVM's temporary folder, and such a path ends at 107 bytes.
@@ -62,7 +58,7 @@ class TorchServe:
         environment = _environment(state) | dict(extra)
         self.output.write_bytes(b"")
         # First, so that it imports vLLM while the JVM starts.
-        self._forks = ForkServer(Path(self._temp), environment, self.output)
+        self.forks = ForkServer(Path(self._temp), environment, self.output)
         # TorchServe must listen somewhere, even where the plugin opens the port for it.
         settings = {"inference_address": f"unix:{self._temp}/unused", **settings}
         self._address = str(settings["inference_address"])
@@ -73,7 +69,7 @@ class TorchServe:
         command += [f"-Dlog4j.configurationFile={LOG_CONFIG.as_uri()}", "-Dtsvllm.console=off"]
         command += [f"-Djava.io.tmpdir={self._temp}", "-cp", f"{jar.server_jar()}:{plugins}/*"]
         command += ["org.pytorch.serve.ModelServer", "-ncs"]
-        python = self._forks.write_stand_in()
+        python = self.forks.write_stand_in()
         self.needed_for_workers = [state, Path(self._temp), Path(python)]
         command += ["--python", python]
         command += ["-f", str(config_file), "-s", str(state / "model_store")]
@@ -91,20 +87,13 @@ class TorchServe:
             )
         self._jvm = psutil.Process(self.process.pid)
 
-    async def in_fork(self, function: Callable[..., T], *arguments: object) -> T:
-        """Runs a picklable function in a new process that has imported vLLM.
-
-        Raises the function's exception, or ChildProcessError if the process dies.
-        """
-        return await asyncio.to_thread(self._forks.call, partial(function, *arguments))
-
     def note_descendants(self) -> None:
         """Once a process is dead, its descendants can no longer be found from it."""
         with suppress(psutil.Error):
             alive = {process for process in self._started if process.is_running()}
             self._started = alive | {
                 *self._jvm.children(recursive=True),
-                *self._forks.descendants(),
+                *self.forks.descendants(),
             }
 
     def describe_exit(self) -> str:
@@ -125,7 +114,7 @@ class TorchServe:
         self.note_descendants()
         self.process.kill()
         self.process.wait()
-        self._forks.stop()
+        self.forks.stop()
         kill_all(wait_until_gone(self._started, _STOP_TIMEOUT_S))
         shutil.rmtree(self._temp, ignore_errors=True)
         if self._address.startswith("unix:"):

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import WAITS_FOR_ORDER
 from tsvllm.system import machine
 
-# Runs a function in a process of its own, which may import vLLM and a user's code.
-InFork = Callable[..., Awaitable[Any]]
+# Blocks while a function runs in a process of its own, which may import vLLM and a user's code.
+InFork = Callable[[Callable[[], Any]], Any]
 
 
 class Registrar:
@@ -35,7 +36,7 @@ class Registrar:
         self._catalog = catalog
         self._plugin = plugin
         self._settings = settings
-        self._in_fork = in_fork
+        self._in_fork = partial(asyncio.to_thread, in_fork)
 
     async def package(self, models: list[Model], replacing: Model | None = None) -> None:
         """Refuses missing files, and models that do not fit beside those that stay loaded."""
@@ -61,12 +62,12 @@ class Registrar:
 
     async def describe(self, models: list[Model]) -> None:
         """Has vLLM check the models' options and hooks, and say what it knows of them."""
-        found = await self._in_fork(describe, [model.config for model in models]) if models else []
+        found = await self._in_fork(partial(describe, [model.config for model in models]))
         for model, description in zip(models, found, strict=True):
             if isinstance(description, TsvllmError):
                 raise description
             if model.config.entry and model.package:
-                await self._in_fork(packaging.check_hooks, model.package)
+                await self._in_fork(partial(packaging.check_hooks, model.package))
             if not model.has_served:
                 model.description = description
 
