@@ -26,7 +26,7 @@ log = logging.getLogger("tsvllm")
 
 class Controller:
     def __init__(self, settings: Settings, ledger: Ledger, in_fork: InFork) -> None:
-        self.settings, self.in_fork = settings, in_fork
+        self.settings = settings
         self.plugin = Plugin()
         self.catalog = Catalog(self.plugin)
         self.loader = Loader(settings)

@@ -21,8 +21,7 @@ _MAX_JSON_BYTES = 128 * 1024
 _MAX_FIELD_BYTES = 64 * 1024  # all of a form but its file
 _FORM: dict[str, object] = {"MAX_MEMORY_FILE_SIZE": 0, "UPLOAD_DELETE_TMP": False}
 _FORM |= {"MAX_FIELDS": 64, "MAX_FIELD_SIZE": _MAX_FIELD_BYTES // 64}
-_PIECE_BYTES = 1024 * 1024
-_PIECES_BETWEEN_QUOTA_CHECKS = 16
+_BYTES_BETWEEN_QUOTA_CHECKS = 16 * 1024 * 1024
 
 
 def as_json(value: Any) -> Response:
@@ -69,20 +68,17 @@ async def receive(
     announced = int(request.headers.get("content-length", 0))
     _check_size(announced - _MAX_FIELD_BYTES)
     await store.check_quota(announced, folder)
-    piece, size, pieces = bytearray(), 0, 0
+    size = checked_at = 0
     try:
         async for chunk in request.stream():
-            piece += chunk
             size += len(chunk)
             _check_size(size - _MAX_FIELD_BYTES)
-            if len(piece) >= _PIECE_BYTES:
-                await asyncio.to_thread(write, bytes(piece))
-                piece.clear()
-                if (pieces := pieces + 1) % _PIECES_BETWEEN_QUOTA_CHECKS == 0:
-                    await store.check_quota(0, folder)
+            await asyncio.to_thread(write, chunk)
+            if size - checked_at >= _BYTES_BETWEEN_QUOTA_CHECKS:
+                checked_at = size
+                await store.check_quota(0, folder)
     except ClientDisconnect:
         raise RequestError("The client left before its file was whole.") from None
-    await asyncio.to_thread(write, bytes(piece))
     # The last check follows the last write, so that of two uploads one surely sees the other.
     await store.check_quota(0, folder)
 

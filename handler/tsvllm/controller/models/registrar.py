@@ -36,7 +36,11 @@ class Registrar:
         self._catalog = catalog
         self._plugin = plugin
         self._settings = settings
-        self._in_fork = partial(asyncio.to_thread, in_fork)
+        self._in_fork = in_fork
+
+    async def in_fork(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Raises the function's exception, or ChildProcessError if its process dies."""
+        return await asyncio.to_thread(self._in_fork, partial(function, *arguments))
 
     async def package(self, models: list[Model], replacing: Model | None = None) -> None:
         """Refuses missing files, and models that do not fit beside those that stay loaded."""
@@ -62,12 +66,12 @@ class Registrar:
 
     async def describe(self, models: list[Model]) -> None:
         """Has vLLM check the models' options and hooks, and say what it knows of them."""
-        found = await self._in_fork(partial(describe, [model.config for model in models]))
+        found = await self.in_fork(describe, [model.config for model in models])
         for model, description in zip(models, found, strict=True):
             if isinstance(description, TsvllmError):
                 raise description
             if model.config.entry and model.package:
-                await self._in_fork(partial(packaging.check_hooks, model.package))
+                await self.in_fork(packaging.check_hooks, model.package)
             if not model.has_served:
                 model.description = description
 
