@@ -31,7 +31,7 @@ def java_fields(file, nested=""):
         (messages.Version, "controller/Call.java", "Version"),
         (messages.ControllerRequest, "controller/ControllerRequest.java", ""),
         (messages.Load, "workers/Load.java", ""),
-        (protocol.Usage, "protocol/Usage.java", ""),
+        (protocol.Usage, "protocol/Message.java", "Usage"),
         (protocol.Fatal, "protocol/Message.java", "Fatal"),
     ],
 )

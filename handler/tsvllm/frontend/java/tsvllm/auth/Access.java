@@ -28,8 +28,6 @@ public final class Access {
     /** The page's own files hold no data, and are how a person comes to enter a key. */
     private static final Pattern PAGE = Pattern.compile("/|/ui(/(?!api/)[\\w./-]*)?");
 
-    private Access() {}
-
     /** Under `torchserve`, one port may serve both inference and management. */
     public static boolean isManagement(String path, ConnectorType port) {
         return port == ConnectorType.MANAGEMENT_CONNECTOR

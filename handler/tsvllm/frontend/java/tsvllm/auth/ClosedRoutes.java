@@ -13,8 +13,6 @@ import tsvllm.torchserve.Jvm;
 public final class ClosedRoutes {
     static final boolean CLOSED = Boolean.parseBoolean(Jvm.setting("tsvllm_closed", "false"));
 
-    private ClosedRoutes() {}
-
     public static void check(FullHttpRequest request, QueryStringDecoder uri) throws Refusal {
         if (!CLOSED || request.method() == HttpMethod.GET) {
             return;

@@ -5,7 +5,7 @@ import java.util.Arrays;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Queue;
-import tsvllm.protocol.Usage;
+import tsvllm.protocol.Message.Usage;
 
 /** What the keys have used since the controller last took it. Python calls this `NewUsage`. */
 public final class KeyUsage {

@@ -25,8 +25,6 @@ public final class Keys {
     private static volatile Map<String, Caller> byName =
             FIXED.values().stream().collect(Collectors.toMap(key -> key.name, key -> key));
 
-    private Keys() {}
-
     private static Map<String, Caller> fixedKeys() {
         List<String> digests = new ArrayList<>();
         listed("VLLM_API_KEY").forEach(key -> digests.add(digest(key.getBytes(UTF_8))));

@@ -16,8 +16,6 @@ final class Codec {
             Integer.parseInt(Jvm.setting("tsvllm_max_head_bytes", "65536"));
     private static final int PIECE_BYTES = 64 << 10;
 
-    private Codec() {}
-
     static boolean isEventStream(HttpResponse head) {
         return head.headers().get("content-type", "").startsWith(Exchange.EVENT_STREAM);
     }

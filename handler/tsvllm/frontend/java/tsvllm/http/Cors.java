@@ -15,8 +15,6 @@ public final class Cors {
     private static final boolean CREDENTIALS =
             Boolean.parseBoolean(Jvm.setting("tsvllm_cors_credentials", "false"));
 
-    private Cors() {}
-
     /** The items of a setting that has commas between them. */
     public static List<String> split(String setting) {
         return Splitter.on(',').trimResults().omitEmptyStrings().splitToList(setting);

@@ -19,8 +19,6 @@ public final class RequestHead {
     private static final CharMatcher PRINTABLE = CharMatcher.inRange('!', '~');
     private static final Pattern SCHEME_AND_HOST = Pattern.compile("^(?i)https?://[^/?#]*/?");
 
-    private RequestHead() {}
-
     static QueryStringDecoder prepare(HttpRequest head, ConnectorType port) throws Refusal {
         Throwable failure = head.decoderResult().cause();
         if (failure instanceof TooLongFrameException) {

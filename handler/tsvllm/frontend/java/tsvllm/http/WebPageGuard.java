@@ -21,8 +21,6 @@ final class WebPageGuard {
     /** The server may have been told to listen on a name that stands for loopback. */
     private static final String OWN_HOST = nameIn(Jvm.setting("inference_address", ""));
 
-    private WebPageGuard() {}
-
     static void check(HttpRequest head, String path, Client client) throws Refusal {
         if (!Keys.areRequired() || client.port == ConnectorType.METRICS_CONNECTOR) {
             checkHost(head, client.cameToLoopbackListener());

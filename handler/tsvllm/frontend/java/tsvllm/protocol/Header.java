@@ -25,6 +25,4 @@ public final class Header {
     public static final String CUT_SHORT = ":cut-short";
     public static final String KEEP_ALIVE = ":keep-alive";
     public static final String UNAVAILABLE = ":unavailable";
-
-    private Header() {}
 }

@@ -19,8 +19,6 @@ public final class ModelChoice {
     private static final boolean ANY_NAME = Jvm.isSwitchedOn("VLLM_SKIP_MODEL_NAME_VALIDATION");
     private static final int SHOWN_CHARS = 200;
 
-    private ModelChoice() {}
-
     /** The models that take requests. Those that the caller may use come first. */
     static List<Deployment> serving(Caller caller) {
         List<Deployment> serving = new ArrayList<>(Registry.serving);

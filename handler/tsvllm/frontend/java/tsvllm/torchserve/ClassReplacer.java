@@ -34,8 +34,6 @@ public final class ClassReplacer {
         }
     };
 
-    private ClassReplacer() {}
-
     private static URL jarOf(Class<?> member) {
         return member.getProtectionDomain().getCodeSource().getLocation();
     }

@@ -8,8 +8,6 @@ public final class Counters {
     /** By the counter's name, and then by its label. */
     public static final Map<String, Map<String, Long>> ALL = new ConcurrentHashMap<>();
 
-    private Counters() {}
-
     public static void add(String name, String label) {
         add(name, label, 1);
     }

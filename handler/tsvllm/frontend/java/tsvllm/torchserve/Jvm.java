@@ -15,8 +15,6 @@ public final class Jvm {
     /** The folder with the sockets of `tsvllm serve`, or empty. */
     public static final String CONTROLLER = setting("tsvllm_controller", "");
 
-    private Jvm() {}
-
     /** A key of config.properties. Unit tests have no such file, and get the fallback. */
     public static String setting(String key, String fallback) {
         ConfigManager config = ConfigManager.getInstance();

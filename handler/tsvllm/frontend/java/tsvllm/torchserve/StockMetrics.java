@@ -9,8 +9,6 @@ import org.pytorch.serve.wlm.Model;
 
 /** Keeps up the series of TorchServe's that our routes would bypass. */
 public final class StockMetrics {
-    private StockMetrics() {}
-
     public static void answered(int status) {
         String name = status < 400 ? "Requests2XX" : status < 500 ? "Requests4XX" : "Requests5XX";
         add(name, 1, "Host");

@@ -5,8 +5,6 @@ import tsvllm.protocol.Listing;
 
 /** The errors for a request that no worker can answer. */
 public final class Refusals {
-    private Refusals() {}
-
     static Refusal workerDied() {
         return new Refusal(503, "worker_died", "The model's worker stopped during this request.");
     }

@@ -51,8 +51,6 @@ public final class Registry {
     private static final List<Deployment> ALL = new ArrayList<>();
     private static double reportedAt;
 
-    private Registry() {}
-
     public static void watch() {
         THREAD.scheduleWithFixedDelay(() -> refreshOrWarn(false), 0, 50, MILLISECONDS);
     }

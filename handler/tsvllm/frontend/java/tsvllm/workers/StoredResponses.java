@@ -15,8 +15,6 @@ public final class StoredResponses {
     private static final Cache<String, WorkerChannel> MAKERS =
             CacheBuilder.newBuilder().maximumSize(100_000).concurrencyLevel(1).build();
 
-    private StoredResponses() {}
-
     static void note(byte[] firstPart, WorkerChannel maker) {
         int length = Math.min(firstPart.length, SEARCHED_BYTES);
         Matcher id = ID.matcher(new String(firstPart, 0, length, UTF_8));

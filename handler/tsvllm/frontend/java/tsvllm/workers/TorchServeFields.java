@@ -18,8 +18,6 @@ import tsvllm.auth.Caller;
 
 /** Every private field of TorchServe 0.12.0 that the plugin touches. */
 final class TorchServeFields {
-    private TorchServeFields() {}
-
     /** Gives the worker another list for its sockets, with those that it has already. */
     static void replaceSockets(WorkerThread worker, List<Channel> sockets) {
         List<Channel> earlier = get(worker, "backendChannel");

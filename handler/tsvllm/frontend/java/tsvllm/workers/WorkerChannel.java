@@ -32,7 +32,7 @@ import tsvllm.http.Refusal;
 import tsvllm.protocol.Header;
 import tsvllm.protocol.Message;
 import tsvllm.protocol.Message.Status;
-import tsvllm.protocol.Usage;
+import tsvllm.protocol.Message.Usage;
 import tsvllm.torchserve.Jvm;
 
 /**
