@@ -32,6 +32,7 @@ class Controller:
         self.loader = Loader(settings)
         self.adapters = Adapters(self.catalog, self.plugin)
         self.registrar = Registrar(self.catalog, self.plugin, settings, in_fork)
+        self.in_fork = self.registrar.in_fork
         self.ledger = ledger
         self._reported = asyncio.Event()
         self._status: ServerStatus | None = None

@@ -28,8 +28,7 @@ class ChatModel:
         # Finding this out takes seconds, so no start pays for it, and it needs no load.
         async with self._one_at_a_time:
             if model not in self._reasons:
-                in_fork = self._controller.registrar.in_fork
-                self._reasons[model] = await in_fork(model_reasons, model.config)
+                self._reasons[model] = await self._controller.in_fork(model_reasons, model.config)
         thinks = presets.sets_thinking(presets.fields_for(model.config, name))
         found = {"model": name, "context": model.description.card.get("max_model_len")}
         found["reasons"] = self._reasons[model] and thinks is not False
