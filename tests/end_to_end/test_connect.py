@@ -15,22 +15,19 @@ import yaml
 
 from chat_templates import TEMPLATES
 from models import make_adapter, make_thinking_tokenizer, make_tiny_model
-from servers import PATIENCE_S, ROOT, Server, write_config
+from servers import PATIENCE_S, ROOT, Endpoint, Server, write_config
 from teams import add_key
 from tsvllm.cli import main
 
 AGENTS = ROOT / ".venv-agents" / "node_modules" / ".bin"
 CONTEXT = 32768  # pi keeps the last 20,000 tokens when it compacts, so it needs about this much
 ODD = 'o\'dd "서울" 🙂 \\n $(id) {env:HOME} #: x'
-STEPS, WORDS = 11, 3000
-# Each step prints 3,000 tokens. With a file named `flood`, the first prints more than the context
-# holds, in so few bytes that an agent's own estimate lets it pass.
-STEP = f"""#!/bin/sh
+STEP = """#!/bin/sh
 echo >> steps
-if rm flood 2>/dev/null; then yes 1 | head -n 30000 | tr -d '\\n'
-elif [ $(wc -l < steps) -gt $(cat wanted) ]; then echo FINISHED
-else yes ' word' | head -n {WORDS} | tr -d '\\n'; fi
+if [ $(wc -l < steps) -gt {steps} ]; then echo FINISHED; else printf '{output}'; fi
 """
+# Agents take four bytes for a token. That overrates these words, and a digit is a whole token.
+WORDS, DIGITS = (18, " word" * 1900), (4, "1" * 9500)
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +48,10 @@ def server(tmp_path_factory, tiny_model):
     ]
     keys = folder / "keys.yaml"
     user, narrow = add_key(keys, "ann"), add_key(keys, "bob", "--models", "plain")
+    admin = add_key(keys, "boss", "--role", "admin")
     env = {"PYTHONPATH": f"{ROOT / 'tests' / 'support'}:{os.environ['PYTHONPATH']}"}
     with Server(folder, *configs, "--keys", keys, key=user, env=env) as server:
-        server.narrow_key = narrow
+        server.narrow_key, server.for_metrics = narrow, Endpoint(server.url, admin)
         yield server.wait_ready()
 
 
@@ -125,20 +123,19 @@ def set_up(server, connect, tmp_path, website):
     """Follows what `connect` says. Gives the agent's command, and the options to run it with."""
     home, project = tmp_path / "home", tmp_path / "project"
     project.mkdir()
-    (project / "step").write_text(STEP)
-    (project / "step").chmod(0o755)
     proxy, visits = website  # whatever is not for our server goes here, and no further
     env = {"HOME": str(home), "PATH": f"{AGENTS}:{os.environ['PATH']}", "VLLM_API_KEY": server.key}
     env |= dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"], proxy)
     env |= {"NO_PROXY": "127.0.0.1", "PI_OFFLINE": "1", "PI_TELEMETRY": "0"}
 
-    def for_agent(agent, steps):
+    def for_agent(agent, steps, output):
         assert (AGENTS / agent).exists(), "run scripts/test"
         _, config, notes = connect(agent)
         file = home / re.search(r"Save this as ~/(\S+),", notes)[1]
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(config)
-        (project / "wanted").write_text(str(steps))
+        (project / "step").write_text(STEP.format(steps=steps, output=output))
+        (project / "step").chmod(0o755)
         return command_in(notes), {"cwd": project, "env": env, "text": True}
 
     yield for_agent
@@ -149,14 +146,14 @@ def steps_run(options):
     return len((options["cwd"] / "steps").read_text())
 
 
-def run_codex(command, options, *words):
+def run_codex(command, options):
     home = Path(options["env"]["HOME"])
     quiet = "check_for_update_on_startup = false\nanalytics.enabled = false\n"
     (home / ".codex" / "config.toml").write_text(quiet + "features.plugins = false\n")
     # Codex cannot set up its sandbox in a HOME under /tmp, and the model runs only ./step.
     flags = ["--json", "--strict-config", "--skip-git-repo-check", "--sandbox=danger-full-access"]
     ran = subprocess.run(
-        [*command, "exec", *flags, *words],
+        [*command, "exec", *flags, "Run ./step."],
         **options | {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": PATIENCE_S},
         check=False,
     )
@@ -170,26 +167,23 @@ def texts(events, kind):
     return {item["text"].strip() for item in items if item["type"] == kind} - {""}
 
 
-def test_codex_calls_tools_and_compacts_before_the_context_is_full(set_up):
-    command, options = set_up("codex", STEPS)
-    events = run_codex(command, options, "Run ./step until it has no more to do.")
+@pytest.mark.parametrize(
+    ("work", "overflows"), [(WORDS, False), (DIGITS, True)], ids=["words", "digits"]
+)
+def test_codex_calls_tools_and_carries_on_past_the_context(server, set_up, work, overflows):
+    """It compacts in time where it can count, and otherwise when it gets our error."""
+    command, options = set_up("codex", *work)
+    before = server.for_metrics.metric("tsvllm_requests_total", status="400")
+    events = run_codex(command, options)
     assert events[-1]["type"] == "turn.completed", events[-1]
-    assert steps_run(options) > STEPS > CONTEXT / WORDS
+    assert steps_run(options) > work[0]
     assert texts(events, "agent_message") == {"All done."}
     assert texts(events, "reasoning") == {"Pondering."}
-
-
-def test_codex_goes_on_after_the_context_has_overflowed(set_up):
-    command, options = set_up("codex", 1)
-    (options["cwd"] / "flood").touch()
-    events = run_codex(command, options, "Run ./step until it has no more to do.")
-    assert "ran out of room" in events[-1]["error"]["message"], events[-1]
-    events = run_codex(command, options, "resume", "--last", "Go on.")
-    assert texts(events, "agent_message") == {"All done."}, events
+    assert (server.for_metrics.metric("tsvllm_requests_total", status="400") > before) == overflows
 
 
 def test_pi_calls_tools_and_compacts_when_the_context_is_full(set_up):
-    command, options = set_up("pi", STEPS)
+    command, options = set_up("pi", *WORDS)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     blocks, compactions = [], []
     with subprocess.Popen([*command, "--mode", "rpc"], **options, **pipes) as pi:
@@ -208,6 +202,6 @@ def test_pi_calls_tools_and_compacts_when_the_context_is_full(set_up):
         watchdog.cancel()
         pi.kill()
     assert [(each["reason"], each["willRetry"]) for each in compactions] == [("overflow", True)]
-    assert steps_run(options) > STEPS > CONTEXT / WORDS
+    assert steps_run(options) > WORDS[0]
     assert {block.get("text", "").strip() for block in blocks} - {""} == {"All done."}
     assert {block.get("thinking", "").strip() for block in blocks} - {""} == {"Pondering."}

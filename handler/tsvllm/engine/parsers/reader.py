@@ -18,13 +18,20 @@ class Reading(NamedTuple):
 class Reader:
     """Raises whatever the parser does, as when the tokenizer lacks its tokens."""
 
-    def __init__(self, parser_type: Any, template: Template, variables: dict[str, Any]) -> None:
-        """`variables` are the request's for the template. A tool parser's request has tools."""
+    def __init__(
+        self, parser_type: Any, template: Template, variables: dict[str, Any], earlier: str = ""
+    ) -> None:
+        """`variables` are the request's for the template, and `earlier` goes before the prompt.
+
+        A tool parser's request has tools.
+        """
         self._type, self._renderer = parser_type, template.renderer
         self._tokenizer = template.renderer.tokenizer
         self._variables = template.defaults | variables
         self._tools = {"tools": TOOLS} if parser_type.tool_parser_cls else {}
-        self._prompt = template.encode(template.render([QUESTION], **variables, **self._tools))
+        self._prompt = template.encode(
+            earlier + template.render([QUESTION], **variables, **self._tools)
+        )
         self._request = self._adjusted_request()
 
     def reads(self, tokens: list[int], expected: Reading) -> bool:

@@ -107,8 +107,12 @@ def find_parser(renderer: Any, args: argparse.Namespace) -> tuple[Choice, dict[s
             _is_right(Reader(parser, template, mode.variables), template, mode, tags)
             for mode in modes
         )
+        # An agent sends earlier thoughts back. A parser that does not know this model's turns takes
+        # their closing tag for the end of the new thoughts, and gives those as the answer.
+        later = Reader(parser, template, modes[1].variables, tags.start + THOUGHT + tags.end)
+        merits = [off, _is_right(later, template, modes[1], tags)]
         # To a model that cannot stop thinking, a parser that obeys "off" only gives the raw text.
-        return [off] if usual and on and (off or modes[0].is_on is None) else None
+        return merits if usual and on and (off or modes[0].is_on is None) else None
 
     if choice := best_parser("reasoning", renderer.model_config.hf_config.model_type, trial):
         return choice, template.defaults
