@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from tsvllm.commands.client import add_client_flags, client_of
+from tsvllm.commands.client import Unreachable, add_client_flags, client_of
 from tsvllm.commands.table import plain
 from tsvllm.deploy import arguments
 from tsvllm.errors import ConfigError
@@ -46,9 +46,12 @@ def _connect(args: argparse.Namespace) -> int:
     if args.max_model_len is not None and args.max_model_len < 4:
         raise ConfigError(f"a context of {args.max_model_len} tokens has no room for a reply")
     with client_of(args) as client:
-        found = client.get("/ui/api/chat-model", params={"name": args.model or ""}).json()
         url = str(client.base_url.copy_with(userinfo=b"")).rstrip("/")
-        target = Target(url, "authorization" in client.headers, **found)
+        reply = client.get("/ui/api/chat-model", params={"name": args.model or ""})
+    try:
+        target = Target(url, "authorization" in client.headers, **reply.json())
+    except (ValueError, TypeError):
+        raise Unreachable(f"{url} is no server of this tsvllm release") from None
     target.context = args.max_model_len or target.context
     write, file, command = AGENTS[args.agent]
     print(write(target), flush=True)

@@ -27,11 +27,12 @@ class ChatModel:
         await self._controller.learn_card(model)
         # Finding this out takes seconds, so no start pays for it, and it needs no load.
         async with self._one_at_a_time:
-            if model not in self._reasons:
+            if not (model in self._reasons or model.config.remote):
                 self._reasons[model] = await self._controller.in_fork(model_reasons, model.config)
         thinks = presets.sets_thinking(presets.fields_for(model.config, name))
         found = {"model": name, "context": model.description.card.get("max_model_len")}
-        found["reasons"] = self._reasons[model] and thinks is not False
+        # Of a remote model, we know only what its preset says.
+        found["reasons"] = self._reasons.get(model, bool(thinks)) and thinks is not False
         return JSONResponse(found | {"fixes_effort": thinks is not None})
 
     def _choose(self, request: Request) -> tuple[Model, str]:
