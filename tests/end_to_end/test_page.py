@@ -29,6 +29,7 @@ from servers import (
     write_config,
 )
 from teams import add_key, keys
+from tsvllm.cli import main
 from tsvllm.controller.keys.file import read_keys
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -126,7 +127,7 @@ def test_the_page_asks_for_a_key_and_asks_again_when_it_is_revoked(page, server)
     sign_in(page, "wrong ключ")
     expect(page.get_by_role("alert")).to_contain_text("does not know this key")
     guest = Endpoint(server.url, add_key(server.file, "guest"))
-    wait_for(lambda: guest.get("/v1/models").is_success)
+    wait_for(lambda: guest.get("/ui/api/session").is_success)
     sign_in(page, f" {guest.key} ")
     expect(row(page, "tiny")).to_contain_text("ready")
     page.reload()
@@ -444,12 +445,12 @@ def test_an_admin_who_rotates_their_own_key_stays_signed_in(page, server):
 def test_edits_of_keys_hold_before_their_replies_and_none_is_lost_in_a_race(server):
     def add(number):
         if number % 2:
-            return add_key(server.file, f"racer{number}") and 200
+            return main(["keys", "add", f"racer{number}", "--keys", str(server.file)]) == 0
         secret = edit_key(server, "add", f"racer{number}").json()["secret"]
-        return Endpoint(server.url, secret).get("/ui/api/session").status_code
+        return Endpoint(server.url, secret).get("/ui/api/session").is_success
 
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(add, range(8))) == {200}
+        assert all(pool.map(add, range(8)))
     assert {f"racer{number}" for number in range(8)} <= read_keys(server.file).keys()
 
 
