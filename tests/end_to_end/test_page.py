@@ -320,6 +320,7 @@ def test_the_chat_follows_its_end_until_the_reader_scrolls_up(page, server):
     expect(page.get_by_text("Last", exact=True)).to_be_in_viewport()
     page.get_by_text("First", exact=True).scroll_into_view_if_needed()
     page.get_by_label("Message").fill("")
+    page.evaluate("() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
     expect(page.get_by_text("First", exact=True)).to_be_in_viewport()
 
 
