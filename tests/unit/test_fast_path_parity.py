@@ -72,7 +72,7 @@ def observe(front, serve, call):
     assert reply.ended and not reply.error and not front.engine.output_processor.request_states
     body = re.sub(rb'"created":\d+|chatcmpl-tool-\w+| at 0x\w+', b"", reply.body).decode()
     # vLLM stops counting a prompt at the limit, and the token cache counts it all.
-    body = re.sub(r"(at least )?\d+ (input tokens|tokens\. Please)", r"\2", body)
+    body = re.sub(r"(at least )?\d+ input tokens|(?<=input_tokens, value=)\d+", "", body)
     for_engine = [
         msgspec.structs.asdict(request)
         | {"request_id": request.request_id[:-8], "arrival_time": None}
