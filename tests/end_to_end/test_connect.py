@@ -162,9 +162,16 @@ def run_codex(command, options):
     return events
 
 
-def texts(events, kind):
+def answers(events):
     items = (event["item"] for event in events if event["type"] == "item.completed")
-    return {item["text"].strip() for item in items if item["type"] == kind} - {""}
+    return {item["text"].strip() for item in items if item["type"] == "agent_message"} - {""}
+
+
+def thoughts(options):
+    """Codex's JSON output leaves them out, and its record of the session has them."""
+    [record] = Path(options["env"]["HOME"]).glob(".codex/sessions/**/*.jsonl")
+    items = (json.loads(line)["payload"] for line in record.read_text().splitlines())
+    return {item["content"][0]["text"].strip() for item in items if item.get("type") == "reasoning"}
 
 
 @pytest.mark.parametrize(
@@ -177,8 +184,8 @@ def test_codex_calls_tools_and_carries_on_past_the_context(server, set_up, work,
     events = run_codex(command, options)
     assert events[-1]["type"] == "turn.completed", events[-1]
     assert steps_run(options) > work[0]
-    assert texts(events, "agent_message") == {"All done."}
-    assert texts(events, "reasoning") == {"Pondering."}
+    assert answers(events) == {"All done."}
+    assert thoughts(options) == {"Pondering."}
     assert (server.for_metrics.metric("tsvllm_requests_total", status="400") > before) == overflows
 
 
