@@ -30,7 +30,7 @@ class OpenAIHandler(host.BaseHandler):
         config = host.read_config(context)
         self.custom = config.custom
         handle = hooks.Runner(self.handle, context, self._own_hooks)
-        self._backend = startup.start(config, context, handle)
+        self._replica = startup.start(config, context, handle)
         self.initialized = True
 
     async def handle(self, request: Request, context: Any) -> Any:
@@ -40,11 +40,11 @@ class OpenAIHandler(host.BaseHandler):
 
         if not self._own_hooks - {"preprocess"}:
             # No hook reads the reply, so its bytes go straight to the client as they are made.
-            return await self._backend.run(request.call, request.call.reply)
+            return await self._replica.answer(request.call, request.call.reply)
         if hooks.has_body():
             reply = await hooks.result_of(self.inference(request))
         else:
-            reply = await hooks.ask(self._backend, request)
+            reply = await hooks.ask(self._replica, request)
 
         if "postprocess" in self._own_hooks:
             reply = await hooks.edit(reply, self.postprocess, request)
@@ -56,7 +56,7 @@ class OpenAIHandler(host.BaseHandler):
 
     async def inference(self, request: Mapping[str, Any]) -> Reply | AsyncIterator[Reply]:
         """Asks the model. Gives its reply, or the events of a stream; raises its errors."""
-        return await hooks.ask(self._backend, request)
+        return await hooks.ask(self._replica, request)
 
     async def postprocess(self, reply: Reply, request: Request) -> Mapping[str, Any] | None:
         """Sees each whole reply, or each event of a stream. Change it, or return a new one."""

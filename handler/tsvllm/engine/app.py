@@ -143,8 +143,10 @@ def _is_stock(middleware: Any, args: argparse.Namespace) -> bool:
     return middleware.kwargs.get("allow_origins", args.allowed_origins) is args.allowed_origins
 
 
-def metrics_page() -> tuple[str, bytes]:
+def metrics_page(has_vllm: bool) -> tuple[str, bytes]:
     """The content type and the text of vLLM's series and ours."""
+    if not has_vllm:
+        return CONTENT_TYPE_LATEST, generate_latest()
     from vllm.v1.metrics.prometheus import get_prometheus_registry
 
     return CONTENT_TYPE_LATEST, generate_latest(get_prometheus_registry())

@@ -1,66 +1,104 @@
-"""What this worker serves: one model's config, its service, and the engines beneath that."""
+"""What a worker serves: one model, whose replies come from an engine or from a remote server."""
 
-from pathlib import Path
+import socket
+from abc import abstractmethod
+from collections.abc import Callable, Sized
+from typing import Any
 
-from tsvllm import keys
+from tsvllm import guards, keys
 from tsvllm.config import Config
-from tsvllm.engine.hosts.base import Needs
-from tsvllm.engine.hosts.choice import choose_host
-from tsvllm.engine.inside import faults, plugin
-from tsvllm.engine.inside.figures import Figures
-from tsvllm.engine.lifecycle import startup_plan
-from tsvllm.engine.lifecycle.connector import EngineIds
-from tsvllm.engine.lifecycle.launcher import Launcher
-from tsvllm.engine.lifecycle.sleep import Sleep, choose_sleep_mode
-from tsvllm.engine.lifecycle.supervisor import Supervisor
-from tsvllm.engine.options import build
-from tsvllm.engine.service import Service
-from tsvllm.protocol import State
-from tsvllm.system.device_queue import DeviceQueue
+from tsvllm.engine.app import App
+from tsvllm.engine.exchange import Outgoing
+from tsvllm.engine.requests.meter import Meter
+from tsvllm.errors import RequestError
+from tsvllm.protocol import Header, Order, Status
+from tsvllm.worker.pipeline import presets, routes
+from tsvllm.worker.pipeline.call import Call
 from tsvllm.worker.pipeline.metrics import Metrics
 
 
 class Replica:
-    def __init__(self, name: str, version: str, config: Config, lock_folder: Path) -> None:
-        """Imports vLLM and checks its options, but starts no engine."""
+    """All that the rest of the worker knows of either kind. The defaults are for no engine."""
+
+    def __init__(self, name: str, version: str, config: Config) -> None:
         self.name = name
         self.version = version
         self.config = config
         self.key_digests = keys.digests_from_environment()  # before they are hidden from vLLM
         self.metrics = Metrics(config.served_names[0])
-        mailbox = faults.Mailbox()
-        plugin.enable()
-        plugin.register()  # vLLM loaded its plugins before the mailbox was there
-        args = build.engine_arguments(config)
-        self.service = Service(config, args)
-        choose_sleep_mode(config, args, self.service.features)
-        startup_plan.note_options(config, args)
-        self.host = choose_host(config, Needs.of(config, args), mailbox, lock_folder)
-        queue = DeviceQueue(lock_folder)
-        sleep = Sleep(config, args, self.service.features, queue)
-        ids = EngineIds(config, args)
-        self.launcher = Launcher(config, self.service, self.host, queue, sleep, ids)
-        self.supervisor = Supervisor(config, self.launcher, sleep, self.service)
-        self.metrics.follow(lambda: self.figures)
-        self.rebuilds = 0
-        self._previous = self.supervisor.state
-        self.supervisor.lifecycle.listeners.append(self._state_changed)
+        self.meter = Meter()
+        self.has_plugin = False
+        self.app: App | None = None
+        # The known routes that the model can serve.
+        self.served: list[str] = []
 
-    @property
-    def figures(self) -> Figures:
-        engine = self.supervisor.engine
-        return engine.figures if engine and self.supervisor.state is not State.ASLEEP else Figures()
+    @abstractmethod
+    async def answer(self, call: Call, reply: Outgoing) -> None:
+        """Writes the model's reply."""
+
+    @abstractmethod
+    async def run(
+        self, front_end: socket.socket, admitted: Sized, tell: Callable[[], None]
+    ) -> None:
+        """Does the replica's own work for as long as the worker lives.
+
+        `admitted` holds the open requests, and `tell` sends the plugin the status.
+        """
+
+    @abstractmethod
+    async def obey(self, order: Order) -> None: ...
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    def describe(self) -> dict[str, Any]:
+        """What TorchServe's describe call shows besides the status."""
+        return {}
+
+    async def load(self) -> None:
+        """Returns once it can serve, for a worker that waits for no order."""
+
+    def leave_to_plugin(self) -> None:
+        """From now on, it loads and unloads only when it is ordered to."""
+        self.has_plugin = True
 
     def require_health(self) -> None:
         """Raises unless a request could be served now, or would load the model."""
-        state = self.supervisor.state
-        is_down = state in (State.REBUILDING, State.FAILED)
-        if state is not State.READY and (is_down or not self.config.on_demand):
-            raise self.supervisor.gate.refusal()
 
-    def _state_changed(self) -> None:
-        previous, self._previous = self._previous, self.supervisor.state
-        self.service.host_cache.note_death(self.supervisor.lifecycle.cause)
-        if previous is State.REBUILDING and self.supervisor.state is not State.FAILED:
-            self.rebuilds += 1
-            self.metrics.rebuilds.inc()
+    def is_anyone_waiting(self) -> bool:
+        """Whether streams may be stalled, and so need comments to keep them alive."""
+        return False
+
+    async def change_adapters(self, call: Call) -> str:
+        raise RequestError("A remote model takes no adapters.")
+
+    def read(self, call: Call) -> None:
+        """Parses the body and holds it to the limits, before any hook sees it."""
+        route, limits = call.route, self.config.limits
+        call.read_body(route)
+        guards.check_size(call.body, limits)
+        if route.body == "json" or (route is routes.OTHER and call.body[:1] == b"{"):
+            call.payload = guards.parse_json(call.body, limits)
+        app = self.app
+        encoding = call.headers.get("content-encoding", "identity")
+        is_opaque = route.body == "json" and call.payload is None and encoding != "identity"
+        if is_opaque and not (app and app.is_extended):  # a user's middleware may unpack it
+            raise RequestError(f"Send the body as it is: the encoding {encoding!r} is not read.")
+        if route is routes.BY_BODY:
+            route = routes.by_body(call.payload, self.served)
+            call.take_route(route, route.name)
+        if call.method != route.method and route is not routes.OTHER:
+            is_vllms = route.served_by == "vllm" and route is not routes.ONE_MODEL
+            if not (is_vllms and app and app.find_route(call.method, call.path)):
+                raise routes.wrong_method(route)
+        if isinstance(call.payload, dict) and route.served_by == "vllm":
+            if name := call.headers.get(Header.FALLBACK):
+                call.payload["model"], call.is_edited = name, True
+            if fields := presets.fields_for(self.config, call.payload.get("model")):
+                call.owner.preset_fields = presets.fill_in(call.payload, fields, call.path)
+                call.is_edited = True
+            guards.check_work(call.payload, call.path, limits)
+        elif route.served_by == "triton" and route.body == "json":
+            name = call.path.split("/")[3]
+            fields = presets.fields_for(self.config, None if name == self.name else name)
+            call.owner.preset_fields = presets.left_to_preset({}, fields)

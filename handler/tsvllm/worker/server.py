@@ -3,23 +3,20 @@
 import asyncio
 import faulthandler
 import socket
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
 
+from tsvllm import __version__
 from tsvllm.engine.exchange import JSON
-from tsvllm.engine.lifecycle.process import off_the_loop
-from tsvllm.protocol import Cancel, Control, Header, Hello, Message, Order, Revoked, State
-from tsvllm.worker import status
-from tsvllm.worker.download import Download
+from tsvllm.protocol import Cancel, Control, Header, Hello, Message, Order, Revoked
 from tsvllm.worker.pipeline.accounts import Accounts
-from tsvllm.worker.pipeline.backend import Backend
 from tsvllm.worker.pipeline.call import Call, Handle
 from tsvllm.worker.pipeline.dispatcher import Dispatcher
 from tsvllm.worker.pipeline.reply import dumps
 from tsvllm.worker.process.setup import log
 from tsvllm.worker.replica import Replica
-from tsvllm.worker.siblings import Siblings
 from tsvllm.worker.torchserve import host, wire
 from tsvllm.worker.torchserve.connection import Connection
 
@@ -32,32 +29,23 @@ _NO_PLUGIN = (
 
 class Server:
     def __init__(self, replica: Replica, handle: Handle, timer: host.HandlerTimer) -> None:
-        self.backend = Backend(replica)
         self._replica = replica
-        self._supervisor = replica.supervisor
         self._timer = timer
-        self._accounts = Accounts(replica, self.backend.meter)
-        self._dispatcher = Dispatcher(replica, self.backend, handle, timer, self._tell)
+        self._accounts = Accounts(replica, replica.meter)
+        self._dispatcher = Dispatcher(replica, handle, timer, self._tell)
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
-        self._download = Download(replica.config)
-        self._supervisor.admitted = self._dispatcher.in_flight
-        replica.supervisor.lifecycle.listeners.append(self._send_status)
-        replica.supervisor.gate.on_waiter.append(self._send_status)
 
     async def run(self, front_end: socket.socket) -> None:
         """Serves until the front end closes the socket."""
         loop = asyncio.get_running_loop()
-        siblings = Siblings(self._replica, host.lock_folder(), front_end)
         self._connection = Connection(self._on_job, goes_first=self._usage)
         await loop.connect_accepted_socket(lambda: self._connection, front_end)
-        self.backend.meter.report_soon = lambda: loop.call_soon(self._connection.flush)
-        loop.call_later(2, lambda: None if self._supervisor.has_plugin else log.warning(_NO_PLUGIN))
+        self._replica.meter.report_soon = lambda: loop.call_soon(self._connection.flush)
+        loop.call_later(2, lambda: None if self._replica.has_plugin else log.warning(_NO_PLUGIN))
         chores = asyncio.gather(
-            self._supervisor.run(),
+            self._replica.run(front_end, self._dispatcher.in_flight, self._send_status),
             self._dispatcher.watch_clocks(),
-            siblings.run(),
             self._obey_orders(),
-            self._watch_download(),
             self._beat(),
         )
         # A background task ends only by a fault, and then a new worker is the best remedy.
@@ -82,44 +70,41 @@ class Server:
             case Order() as order:
                 self._orders.put_nowait(order)
             case Hello(metrics_mode):
-                self._supervisor.has_plugin = True
+                self._replica.leave_to_plugin()
                 self._timer.keeps_only_latest = metrics_mode == "prometheus"
                 dispatcher.checks_keys = False
 
     async def _obey_orders(self) -> None:
         while True:
-            order = await self._orders.get()
-            await self._replica.service.adapters.follow(order.adapters)
-            self._supervisor.obey(order.number, order.load)
+            await self._replica.obey(await self._orders.get())
             self._send_status()
-
-    async def _watch_download(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            if self._supervisor.state is State.LOADING:
-                await off_the_loop(self._download.update)
 
     def _on_call(self, call: Call) -> None:
         if not call.is_describe:
             self._dispatcher.admit(call)
             return
+        config, now = self._replica.config, asdict(self._replica.status())
         facts = {
+            **{key: now[key] for key in ("state", "cause", "routes", "standby", "features")},
+            "names": [*config.served_names, *config.presets, *now["adapters"]],
+            "tsvllm_version": __version__,
+            "limits": asdict(config.limits),
             "in_flight": len(self._dispatcher.in_flight),
-            "plugin": self._supervisor.has_plugin,
+            "plugin": self._replica.has_plugin,
         }
-        call.reply.whole(200, JSON, dumps(status.describe(self._replica, self.backend) | facts))
+        call.reply.whole(200, JSON, dumps(facts | self._replica.describe()))
         call.forget()
 
     def _tell(self, message: Message) -> None:
-        if self._supervisor.has_plugin:
+        if self._replica.has_plugin:
             self._connection.tell(message)
 
     def _send_status(self) -> None:
-        self._tell(status.status(self._replica, self.backend, self._download.progress))
+        self._tell(self._replica.status())
 
     def _usage(self) -> Message | None:
         usage = self._accounts.settle()
-        return usage if self._supervisor.has_plugin else None
+        return usage if self._replica.has_plugin else None
 
     async def _beat(self) -> None:
         stall_s = self._replica.config.limits.worker_stall_s
@@ -127,6 +112,5 @@ class Server:
             # A thread outside the interpreter logs the stack, shortly before the plugin kills us.
             faulthandler.dump_traceback_later(0.75 * stall_s, file=2)
             await asyncio.sleep(min(1, stall_s / 8))
-            self._replica.service.requests.keep_reading()
             self._accounts.charge_open(self._dispatcher.in_flight.values())
             self._send_status()

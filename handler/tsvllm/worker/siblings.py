@@ -10,29 +10,34 @@ from pathlib import Path
 
 import psutil
 
+from tsvllm.engine.lifecycle.states import Lifecycle
 from tsvllm.engine.requests.loans import BorrowedEngine, Loan
+from tsvllm.engine.service import Service
 from tsvllm.protocol import State
 from tsvllm.worker.process.setup import log
 from tsvllm.worker.replica import Replica
+from tsvllm.worker.torchserve import host
 
 _ASK_EVERY_S = 0.1
 
 
 class Siblings:
-    def __init__(self, replica: Replica, folder: Path, front_end: socket.socket) -> None:
-        """`folder` is shared by the workers of this server, and perhaps by other servers'."""
-        self._replica = replica
-        self._keeper = replica.service.requests
-        # A socket's path may have only 107 bytes, so the folder is reached through a file
-        # descriptor.
-        self._folder = Path(f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}")
+    def __init__(
+        self, replica: Replica, service: Service, lifecycle: Lifecycle, front_end: socket.socket
+    ) -> None:
+        self._service = service
+        self._lifecycle = lifecycle
+        self._keeper = service.requests
+        # The folder is shared by the workers of this server, and perhaps by other servers'. A
+        # socket's path may have only 107 bytes, so it is reached through a file descriptor.
+        self._folder = Path(f"/proc/self/fd/{os.open(host.lock_folder(), os.O_RDONLY)}")
         credentials = front_end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         # Another version may have other weights, and another server has other clients.
         model = (struct.unpack("3i", credentials)[0], replica.name, replica.version)
         self._group = f"engine-{hashlib.sha256(ascii(model).encode()).hexdigest()[:16]}"
         self._own = self._folder / f"{self._group}.{os.getpid()}"
         self._state_changed = asyncio.Event()
-        replica.supervisor.lifecycle.listeners.append(self._state_changed.set)
+        lifecycle.listeners.append(self._state_changed.set)
 
     async def run(self) -> None:
         if self._folder.stat().st_uid != os.getuid():
@@ -59,8 +64,8 @@ class Siblings:
         return None
 
     async def _lend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        service = self._replica.service
-        is_ready = self._replica.supervisor.state is State.READY
+        service = self._service
+        is_ready = self._lifecycle.state is State.READY
         if is_ready and service.app and service.features.is_on("resume"):
             await Loan(
                 reader, writer, self._keeper.client, service.app.models.lora_requests

@@ -1,7 +1,6 @@
 """Makes a worker ready to serve, and tells TorchServe why if that fails."""
 
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,31 +8,32 @@ from typing import Any
 import uvloop
 
 from tsvllm.config import Config
-from tsvllm.engine.lifecycle import forking
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.protocol import WAITS_FOR_ORDER, State, Status
-from tsvllm.worker.pipeline.backend import Backend
+from tsvllm.worker.local import LocalReplica
 from tsvllm.worker.pipeline.call import Handle
 from tsvllm.worker.process.setup import log, set_up_process
+from tsvllm.worker.remote.replica import RemoteReplica
 from tsvllm.worker.replica import Replica
 from tsvllm.worker.server import Server
-from tsvllm.worker.status import status
-from tsvllm.worker.torchserve import devices, host
+from tsvllm.worker.torchserve import host
 
 
-def start(config: Config, context: Any, handle: Handle) -> Backend:
+def start(config: Config, context: Any, handle: Handle) -> Replica:
     """Loads the model, unless that waits for a request or an order. Serving begins on return."""
-    devices.assign(config, context.system_properties["gpu_id"])
     version = context.manifest["model"].get("modelVersion", "1.0")
-    if "vllm" not in sys.modules:
-        log.info("importing vLLM")
-    forking.enable(idle_threads=1)  # the thread that waits for the monitor
-    replica = Replica(context.model_name, version, config, host.lock_folder())
+    name, gpu_id = context.model_name, context.system_properties["gpu_id"]
+    replica = (
+        RemoteReplica(name, version, config)
+        if config.remote
+        else LocalReplica(name, version, config, gpu_id)
+    )
     server = Server(replica, handle, host.HandlerTimer(context))
     loop = uvloop.new_event_loop()
-    replica.supervisor.has_plugin = (config.folder / WAITS_FOR_ORDER).exists()
-    if not (config.on_demand or replica.supervisor.has_plugin):
-        loop.run_until_complete(replica.supervisor.load())
+    if (config.folder / WAITS_FOR_ORDER).exists():
+        replica.leave_to_plugin()
+    elif not config.on_demand:
+        loop.run_until_complete(replica.load())
 
     def serve(front_end: socket.socket) -> None:
         try:
@@ -41,9 +41,9 @@ def start(config: Config, context: Any, handle: Handle) -> Backend:
         except Exception:
             log.exception("the worker failed")
 
-    host.put_in_load_reply(status(replica, server.backend))
+    host.put_in_load_reply(replica.status())
     host.replace_main_loop(serve)
-    return server.backend
+    return replica
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from tsvllm.controller.batches.records import MESSAGES, Batch, Outcome, Tally
 from tsvllm.controller.models.messages import Answer
 from tsvllm.errors import ModelError, RequestError, anthropic_body, openai_body
+from tsvllm.reply_usage import ReplyUsage
 
 _NOT_RUN = {
     "canceled": {"code": "batch_cancelled", "message": "The batch was cancelled before this ran."},
@@ -20,30 +21,8 @@ _NOT_RUN = {
 }
 
 
-class _Details(Struct):
-    cached_tokens: int | None = 0
-    reasoning_tokens: int | None = 0
-
-
-class _Usage(Struct):
-    """A reply's `usage`, with the names that each of the routes gives its fields."""
-
-    prompt_tokens: int = 0
-    input_tokens: int = 0
-    completion_tokens: int | None = 0
-    output_tokens: int = 0
-    total_tokens: int = 0
-    # Anthropic leaves these two out of `input_tokens`.
-    cache_read_input_tokens: int | None = 0
-    cache_creation_input_tokens: int | None = 0
-    prompt_tokens_details: _Details | None = None
-    input_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
-    output_tokens_details: _Details | None = None
-
-
 class _Reply(Struct):
-    usage: _Usage | None = None
+    usage: ReplyUsage | None = None
     model: Any = ""
 
 
@@ -168,16 +147,10 @@ def _count(tally: Tally, outcome: Outcome, body: msgspec.Raw) -> tuple[int, int,
     """Adds one result to the tally, and returns its prompt, cached and output tokens."""
     # A new dictionary, since the event loop may be reading the old one.
     tally.outcomes = tally.outcomes | {outcome: tally.outcomes.get(outcome, 0) + 1}
-    usage = _read_reply(body).usage or _Usage()
-    of_prompt = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
-    of_output = usage.completion_tokens_details or usage.output_tokens_details or _Details()
-    output = usage.completion_tokens or usage.output_tokens
-    read, created = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-    prompt = usage.prompt_tokens or usage.input_tokens + read + created
-    prompt = prompt or max(0, usage.total_tokens - output)  # a rerank may give only the total
-    cached = of_prompt.cached_tokens or read
+    usage = _read_reply(body).usage or ReplyUsage()
+    prompt, cached, output = usage.tokens()
     tally.input_tokens += prompt
     tally.cached_tokens += cached
     tally.output_tokens += output
-    tally.reasoning_tokens += of_output.reasoning_tokens or 0
+    tally.reasoning_tokens += usage.reasoning_tokens()
     return prompt, cached, output

@@ -167,7 +167,7 @@ class Changes:
         new.keeps_workers = False
         claims = [Claim(new.name, replica.status.shares, Use.WAITING) for replica in new.replicas]
         may_evict = old.is_pinned and not new.config.on_demand
-        if self._controller.loader.planner.fits_all(claims, may_evict):
+        if new.config.remote or self._controller.loader.planner.fits_all(claims, may_evict):
             change.step(f"loading {new.name} {new.version} beside {old.version}")
             return
         change.step(

@@ -1,5 +1,6 @@
 """The models of one server. It updates them from each report, and makes the table from them."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,10 @@ from tsvllm.controller.models.listing import listing_of
 from tsvllm.controller.models.messages import Call, ModelReport, Report, Table
 from tsvllm.controller.models.model import Model
 from tsvllm.controller.models.plugin import Plugin
+from tsvllm.deploy import conflicts
 from tsvllm.errors import ConfigError
+
+log = logging.getLogger("tsvllm")
 
 
 class Catalog:
@@ -22,6 +26,7 @@ class Catalog:
         self._models: list[Model] = []
         self._published: Table | None = None
         self._unreadable: set[str] = set()
+        self._warnings: list[str] = []
 
     def __iter__(self) -> Iterator[Model]:
         return iter(list(self._models))
@@ -73,6 +78,14 @@ class Catalog:
         if table != self._published:
             self._published = table
             self._plugin.send(Call(table=table))
+            self._warn_of_fallbacks()
+
+    def _warn_of_fallbacks(self) -> None:
+        configs = [model.config for model in self if self.stage.started]
+        names = {name for model in self for name in model.names}
+        before, self._warnings = self._warnings, conflicts.missing_fallbacks(configs, names)
+        for warning in {*self._warnings}.difference(before):
+            log.warning("%s", warning)
 
     async def enter_stage(self, **flags: bool) -> None:
         """Returns once the plugin acts on these flags of the table."""

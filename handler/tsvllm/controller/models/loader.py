@@ -73,7 +73,7 @@ class Loader:
             could_wait = (
                 model.config.on_demand and model.state in NOT_LOADED and not model.is_unloading
             )
-            wanted = Claim(model.name, model.last_status.shares, Use.WAITING)
+            wanted = _early_claim(model, now)
             model.why_it_cannot_fit = self.planner.why_never(wanted) if could_wait else ""
             model.has_workers = model not in abandoned and _needs_workers(model)
 
@@ -81,7 +81,7 @@ class Loader:
         for replica, claim in before.items():
             had_memory = replica.report.status and replica.state not in NOT_LOADED
             if had_memory and replica not in self._claims:
-                leaving = Claim(claim.model, claim.shares, Use.LEAVING)
+                leaving = Claim(claim.model, claim.shares, Use.LEAVING, is_remote=claim.is_remote)
                 self._exiting.append(_Exiting(leaving, replica.report.pid, now))
         self._exiting = [
             each
@@ -168,8 +168,9 @@ def _waits_for_a_worker(model: Model) -> bool:
 def _early_claim(model: Model, now: float) -> Claim:
     waited_s = 0 if model.wanted_since is None else now - model.wanted_since
     for_batch = bool(model.open) and not (model.is_in_interactive_use or model.had_a_timeout)
-    shares = model.last_status.shares
-    return Claim(model.name, shares, Use.WAITING, waited_s, 0, 0, model.is_pinned, for_batch)
+    claim = Claim(model.name, model.last_status.shares, Use.WAITING, waited_s, for_batch=for_batch)
+    claim.will_stay_loaded, claim.is_remote = model.is_pinned, bool(model.config.remote)
+    return claim
 
 
 def _claim(replica: Replica, now: float) -> Claim:

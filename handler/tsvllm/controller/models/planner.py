@@ -35,6 +35,7 @@ class Claim:
     will_stay_loaded: bool = False  # it will stay loaded, since it is not on demand
     for_batch: bool = False  # only a batch wants it
     is_new: bool = False  # its worker has yet to load, as when it replaces one that died
+    is_remote: bool = False  # it has no shares, and takes no slot of `max_loaded`
 
 
 @dataclass
@@ -96,7 +97,7 @@ class MemoryPlanner:
         pinned = self._having(Use.PINNED)
         if self._fits(wanted, pinned):
             return ""
-        names = ", ".join(dict.fromkeys(claim.model for claim in pinned))
+        names = ", ".join(dict.fromkeys(claim.model for claim in pinned if not claim.is_remote))
         limit = "the slots of --max-loaded" if _fits_in_memory(wanted, pinned) else "the memory"
         return f"models that are not on demand ({names}) hold {limit} that it needs"
 
@@ -114,8 +115,9 @@ class MemoryPlanner:
         return []
 
     def _fits(self, wanted: Claim, others: list[Claim]) -> bool:
-        models = {claim.model for claim in others} | {wanted.model}
-        return not 0 < self._max_loaded < len(models) and _fits_in_memory(wanted, others)
+        models = {claim.model for claim in others if not claim.is_remote} | {wanted.model}
+        has_slot = wanted.is_remote or not 0 < self._max_loaded < len(models)
+        return has_slot and _fits_in_memory(wanted, others)
 
     def _having(self, *uses: Use) -> list[Claim]:
         """In the order of `uses`, and within each use the least recently used first."""

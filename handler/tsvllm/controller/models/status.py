@@ -1,5 +1,7 @@
 """The reply of `GET /tsvllm/status`, which the commands and the page show."""
 
+from urllib.parse import urlsplit
+
 from msgspec import Struct
 
 from tsvllm.controller.models.model import Model, Replica
@@ -49,6 +51,7 @@ class ModelStatus(Struct):
     open: int
     workers: list[ReplicaStatus]
     features: dict[str, bool | str] = {}  # empty until its first load
+    remote: str = ""  # the host of the server that answers for it, if it has no engine
     can_chat: bool = True
     last_fault_at: float = 0
     last_load_s: float = 0
@@ -101,6 +104,7 @@ def model_status(model: Model) -> ModelStatus:
         open=model.open,
         workers=replicas,
         features=model.last_status.features,
+        remote=urlsplit(model.config.remote.url).netloc if model.config.remote else "",
         # A model has no routes until its first load.
         can_chat="/v1/chat/completions" in routes if routes else model.description.generates_text,
         last_fault_at=model.last_fault_at,

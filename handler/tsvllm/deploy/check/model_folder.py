@@ -14,6 +14,8 @@ _DEFAULT_MAX_LORA_RANK = 16
 
 def check_files(config: Config) -> None:
     """Raises ConfigError for the first fault."""
+    if config.remote:
+        return
     for name, path in config.adapters.items():
         check_adapter(config, name, path)
     folder = _local(config, config.engine["model"], *ENGINE, "model")

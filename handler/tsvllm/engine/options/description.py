@@ -11,14 +11,18 @@ from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.errors import ConfigError, TsvllmError
 
 
-def _bare_card() -> dict[str, Any]:
-    return {"id": "", "object": "model", "created": 0, "owned_by": "vllm", "parent": None}
+def plain_card(config: Config | None = None) -> dict[str, Any]:
+    """A model's entry in `/v1/models`, as far as it is known without vLLM."""
+    card = {"id": "", "object": "model", "created": 0, "owned_by": "vllm", "parent": None}
+    if config and config.remote:
+        return card | {"owned_by": "remote", "max_model_len": config.remote.max_model_len}
+    return card
 
 
 @dataclass
 class Description:
     # Its entry in `/v1/models`, under any of its names.
-    card: dict[str, Any] = field(default_factory=_bare_card)
+    card: dict[str, Any] = field(default_factory=plain_card)
     vllm_version: str = field(default_factory=lambda: (installed_vllm() or "").partition("+")[0])
     generates_text: bool = True
 
@@ -28,7 +32,7 @@ def describe(configs: list[Config]) -> list[Description | TsvllmError]:
     found: list[Description | TsvllmError] = []
     for config in configs:
         try:
-            found.append(_describe(config))
+            found.append(Description(plain_card(config)) if config.remote else _describe(config))
         except TsvllmError as error:
             found.append(error)
     return found

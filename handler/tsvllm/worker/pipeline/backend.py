@@ -3,13 +3,11 @@
 import time
 from typing import Any
 
-from tsvllm import guards
-from tsvllm.engine.app import App
 from tsvllm.engine.exchange import Outgoing, Scope, run_asgi
-from tsvllm.engine.fast_path.service import FastPath
+from tsvllm.engine.lifecycle.supervisor import Supervisor
 from tsvllm.engine.parsers.app import may_call_tools
-from tsvllm.engine.requests.meter import Meter
 from tsvllm.engine.requests.owner import Owner
+from tsvllm.engine.service import Service
 from tsvllm.errors import RequestError
 from tsvllm.protocol import Header, State
 from tsvllm.triton.protocol import routes as triton_routes
@@ -22,34 +20,31 @@ from tsvllm.worker.replica import Replica
 
 
 class Backend:
-    def __init__(self, replica: Replica) -> None:
-        self.app: App | None = None
-        self.fast: FastPath | None = None
-        # The known routes that the model can serve, with FastAPI's own object for each.
-        self.served: dict[str, Any] = {}
-        self.meter = Meter()
+    def __init__(self, replica: Replica, service: Service, supervisor: Supervisor) -> None:
         self._replica = replica
+        self._service = service
+        self._supervisor = supervisor
         self._config = replica.config
-        self._features = replica.service.features
+        self._features = service.features
         self._limits = replica.config.limits
-        self._models = ModelList(replica)
+        self._models = ModelList(replica.config, service)
         self._responses = StoredResponses()
         self._switch: dict[str, Any] = {}
-        replica.supervisor.lifecycle.listeners.append(self._adopt_app)
+        supervisor.lifecycle.listeners.append(self._adopt_app)
 
     def _adopt_app(self) -> None:
         """vLLM's app is built with the first engine, and gets our routes before it serves."""
         replica = self._replica
-        if self.app or not (app := replica.service.app):
+        if replica.app or not (app := self._service.app):
             return
-        self.app, self.fast = app, replica.service.fast
-        self.served = {
-            path: found
+        replica.app = app
+        replica.served = [
+            path
             for path, route in routes.FIXED.items()
-            if route.served_by == "vllm" and (found := app.find_route(route.method, path))
-        }
-        with replica.service.features.checking("usage"):
-            self.meter.watch(replica.service.llm)
+            if route.served_by == "vllm" and app.find_route(route.method, path)
+        ]
+        with self._features.checking("usage"):
+            replica.meter.watch(self._service.llm)
         if self._config.presets or self._config.defaults:
             app.honour_presets()
         state = app.fastapi.state
@@ -61,39 +56,10 @@ class Backend:
         app.add_routes([f"{routes.MODELS}/{{name:path}}"], self._models.serve)
         app.answer_unknown_paths(_not_found)
 
-    def read(self, call: Call) -> None:
-        """Parses the body and holds it to the limits, before any hook sees it."""
-        route = call.route
-        call.read_body(route)
-        guards.check_size(call.body, self._limits)
-        if route.body == "json" or (route is routes.OTHER and call.body[:1] == b"{"):
-            call.payload = guards.parse_json(call.body, self._limits)
-        app = self.app
-        encoding = call.headers.get("content-encoding", "identity")
-        is_opaque = route.body == "json" and call.payload is None and encoding != "identity"
-        if is_opaque and not (app and app.is_extended):  # a user's middleware may unpack it
-            raise RequestError(f"Send the body as it is: the encoding {encoding!r} is not read.")
-        if route is routes.BY_BODY:
-            route = routes.by_body(call.payload, self.served)
-            call.take_route(route, route.name)
-        if call.method != route.method and route is not routes.OTHER:
-            is_vllms = route.served_by == "vllm" and route is not routes.ONE_MODEL
-            if not (is_vllms and app and app.find_route(call.method, call.path)):
-                raise routes.wrong_method(route)
-        if isinstance(call.payload, dict) and route.served_by == "vllm":
-            if fields := presets.fields_for(self._config, call.payload.get("model")):
-                call.owner.preset_fields = presets.fill_in(call.payload, fields, call.path)
-                call.is_edited = True
-            guards.check_work(call.payload, call.path, self._limits)
-        elif route.served_by == "triton" and route.body == "json":
-            name = call.path.split("/")[3]
-            fields = presets.fields_for(self._config, None if name == self._replica.name else name)
-            call.owner.preset_fields = presets.left_to_preset({}, fields)
-
     async def run(self, call: Call, reply: Outgoing) -> None:
         """Waits for an engine if the request needs one, and writes the model's reply."""
         replica, route = self._replica, call.route
-        app = self.app
+        app = replica.app
         if app and Header.ADMIN not in call.headers and app.is_for_admins(call.path):
             problem = "tsvllm does not know this route of vLLM, so it needs an admin's key."
             raise RequestError(problem, 403)
@@ -111,7 +77,7 @@ class Backend:
         await self._run(call, reply)
 
     async def _run_when_ready(self, call: Call, reply: Outgoing) -> None:
-        supervisor = self._replica.supervisor
+        supervisor = self._supervisor
         hold_s, began = self._limits.hold_s, time.monotonic()
         if hold_s and not (supervisor.gate.is_open or supervisor.state is State.FAILED):
             self._replica.metrics.held.inc()
@@ -125,11 +91,10 @@ class Backend:
             supervisor.gate.leave()
 
     async def _run(self, call: Call, reply: Outgoing) -> None:
-        app, route = self.app, call.route
+        app, route, served = self._replica.app, call.route, self._replica.served
         assert app is not None
-        if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in self.served:
-            problem = f"The model {self._replica.name} cannot serve {call.path}."
-            raise RequestError(f"{problem} It serves: {', '.join(self.served)}.", 404)
+        if route.served_by == "vllm" and call.path in routes.FIXED and call.path not in served:
+            raise routes.not_served(self._replica.name, call.path, served)
         if call.owner.tokens_left is not None and not self._features.is_on("usage"):
             why = self._features.off["usage"]
             raise RequestError(
@@ -142,7 +107,7 @@ class Backend:
                 call.is_edited = True
         if call.path.startswith("/v1/responses"):
             self._responses.check(call, app)
-        fastapi, fast = await self._replica.service.paths_for(call.payload)
+        fastapi, fast = await self._service.paths_for(call.payload)
         if call.path.startswith("/v1/messages") and not fastapi.state.args.tool_call_parser:
             _drop_empty_tools(call)
         if len(call.body) >= validation.SHORT_BODY_BYTES and not (fast and fast.knows(call)):

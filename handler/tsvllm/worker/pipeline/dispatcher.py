@@ -11,8 +11,7 @@ from tsvllm import keys
 from tsvllm.engine.requests.owner import OWNER, KillsEngines
 from tsvllm.errors import RequestError
 from tsvllm.guards import Refusal
-from tsvllm.protocol import Fatal, Message, State
-from tsvllm.worker.pipeline.backend import Backend
+from tsvllm.protocol import Fatal, Message
 from tsvllm.worker.pipeline.call import Call, Handle, fail_if_unfinished
 from tsvllm.worker.pipeline.own_routes import OwnRoutes
 from tsvllm.worker.pipeline.routes import Route
@@ -29,7 +28,6 @@ class Dispatcher:
     def __init__(
         self,
         replica: Replica,
-        backend: Backend,
         handle: Handle,
         timer: HandlerTimer,
         tell_plugin: Callable[[Message], None],
@@ -41,7 +39,6 @@ class Dispatcher:
         self._replica = replica
         self._limits = replica.config.limits
         self._metrics = replica.metrics
-        self._backend = backend
         self._handle = handle
         self._timer = timer
         self._tell_plugin = tell_plugin
@@ -102,7 +99,7 @@ class Dispatcher:
 
     async def _serve(self, call: Call) -> None:
         OWNER.set(call.owner)
-        self._backend.read(call)
+        self._replica.read(call)
         if call.route.served_by == "worker":
             return await self._own_routes.serve(call)
         if self._killers and call.digest() in self._killers:
@@ -146,7 +143,7 @@ class Dispatcher:
                     break
                 problem = f"The request took over {limit:g} s (limits.request_timeout_s)."
                 call.abort(Refusal("request_timeout_s", problem, 504))
-            if not self._is_anyone_waiting():
+            if not self._replica.is_anyone_waiting():
                 flowing_at = now
                 continue
             for call in self.in_flight.values():
@@ -154,9 +151,3 @@ class Dispatcher:
                     call.commented_at = now
                     if call.wants_stream:
                         call.reply.keep_alive()
-
-    def _is_anyone_waiting(self) -> bool:
-        supervisor = self._replica.supervisor
-        is_silent = supervisor.engine is not None and supervisor.engine.is_silent
-        is_held = self._replica.service.requests.records.holds_any
-        return supervisor.state is not State.READY or is_silent or is_held

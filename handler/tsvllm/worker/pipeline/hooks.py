@@ -12,11 +12,11 @@ from typing import Any
 
 from tsvllm.engine.exchange import EVENT_STREAM, JSON, Collector
 from tsvllm.errors import ModelError, RequestError
-from tsvllm.worker.pipeline import routes
-from tsvllm.worker.pipeline.backend import Backend
+from tsvllm.worker.pipeline import routes, sse
 from tsvllm.worker.pipeline.call import Call, fail_if_unfinished
 from tsvllm.worker.pipeline.reply import dumps
 from tsvllm.worker.process.setup import log
+from tsvllm.worker.replica import Replica
 
 
 class Request(dict[str, Any]):
@@ -118,14 +118,14 @@ def _set_body(call: Call, body: Mapping[str, Any]) -> None:
         call.body = dumps(call.payload)
 
 
-async def ask(backend: Backend, body: Mapping[str, Any]) -> Any:
+async def ask(replica: Replica, body: Mapping[str, Any]) -> Any:
     """The model's reply as a dict, its events as dicts, or any other reply as a Collector."""
     handling = _HANDLING.get()
     call, answer = copy.copy(handling.call), Collector()
     _set_body(call, _checked(body, "the caller of inference"))
     # vLLM changes a body as it validates it, and the hooks may use theirs again.
     call.payload = call.payload if call.payload is None else json.loads(call.body)
-    task = asyncio.ensure_future(backend.run(call, answer))
+    task = asyncio.ensure_future(replica.answer(call, answer))
     task.add_done_callback(lambda _: fail_if_unfinished(answer, task))
     handling.tasks.append(task)
     await answer.has_begun.wait()
@@ -141,10 +141,8 @@ async def ask(backend: Backend, body: Mapping[str, Any]) -> Any:
 
 async def _events(answer: Collector, task: "asyncio.Future[None]") -> AsyncIterator[dict[str, Any]]:
     try:
-        unfinished = b""
-        async for piece in answer.pieces():
-            *lines, unfinished = (unfinished + piece).split(b"\n")
-            for data in (line[6:] for line in lines if line.startswith(b"data: {")):
+        async for data in sse.read(answer.pieces()):
+            if data.startswith(b"{"):
                 event = json.loads(data)
                 if event.get("error"):
                     raise ModelError(data, 500, {})
@@ -205,12 +203,9 @@ async def _send_events(events: Any, call: Call) -> None:
     """Anthropic's and the Responses API name their events. OpenAI's others end in [DONE]."""
     are_named = bool(call.reply.error_event)
     async for event in events:
-        data = b"data: " + dumps(dict(_checked(event, "inference"))) + b"\n\n"
-        if are_named and (name := str(event.get("type", ""))) and name.isprintable():
-            data = f"event: {name}\n".encode() + data
-        call.reply.write(data)
+        call.reply.write(sse.encode(dict(_checked(event, "inference")), are_named))
     is_tritons = call.route.served_by == "triton"
-    call.reply.write(b"" if are_named or is_tritons else b"data: [DONE]\n\n", last=True)
+    call.reply.write(b"" if are_named or is_tritons else sse.DONE, last=True)
 
 
 def _checked(result: object, hook: str) -> Mapping[str, Any]:

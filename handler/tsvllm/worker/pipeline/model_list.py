@@ -1,27 +1,28 @@
 """Answers GET /v1/models/NAME, which vLLM lacks, and /v1/models and /version with no engine."""
 
-import time
 from typing import Any
 
 from starlette.responses import JSONResponse
 
+from tsvllm.config import Config
 from tsvllm.engine.exchange import Scope
+from tsvllm.engine.options.description import plain_card
 from tsvllm.engine.options.releases import installed_vllm
+from tsvllm.engine.service import Service
 from tsvllm.errors import RequestError
 from tsvllm.worker.pipeline import routes
 from tsvllm.worker.pipeline.call import Call
-from tsvllm.worker.replica import Replica
 
 
 class ModelList:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self, config: Config, service: Service | None = None) -> None:
+        self._config = config
+        self._service = service
 
     def answers(self, call: Call) -> bool:
         """True where vLLM's app cannot answer without an engine being loaded for it."""
-        service = self._replica.service
         if call.path == "/version":
-            return service.app is None
+            return not (self._service and self._service.app)
         is_list = call.path == routes.MODELS or call.route is routes.ONE_MODEL
         return is_list and not self._is_vllms_list_current()
 
@@ -38,14 +39,13 @@ class ModelList:
         await JSONResponse(body)(scope, receive, send)
 
     def _is_vllms_list_current(self) -> bool:
-        service = self._replica.service
-        return service.app is not None and not service.adapters.postponed
+        service = self._service
+        return bool(service and service.app and not service.adapters.postponed)
 
     async def _cards(self) -> list[dict[str, Any]]:
-        config, service = self._replica.config, self._replica.service
-        if service.app and self._is_vllms_list_current():
+        config, service = self._config, self._service
+        if service and service.app and self._is_vllms_list_current():
             return (await service.app.models.show_available_models()).model_dump()["data"]
-        card = {"object": "model", "created": int(time.time()), "owned_by": "vllm"}
         parents = dict.fromkeys([*config.served_names, *config.presets])
-        parents |= dict.fromkeys(service.adapters.names, config.served_names[0])
-        return [{"id": name, **card, "parent": parent} for name, parent in parents.items()]
+        parents |= dict.fromkeys(service.adapters.names if service else (), config.served_names[0])
+        return [plain_card(config) | {"id": name, "parent": of} for name, of in parents.items()]

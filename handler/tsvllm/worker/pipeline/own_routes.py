@@ -22,7 +22,7 @@ class OwnRoutes:
 
     async def serve(self, call: Call) -> None:
         if call.path == "/metrics":
-            call.reply.whole(200, *metrics_page())
+            call.reply.whole(200, *metrics_page(has_vllm=not self._replica.config.remote))
         elif call.path == "/load":
             call.reply.whole(200, JSON, dumps({"server_load": len(self._in_flight)}))
         elif call.path in (routes.LOAD_ADAPTER, routes.UNLOAD_ADAPTER):
@@ -39,7 +39,4 @@ class OwnRoutes:
             raise RequestError(f"There is no route {call.path!r}. {advice}", 404)
         if not isinstance(call.payload, dict):
             raise RequestError("The body must be a JSON object.")
-        adapters = self._replica.service.adapters
-        if call.path == routes.LOAD_ADAPTER:
-            return await adapters.add(call.payload)
-        return adapters.remove(call.payload)
+        return await self._replica.change_adapters(call)

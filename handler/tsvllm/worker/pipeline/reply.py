@@ -105,6 +105,8 @@ class Reply(Outgoing):
         body = error.body if isinstance(error, ModelError) else dumps(self.error_body(error))
         if not self.has_begun:
             self.start(error.status, JSON, error.headers)
+            if error.is_unavailable and type(self) is Reply:  # TorchServe would die of this header
+                self._headers[Header.UNAVAILABLE] = "true"
         elif self._content_type.startswith(EVENT_STREAM):
             body = self.error_event + b"data: " + body + b"\n\n"
         else:

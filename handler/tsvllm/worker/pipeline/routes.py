@@ -118,6 +118,11 @@ def not_found(path: str) -> RequestError:
     return RequestError(f"There is no route {path[:200]!r}. {advice}", 404)
 
 
+def not_served(model: str, path: str, served: Collection[str]) -> RequestError:
+    problem = f"The model {model} cannot serve {path[:200]}."
+    return RequestError(f"{problem} It serves: {', '.join(served)}.", 404)
+
+
 def wrong_method(route: Route) -> RequestError:
     problem = f"{route.name} takes {route.method} requests."
     return RequestError(problem, 405, headers={"allow": route.method})

@@ -3,6 +3,7 @@ package tsvllm.workers;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import java.util.ArrayList;
+import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
@@ -32,9 +33,14 @@ import tsvllm.torchserve.StockMetrics;
  */
 public final class Forwarding implements Receiver {
     private static final double COMMENT_EVERY_S = 10;
+    /** The reasons for which a model is refused, and not a request or its key. */
+    private static final String UNAVAILABLE =
+            "not_ready|no_room|max_in_flight|worker_(died|backlog)";
     private static final String RANK = "x-data-parallel-rank";
     /** Health checks and metrics report the present state, so they are never held. */
     private static final Pattern PROBE = Pattern.compile("(.*/)?(health|live|ready|metrics)");
+    /** These routes name their model in a path or a form, where a worker cannot replace it. */
+    private static final Pattern NO_FALLBACK = Pattern.compile("/v2/models/.*|.*/audio/.*");
 
     public long conversation = Balancer.NO_CONVERSATION;
     /** The worker that holds a stored Response that the request needs, or null. */
@@ -53,6 +59,8 @@ public final class Forwarding implements Receiver {
     private final String path;
     private final Admission admission;
     private final Row row;
+    /** Those of the model that the client asked for. Their own are not followed, so none loops. */
+    private final Iterator<String> fallbacks;
     private final long began = System.nanoTime();
 
     private Deployment deployment;
@@ -82,6 +90,11 @@ public final class Forwarding implements Receiver {
         this.seeksResponseId = path.endsWith("responses");
         String job = input.getRequestId();
         this.row = sender.row(job, headers.getOrDefault(Header.ID, job));
+        // A batch waits for its own model, or a busy one would spill all of it to a paid server.
+        boolean mayFallBack = !isBatch && "POST".equals(headers.get(Header.METHOD))
+                && !NO_FALLBACK.matcher(path).matches();
+        this.fallbacks =
+                (mayFallBack ? deployment.listing.fallbacks : List.<String>of()).iterator();
         caller.writeHeaders(headers);
         this.admission = new Admission(caller, input, sender, this::dispatch);
         List<byte[]> parts = new ArrayList<>(List.of(path.getBytes(UTF_8)));
@@ -126,9 +139,34 @@ public final class Forwarding implements Receiver {
     }
 
     private void refuse(Refusal refusal) {
-        row.end(caller, path, refusal.status, refusal.getMessage());
-        end();
-        sender.fail(refusal);
+        if (!(refusal.reason.matches(UNAVAILABLE) && fallBack())) {
+            row.end(caller, path, refusal.status, refusal.getMessage());
+            end();
+            sender.fail(refusal);
+        }
+    }
+
+    /** Gives the request to the next fallback that its key may use. False if there is none. */
+    private boolean fallBack() {
+        while (home == null && !sender.hasBegun() && fallbacks.hasNext()) {
+            String name = fallbacks.next();
+            for (Deployment each : Registry.serving) {
+                Listing model = each.listing;
+                boolean hasRoute =
+                        model.routes.isEmpty() || model.routes.contains(path) || path.equals("/");
+                if (model.names.contains(name) && caller.mayUse(model.ownNames) && hasRoute) {
+                    leaveWorker();
+                    moveTo(each);
+                    input.getHeaders().put(Header.FALLBACK, name);
+                    input.getHeaders().remove(RANK);
+                    wasSent = namesVersion = false;
+                    countedS = 0;
+                    dispatch();
+                    return true;
+                }
+            }
+        }
+        return false;
     }
 
     private void moveTo(Deployment next) {
@@ -198,6 +236,9 @@ public final class Forwarding implements Receiver {
         double now = Jvm.now();
         if (isTimed && model.refuses || PROBE.matcher(path).matches()) {
             throw Refusals.notReady(model);
+        }
+        if (isTimed && model.isRebuilding && fallBack()) {
+            return;
         }
         if (!isHeld) {
             int others = (isBatch ? deployment.open.batch : deployment.open.interactive) - 1;
@@ -295,7 +336,7 @@ public final class Forwarding implements Receiver {
 
     @Override
     public void receive(Predictions part, boolean last) {
-        if (hasEnded) {
+        if (hasEnded || last && part.getHeaders().containsKey(Header.UNAVAILABLE) && fallBack()) {
             return;
         }
         if (seeksResponseId && part.getResp().length > 0

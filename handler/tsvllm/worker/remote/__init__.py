@@ -1,0 +1,1 @@
+"""A model that is another server. Nothing here imports vLLM."""
