@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tsvllm import keys
 from tsvllm.commands.table import table
 from tsvllm.config import Config, load_target
+from tsvllm.config.loader import require_engine
 from tsvllm.config.options import parse_options
 from tsvllm.errors import ConfigError
 from tsvllm.measure import progress
@@ -80,7 +81,8 @@ def refuse(args: argparse.Namespace, beside: str, *options: str) -> None:
 
 def config_of(args: argparse.Namespace, setting: dict[str, Any] | None = None) -> Config:
     # Options of vLLM's HTTP server are dropped, since each server gets a free port on loopback.
-    return load_target(args.config, parse_options(args.vllm_options) | (setting or {}), {})
+    options = parse_options(args.vllm_options) | (setting or {})
+    return require_engine(load_target(args.config, options, {}))
 
 
 def workload_of(args: argparse.Namespace) -> Workload:

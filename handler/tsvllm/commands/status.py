@@ -42,15 +42,17 @@ def as_document(status: ServerStatus) -> dict[str, Any]:
 
 
 def _model(model: ModelStatus) -> dict[str, Any]:
+    why_off = "the model is remote" if model.remote else "it is checked when the model loads"
     return {
         "name": model.served_name,
         "names": model.names,
         "state": model.state.value,
         "version": model.version,
         "on_demand": model.on_demand,
+        "remote": model.remote,
         "adapters": model.adapters,
         "open_requests": model.open,
-        "features": dict.fromkeys(_FEATURES, "it is checked when the model loads") | model.features,
+        "features": dict.fromkeys(_FEATURES, why_off) | model.features,
         "replicas": [_replica(replica) for replica in model.workers],
     }
 
@@ -110,6 +112,8 @@ def _notes(name: str, model: ModelStatus) -> Iterator[str]:
     """What would not fit in a column."""
     if aliases := [other for other in model.names[1:] if other not in model.adapters]:
         yield f"Other names of {name}: {', '.join(aliases)}"
+    if model.remote:
+        yield f"Remote server of {name}: {model.remote}"
     if model.adapters:
         yield f"Adapters of {name}: {', '.join(model.adapters)}"
     for replica in model.workers:

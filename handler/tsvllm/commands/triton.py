@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tsvllm.commands.table import plain
 from tsvllm.config import dump_config, load_target
+from tsvllm.config.loader import require_engine
 from tsvllm.errors import ConfigError
 
 FORMS = ("vllm", "python", "ensemble")
@@ -76,7 +77,7 @@ def _save(target: Path, text: str, force: bool) -> None:
 def _export(args: argparse.Namespace) -> int:
     from tsvllm.triton.repository.exporter import export
 
-    config = load_target(args.config)
+    config = require_engine(load_target(args.config))
     name = config.name if args.name is None else args.name
     notes = export(config, args.dir, args.form, name)
     _report(f"{name}: wrote the {args.form} form to {args.dir}", notes)

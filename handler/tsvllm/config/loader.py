@@ -67,6 +67,13 @@ def load_target(
     return check_routes(load_document(document, options, server, ask, folder))
 
 
+def require_engine(config: Config) -> Config:
+    """For a command that runs the model's engine in some other way than `serve` does."""
+    if config.remote:
+        raise config.error("this command needs an engine, and a remote model has none", *REMOTE)
+    return config
+
+
 def check_routes(config: Config) -> Config:
     """Refuses options that need routes which we lack. A stored package with one still loads."""
     for key, routes in treatments.NEEDS_ROUTES.items():

@@ -175,7 +175,7 @@ def _with_own_files(config: Config, copy: bool) -> tuple[Config, dict[str, Path]
         return inside
 
     portable = config.with_engine(served_model_name=config.served_names)
-    if copy and not config.find(config.engine["model"]):
+    if copy and not (config.remote or config.find(config.engine["model"])):
         portable = portable.with_engine(model=_download(config))
     portable = replace(portable, entry=None, extra_files=()).map_paths(take)
     for path in config.extra_files:

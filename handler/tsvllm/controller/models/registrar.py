@@ -45,7 +45,7 @@ class Registrar:
     async def package(self, models: list[Model], replacing: Model | None = None) -> None:
         """Refuses missing files, and models that do not fit beside those that stay loaded."""
         configs = [model.config for model in models]
-        await asyncio.gather(*(asyncio.to_thread(_check, config) for config in configs))
+        await asyncio.gather(*(asyncio.to_thread(check_model, config) for config in configs))
         if self._settings.ray:
             local = [config for config in configs if not config.remote]
             await asyncio.to_thread(check_cluster, self._settings.ray, local)
@@ -78,7 +78,7 @@ class Registrar:
 
     async def try_out(self, config: Config) -> None:
         """Runs the checks of `package` and `describe` on the model alone, and leaves no files."""
-        await asyncio.to_thread(_check, config)
+        await asyncio.to_thread(check_model, config)
         with tempfile.TemporaryDirectory() as scratch:
             model = Model("trial", "1", config, Path(scratch, "trial"))
             packaging.package(config, Path(scratch, "trial"), model.name)
@@ -109,13 +109,6 @@ class Registrar:
                 raise
         freed = _without([*evictable, replacing], gpus)
         return await asyncio.to_thread(placement.place, configs, freed)
-
-
-def _check(config: Config) -> None:
-    if config.remote:
-        config.remote_key()
-    else:
-        check_model(config)
 
 
 def _without(models: list[Model], gpus: list[machine.Device]) -> list[machine.Device]:

@@ -37,6 +37,7 @@ def _for_admins(model: ModelStatus) -> dict[str, Any]:
     """Only admins see these, since they describe the machines, and a fault can quote a request."""
     replicas = model.workers
     return {
+        "remote": model.remote,
         "hosts": sorted({each.host for each in replicas if each.host}),
         "devices": sorted({device for each in replicas for device in each.shares}),
         "memory_bytes": sum(each.memory_bytes for each in replicas),

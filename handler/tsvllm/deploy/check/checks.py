@@ -27,6 +27,7 @@ def check(configs: list[Config], report: Report, max_loaded: int = 0) -> None:
         java.find_java()
     with report.step():
         conflicts.check(configs, max_loaded)
+    report.warnings += conflicts.missing_fallbacks(configs, [n for c in configs for n in c.names])
     gpus, placed = machine.gpus(), configs
     with report.step():
         placed = placement.place(configs, gpus, report.warnings.append)
@@ -50,8 +51,12 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
     """Returns about how many bytes of RAM one replica takes."""
     args = None
     with report.step():
-        args = vllm_args.parse(config)
-        report.notes.append(f"vLLM {installed_vllm()} accepts the options")
+        if config.remote:
+            config.remote_key()
+            report.notes.append(f"requests go to {config.remote.url}, which was not called")
+        else:
+            args = vllm_args.parse(config)
+            report.notes.append(f"vLLM {installed_vllm()} accepts the options")
     with report.step():
         packaging.with_torchserve_keys(config)
         _check_torchserve_keys(config, report)
@@ -62,6 +67,8 @@ def _check_model(config: Config, device: Device | None, report: Report) -> int:
         with report.step():
             _check_handler(config)
             report.notes.append("the handler's hooks can be called")
+    if config.remote:
+        return 0
     with report.step():
         is_found, name = model_source.check_model(config), config.engine["model"]
         folder = config.find(name)

@@ -18,6 +18,9 @@ def check_model(config: Config) -> bool:
 
     Returns False if the hub gave no answer. That is no error, since it may be back by the load.
     """
+    if config.remote:
+        config.remote_key()
+        return True
     model_folder.check_files(config)
     name = config.engine["model"]
     if not is_hub_id(config) or "hf_config_path" in config.engine or name in _cached_ids():
