@@ -69,6 +69,7 @@ def server(tmp_path_factory, long_model, tiny, provider):
         remote("big", f"{tiny.url}/v1", "tiny", **presets),
         remote("mock", provider.url),
         remote("hooked", provider.url, entry=hooks, on_demand=True, fallbacks=["gone", "brief"]),
+        remote("hasty", provider.url, limits={"request_timeout_s": 0.1}, fallbacks=["big"]),
         remote("gone", f"http://127.0.0.1:{free_ports(1)}/v1", fallbacks=["hooked"]),
     ]
     document = {"server": {"keys": "keys.yaml", "max_loaded": 1, "seed": 1}, "models": models}
@@ -273,6 +274,8 @@ def test_fallbacks_are_tried_in_order_and_only_once(server, ann, provider, charg
     provider.will("reply", {"error": {"message": "down"}}, 503)
     assert (chat(ann, "gone").status_code, len(provider.seen)) == (503, 1)
     wait_for(lambda: "502" in state_of(server, "gone")["workers"][0]["last_fault"])
+    provider.will("wait")
+    assert chat(ann, "hasty").json()["model"] == "big"
     provider.will("reply", {"error": {"message": "too long"}}, 400)
     assert chat(ann, "hooked").status_code == 400
     assert "small cannot fall back to 'misspelt'" in server.log

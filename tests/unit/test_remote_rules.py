@@ -11,7 +11,7 @@ from tsvllm.config import dump_config, load_config
 from tsvllm.config.loader import with_options
 from tsvllm.controller.models.planner import Claim, MemoryPlanner, Use
 from tsvllm.errors import ConfigError
-from tsvllm.worker.pipeline import sse
+from tsvllm.worker.pipeline import presets, sse
 from tsvllm.worker.remote.usage import Count
 
 CLEAN = """\
@@ -60,6 +60,18 @@ def test_a_mistake_is_named_and_no_secret_is_repeated(load, old, new, problem):
     assert "sk-1" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("path", "sent"),
+    [
+        ("/v1/chat/completions", {"max_completion_tokens": 2, "stop": "."}),
+        ("/v1/messages", {"max_tokens": 2, "stop_sequences": ["."]}),
+    ],
+)
+def test_a_preset_goes_in_the_names_of_its_api(path, sent):
+    presets.fill_in(body := {}, {"max_completion_tokens": 2, "stop": "."}, path, is_remote=True)
+    assert body == sent
+
+
 def test_it_evicts_nobody_and_is_never_evicted():
     local = Claim("local", {"gpu0": 1}, Use.SERVING, idle_s=9)
     moves = MemoryPlanner([local, far := Claim("far", {}, Use.WAITING, is_remote=True)], 1).plan()
@@ -93,7 +105,7 @@ def test_events_are_the_same_however_they_are_spelt_and_cut(seed):
 def test_an_estimate_leaves_out_media_and_yields_to_the_servers_own_usage():
     count = Count(b'{"url":"data:image/png;base64,%b","data":"%b"}' % (b"A" * 9999, b"B" * 9999))
     count.note({"choices": [{"text": "12345678"}], "usage": {"prompt_tokens": "many"}})
-    assert count.tokens == [3, 0, 2]
+    assert count.tokens == [7, 0, 2]
     count.note({"usage": {"input_tokens": 5, "cache_read_input_tokens": 4, "output_tokens": 1}})
     count.note({"delta": {"text": "1234"}, "usage": {"input_tokens": None, "output_tokens": 7}})
     assert count.tokens == [9, 4, 7]

@@ -238,7 +238,7 @@ def _section(values: Mapping[str, Any], at: KeyPath) -> dict[str, Any]:
         key = plain_key(spelling)
         here = (*at, key)
         if key not in known:
-            home = _home_of(key)
+            home = at != REMOTE and _home_of(key)
             advice = f"It belongs {home}." if home else nearest(key, known)
             raise ConfigError(f"unknown key '{spelling}'. {advice}", here)
         if value is not None and key in SUBSECTIONS:

@@ -267,7 +267,10 @@ class Config:
 
     def document(self) -> dict[str, Any]:
         """The config as plain data, which loads again to an equal config."""
-        handler = {"format_version": FORMAT_VERSION, "vllm_engine_config": self.engine}
+        handler: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "vllm_engine_config": self.engine,
+        }
         handler |= _changes(asdict(self), {key: asdict(Config({}))[key] for key in OWN_KEYS})
         for key in handler.keys() & SUBSECTIONS:
             handler[key] = _changes(handler[key], asdict(SUBSECTIONS[key]()))

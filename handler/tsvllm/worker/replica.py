@@ -94,8 +94,13 @@ class Replica:
         if isinstance(call.payload, dict) and route.served_by == "vllm":
             if name := call.headers.get(Header.FALLBACK):
                 call.payload["model"], call.is_edited = name, True
-            if fields := presets.fields_for(self.config, call.payload.get("model")):
-                call.owner.preset_fields = presets.fill_in(call.payload, fields, call.path)
+            fields = presets.fields_for(self.config, call.payload.get("model"))
+            is_remote = bool(self.config.remote)
+            # A remote server may refuse the settings of a reply when it only counts tokens.
+            if fields and (route.needs_engine or not is_remote):
+                call.owner.preset_fields = presets.fill_in(
+                    call.payload, fields, call.path, is_remote
+                )
                 call.is_edited = True
             guards.check_work(call.payload, call.path, limits)
         elif route.served_by == "triton" and route.body == "json":

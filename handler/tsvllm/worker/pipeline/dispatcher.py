@@ -142,7 +142,9 @@ class Dispatcher:
                 if now - call.began < limit:
                     break
                 problem = f"The request took over {limit:g} s (limits.request_timeout_s)."
-                call.abort(Refusal("request_timeout_s", problem, 504))
+                refusal = Refusal("request_timeout_s", problem, 504)
+                refusal.is_unavailable = bool(self._replica.config.remote)  # its server may hang
+                call.abort(refusal)
             if not self._replica.is_anyone_waiting():
                 flowing_at = now
                 continue

@@ -8,6 +8,7 @@ import copy
 from typing import Any
 
 from tsvllm.config import Config
+from tsvllm.engine.exchange import CHAT
 
 # Each entry of these is a setting of its own, which goes by a name with a dot here. Any other
 # object, such as a schema, is one value.
@@ -21,6 +22,8 @@ _SYNONYMS = [
 _IN_CHAT = {name: names[0] for names in _SYNONYMS for name in names}
 _IN_RESPONSES = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
 _IN_RESPONSES |= {"response_format": "text.format"}
+_IN_MESSAGES = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort"}
+_IN_NEWER_CHAT = {"max_tokens": "max_completion_tokens"}
 _FORMATS = {"response_format", "structured_outputs", "text.format", "output_config.format"}
 _EFFORTS = {"reasoning_effort", "chat_template_kwargs.reasoning_effort"}
 _SWITCHES = {"chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking"}
@@ -50,13 +53,22 @@ def sets_thinking(fields: dict[str, Any]) -> bool | None:
     return all(map(_turns_thinking_on, given)) if given else None
 
 
-def fill_in(payload: dict[str, Any], fields: dict[str, Any], path: str) -> dict[str, Any]:
-    """Returns what it has added, as a chat spells it."""
+def fill_in(
+    payload: dict[str, Any], fields: dict[str, Any], path: str, is_remote: bool = False
+) -> dict[str, Any]:
+    """Returns what it has added, as a chat spells it.
+
+    Our vLLM takes a chat's names in Messages too, and either name for a chat's limit. A remote
+    server may not.
+    """
     settings = added = left_to_preset(payload, fields)
     if path.startswith("/v1/responses"):
         settings = {_IN_RESPONSES.get(k, k): _for_responses(k, v) for k, v in settings.items()}
     elif path.startswith("/v1/messages"):
-        settings = {name: _for_messages(name, value) for name, value in settings.items()}
+        names = _IN_MESSAGES if is_remote else {}
+        settings = {names.get(k, k): _for_messages(k, v) for k, v in settings.items()}
+    elif is_remote and path == CHAT and "max_completion_tokens" in fields:
+        settings = {_IN_NEWER_CHAT.get(k, k): v for k, v in settings.items()}
     for name, value in settings.items():
         outer, _, inner = name.partition(".")
         if not inner:
@@ -100,6 +112,8 @@ def _for_responses(name: str, value: Any) -> Any:
 
 
 def _for_messages(name: str, value: Any) -> Any:
+    if name == "stop" and isinstance(value, str):
+        return [value]
     if name == "tools" and isinstance(value, list):
         functions = (tool.get("function", tool) for tool in value)
         return [{"input_schema": each.get("parameters", {}), **each} for each in functions]

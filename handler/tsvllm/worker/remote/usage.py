@@ -11,7 +11,7 @@ from tsvllm.guards import text_size
 from tsvllm.reply_usage import ReplyUsage
 
 _BYTES_PER_TOKEN = 4
-_INLINE_MEDIA = re.compile(rb'"data(:|":")[^"]*')
+_INLINE_MEDIA = re.compile(rb'(;base64,|"data":")[A-Za-z0-9+/=]*')
 _OUTPUT_FIELDS = ("choices", "delta", "output", "content")
 
 
