@@ -21,6 +21,7 @@ handler:
     name: org/big
     url: https://api.example.com/v1
     api_key_env: PROVIDER_KEY
+    max_model_len: 9000
 """
 
 

@@ -106,7 +106,7 @@ class Remote:
     url: Annotated[str, _URL] = ""
     model: str = ""  # its own name for the model, if that differs
     api_key_env: Annotated[str, _VARIABLE] = ""
-    max_model_len: Count | None = None
+    max_model_len: Annotated[int | None, _ABOVE_0] = None
 
 
 @dataclass(frozen=True)
