@@ -266,8 +266,10 @@ def test_hooks_see_it_and_their_refusals_do_not_fall_back(ann, provider):
 
 def test_fallbacks_are_tried_in_order_and_only_once(server, ann, provider, charged):
     provider.will("reply", {"error": {"message": "down"}}, 503)
-    reply = chat(ann, "hooked", ignore_eos=True).json()
-    assert (reply["model"], charged("big")["output"], charged("hooked")) == ("brief", 2, {})
+    reply = chat(ann, "hooked", ignore_eos=True)
+    assert (reply.json()["model"], charged("big")["output"], charged("hooked")) == ("brief", 2, {})
+    [row] = ann.get("/ui/api/requests", params={"id": reply.headers["x-request-id"]}).json()["rows"]
+    assert (row["model"], row["status"], row["output"]) == ("big", 200, 2)
     provider.will("stream", b": waiting\n", {"error": {"type": "overloaded_error"}})
     chunks = ann.openai.chat.completions.create(model="hooked", messages=HELLO, stream=True)
     assert {chunk.model for chunk in chunks} == {"brief"}

@@ -61,7 +61,7 @@ class Accounts:
         if self._replica.config.access_log:
             log.info("access %s", self._access_line(row, call))
         is_work = route.needs_engine and call.method != "GET" and not owner.batch
-        if is_work and (row.status < 400 or owner.sequences):
+        if is_work and (row.status < 400 or owner.sequences or owner.has_tokens):
             self._meter.count_request(owner)
         return row if _has_row(call) else None
 
