@@ -3,6 +3,7 @@
 import itertools
 import json
 import shlex
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -225,9 +226,10 @@ def test_a_reply_that_is_not_the_apis_is_an_error(ann, provider, status, body):
 
 @pytest.mark.parametrize("ending", [[], [{"error": {"message": f"bad {SECRET}"}}]])
 def test_a_stream_that_breaks_ends_in_an_error_and_does_not_fall_back(ann, provider, ending):
-    provider.will("stream", CHUNK, *ending, then="break")
+    provider.will("stream", CHUNK, *ending, then=(cut := threading.Event()))
     stream = ann.openai.chat.completions.create(model="hooked", messages=HELLO, stream=True)
     assert next(stream).model == "hooked"
+    cut.set()
     with pytest.raises(openai.APIError, match=r"bad \(hidden\)|did not answer"):
         next(stream)
 

@@ -37,7 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def stream(self, *events, then="end"):
-        """`then` is "end", "break" for a lost connection, or "wait" for the caller to hang up."""
+        """`then` is "end", "wait" for the caller to hang up, or an Event that cuts it off."""
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
         self.send_header("transfer-encoding", "chunked")
@@ -48,6 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = then != "end"
         if then == "wait":
             self.wait()
+        elif then != "end":
+            then.wait()
 
     def wait(self):
         self.seen.was_hung_up_on = self.close_connection = self.rfile.read(1) == b""
