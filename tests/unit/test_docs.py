@@ -47,3 +47,10 @@ def test_the_code_names_only_pages_that_exist():
         name for file in sources for name in re.findall(rb"docs/[\w-]+\.md", file.read_bytes())
     }
     assert named and [name for name in named if not (ROOT / name.decode()).exists()] == []
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|java|yaml))`", prose(ROOT / "docs" / "architecture.md"))
+    files = [str(file) for folder in ("handler", "tests") for file in (ROOT / folder).rglob("*")]
+    missing = [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
+    assert named and missing == []
