@@ -11,7 +11,8 @@ from tsvllm.guards import text_size
 from tsvllm.reply_usage import ReplyUsage
 
 _BYTES_PER_TOKEN = 4
-_INLINE_MEDIA = re.compile(rb'(;base64,|"data":")[A-Za-z0-9+/=]*')
+# As one pattern, these would take milliseconds to search a long prompt.
+_INLINE_MEDIA = [re.compile(start + rb"[A-Za-z0-9+/=]*") for start in (b";base64,", b'"data":"')]
 _OUTPUT_FIELDS = ("choices", "delta", "output", "content")
 
 
@@ -22,7 +23,8 @@ class Count:
     """
 
     def __init__(self, body: bytes) -> None:
-        self.tokens = [math.ceil(len(_INLINE_MEDIA.sub(b"", body)) / _BYTES_PER_TOKEN), 0, 0]
+        media = sum(len(found[0]) for each in _INLINE_MEDIA for found in each.finditer(body))
+        self.tokens = [math.ceil((len(body) - media) / _BYTES_PER_TOKEN), 0, 0]
         self.reported: dict[str, Any] = {}
 
     def note(self, reply: dict[str, Any]) -> None:
