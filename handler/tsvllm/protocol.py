@@ -8,7 +8,6 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import msgspec
 from msgspec import Struct
 
 MARK = "tsvllm "
@@ -57,6 +56,9 @@ class Header:
     # Plugin to worker, in place of a request: a `Control` in JSON, which gets no reply.
     CONTROL = ":control"
     # Worker to plugin, on a part of a reply.
+    # The part is no reply, but an ended request's `Row`, which the plugin passes on unread. The
+    # header has the key's name, and the part has the row's status.
+    ROW = ":row"
     CUT_SHORT = ":cut-short"  # close the connection: the body is not whole
     KEEP_ALIVE = ":keep-alive"  # a comment for a stream that may yet move to another worker
     UNAVAILABLE = ":unavailable"  # an error for which a fallback may answer instead
@@ -160,10 +162,6 @@ class Usage(Message):
 
     tokens: dict[str, list[int]]  # prompt, cached and output tokens, and then finished requests
     reservations: dict[int, int]  # how many more tokens each request is now expected to use
-    rows: list[Row] = field(default_factory=list)  # the requests that have ended
-
-    def encode(self) -> str:
-        return MARK + msgspec.json.encode({"type": self.type, **vars(self)}).decode()
 
 
 @dataclass

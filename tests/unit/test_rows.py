@@ -14,7 +14,7 @@ import pytest
 from servers import ROOT
 from tsvllm.cli import main
 from tsvllm.controller.database import Database
-from tsvllm.controller.usage.ledger import Ledger, NewUsage
+from tsvllm.controller.usage.ledger import Ledger
 from tsvllm.controller.usage.rows import KEPT, Search, find
 from tsvllm.errors import message_in
 from tsvllm.protocol import Row
@@ -32,7 +32,7 @@ def store(folder, *reports, **search):
 
     async def run():
         for rows in reports:
-            ledger.take(NewUsage(rows=list(rows)))
+            ledger.note(list(rows))
             await ledger.write()
         return (await ledger.read(find, Search(limit=0, **search)))["rows"]
 
@@ -81,7 +81,7 @@ def test_two_reports_on_a_request_make_one_row_in_either_order(reports, expected
 def test_rows_wait_for_a_database_that_cannot_be_written(tmp_path):
     (tmp_path / "tsvllm.db").mkdir()
     with closing(Database(tmp_path)) as database, closing(Ledger(database)) as ledger:
-        ledger.take(NewUsage(rows=[row("a")]))
+        ledger.note([row("a")])
         asyncio.run(ledger.write())
         (tmp_path / "tsvllm.db").rmdir()
     assert [each["id"] for each in store(tmp_path)] == ["a"]

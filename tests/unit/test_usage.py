@@ -268,7 +268,7 @@ def test_the_speeds_are_kept_by_key(tmp_path):
             Row(key, key, NOON, key, "m", "/", 200, queue_ms=queue_ms, **times)
             for key, queue_ms in [("ann", 10), ("bob", 90)]
         ]
-        run.ledger.take(NewUsage(rows=rows))
+        run.ledger.note(rows)
     recent = run.ledger.recent
     everyone, ann = (list(recent.speeds(key, NOON + 5)[-1].values()) for key in (None, "ann"))
     assert (everyone, ann) == ([NOON + 5, 10, 25, 60, 100], [NOON + 5, 10, 20, 20, 20])

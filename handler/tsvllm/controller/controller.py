@@ -41,8 +41,10 @@ class Controller:
 
     async def run(self) -> None:
         """Returns when TorchServe has ended, which whoever started it sees too."""
-        async for report in self.plugin.reports():
-            self._take(report)
+        async for news in self.plugin.news():
+            self.ledger.note(news.rows)
+            if news.report:
+                self._take(news.report)
 
     def _take(self, report: Report) -> None:
         for model in self.catalog.take(report):

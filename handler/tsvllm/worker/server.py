@@ -103,7 +103,10 @@ class Server:
         self._tell(self._replica.status())
 
     def _usage(self) -> Message | None:
-        usage = self._accounts.settle()
+        usage, rows = self._accounts.settle()
+        for row in rows if self._replica.has_plugin else ():
+            head = wire.prediction_head(row.job, {Header.ROW: row.key}, row.status)
+            self._connection.send(head + wire.blob(msgspec.json.encode(row)))
         return usage if self._replica.has_plugin else None
 
     async def _beat(self) -> None:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from tsvllm.controller.usage.ledger import NewUsage
-from tsvllm.protocol import Order, Status
+from tsvllm.protocol import Order, Row, Status
 
 
 class Load(Struct):
@@ -141,9 +141,10 @@ class Answer(Struct):
 
 
 class News(Struct):
-    """A message from the plugin: a report, or the end of a call."""
+    """A message from the plugin: a report, the rows of ended requests, or the end of a call."""
 
     report: Report | None = None
+    rows: list[Row] = []
     id: int = 0
     answer: Answer | None = None
     error: str = ""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from tsvllm.controller.models.messages import Answer, Call, ControllerRequest, News, Report
+from tsvllm.controller.models.messages import Answer, Call, ControllerRequest, News
 from tsvllm.errors import TsvllmError
 from tsvllm.protocol import Header
 
@@ -42,8 +42,8 @@ class Plugin:
 
         self._server = await asyncio.start_unix_server(accept, path, limit=_MAX_LINE_BYTES)
 
-    async def reports(self) -> AsyncIterator[Report]:
-        """Yields the plugin's reports, until TorchServe stops.
+    async def news(self) -> AsyncIterator[News]:
+        """Yields the plugin's reports and rows, until TorchServe stops.
 
         It also hands each answer to the call that waits for it, so calls return only while this is
         being read.
@@ -54,8 +54,8 @@ class Plugin:
                 news = msgspec.json.decode(line, type=News)
                 if (waiting := self._waiting.get(news.id)) and not waiting.done():
                     waiting.set_result(news)
-                elif news.report:
-                    yield news.report
+                elif news.report or news.rows:
+                    yield news
         except ConnectionError:
             pass
         finally:  # also when the server stops, or a change that is being undone would wait for ever

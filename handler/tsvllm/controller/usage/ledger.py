@@ -34,7 +34,6 @@ class NewUsage(Struct):
     tokens: dict[str, dict[str, list[int]]] = {}  # by model, and then as in `protocol.Usage`
     # The time at which each key's usage will have drained from its tokens_per_minute bucket.
     rate_resets_at: dict[str, float] = {}
-    rows: list[Row] = []
 
 
 class Ledger:
@@ -64,11 +63,13 @@ class Ledger:
         self._rate_resets_at |= usage.rate_resets_at
         for model, tokens in usage.tokens.items():
             self.add(model, tokens)
-        for row in usage.rows:
+
+    def note(self, ended: list[Row]) -> None:
+        for row in ended:
             self.recent.add_request(row, self._clock())
             if row.is_final and row.error:
                 row.error = message_in(row.error)
-        self._rows += usage.rows[: _MAX_UNWRITTEN - len(self._rows)]
+        self._rows += ended[: _MAX_UNWRITTEN - len(self._rows)]
 
     def add(self, model: str, tokens: Mapping[str, Sequence[int]]) -> None:
         """Counts the tokens of interactive requests, in the form of a worker's usage message."""

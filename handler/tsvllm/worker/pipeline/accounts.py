@@ -30,15 +30,11 @@ class Accounts:
         """This may run inside vLLM's loop over a step's tokens, so the work waits for `settle`."""
         self._ended.append((call, time.monotonic()))
 
-    def settle(self) -> Usage | None:
+    def settle(self) -> tuple[Usage | None, list[Row]]:
         """Runs before each write to the plugin, so that a key is charged before its reply ends."""
-        if not self._ended:
-            return self._meter.take_usage()
         ended, self._ended = self._ended, []
         rows = [row for call, at in ended if (row := self._close(call, at))]
-        usage = self._meter.take_usage() or Usage({}, {})
-        usage.rows = rows
-        return usage
+        return self._meter.take_usage(), rows
 
     def charge_open(self, calls: Iterable[Call]) -> None:
         """Charges the open requests for their tokens so far.

@@ -55,8 +55,9 @@ class Connection(asyncio.Protocol):
         self._write(wire.frame((), message.encode()))
 
     def flush(self) -> None:
+        first = self._goes_first()  # it may add to what is ready
         ready, self._ready = self._ready, []
-        if first := self._goes_first():
+        if first:
             self._write(b"".join((wire.frame((), first.encode()), *wire.frames(ready))))
         elif ready:
             self._write(b"".join(wire.frames(ready)))

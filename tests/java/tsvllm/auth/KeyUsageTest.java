@@ -3,12 +3,12 @@ package tsvllm.auth;
 import static org.junit.Assert.assertEquals;
 
 import com.google.gson.JsonArray;
+import com.google.gson.JsonParser;
 import org.junit.Test;
-import tsvllm.protocol.Message;
 
 public class KeyUsageTest {
     private static JsonArray report() {
-        return Message.JSON.toJsonTree(KeyUsage.takeNew()).getAsJsonObject().getAsJsonArray("rows");
+        return JsonParser.parseString(KeyUsage.takeNew().rows.toString()).getAsJsonArray();
     }
 
     private static void flood() {
@@ -19,11 +19,11 @@ public class KeyUsageTest {
 
     @Test
     public void aFloodHoldsBackOnlyItsOwnRowsAndSendsItsLatestWhenItEnds() {
-        KeyUsage.addRow("ann", 500, "failed");
+        KeyUsage.addRow("ann", 500, "\"failed\"");
         flood();
         assertEquals("[\"failed\"]", report().toString());
         flood();
-        KeyUsage.addRow("", 200, "served");
+        KeyUsage.addRow("", 200, "\"served\"");
         assertEquals("[\"served\"]", report().toString());
         JsonArray latest = report();
         assertEquals(1000, latest.size());

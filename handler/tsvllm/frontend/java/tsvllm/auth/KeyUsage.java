@@ -20,7 +20,8 @@ public final class KeyUsage {
     /** By model, and then by key. */
     private final Map<String, Map<String, long[]>> tokens = new HashMap<>();
     private final Map<String, Double> rateResetsAt = new HashMap<>();
-    private final Queue<Object> rows = EvictingQueue.create(100_000);
+    /** Each one's `toString` is its JSON, and so is that of the whole queue. */
+    public final transient Queue<Object> rows = EvictingQueue.create(100_000);
     private final transient Map<String, Integer> failureCounts = new HashMap<>();
 
     private KeyUsage() {}
@@ -35,8 +36,6 @@ public final class KeyUsage {
         });
         // A reservation shrinks only after the charge, or a waiting request could slip in between.
         usage.reservations.forEach(Admission::resize);
-        usage.rows.forEach(
-                row -> addRow(row.get("key").getAsString(), row.get("status").getAsInt(), row));
     }
 
     public static synchronized void addRow(String key, int status, Object row) {

@@ -69,6 +69,11 @@ public final class Link extends SimpleChannelInboundHandler<String> {
         channel.writeAndFlush(Message.JSON.toJson(message) + "\n");
     }
 
+    /** The rows go in a line of their own, since Gson would have to parse those of the workers. */
+    public static void sendRows(Iterable<Object> rows) {
+        channel.writeAndFlush("{\"rows\":" + rows + "}\n");
+    }
+
     @Override
     public void channelActive(ChannelHandlerContext ctx) {
         channel = ctx.channel();

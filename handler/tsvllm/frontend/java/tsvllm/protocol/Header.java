@@ -22,6 +22,7 @@ public final class Header {
     public static final String GRPC_STREAM = ":grpc-stream";
     public static final String FALLBACK = ":fallback";
     public static final String CONTROL = ":control";
+    public static final String ROW = ":row";
     public static final String CUT_SHORT = ":cut-short";
     public static final String KEEP_ALIVE = ":keep-alive";
     public static final String UNAVAILABLE = ":unavailable";

@@ -4,8 +4,6 @@ import com.google.gson.FieldNamingPolicy;
 import com.google.gson.Gson;
 import com.google.gson.GsonBuilder;
 import com.google.gson.JsonDeserializer;
-import com.google.gson.JsonObject;
-import java.util.List;
 import java.util.Map;
 import java.util.regex.Pattern;
 
@@ -32,11 +30,10 @@ public class Message {
         public int waiting;
     }
 
-    /** Tokens and ended requests since the last such message. */
+    /** Tokens since the last such message. */
     public static final class Usage extends Message {
         public Map<String, long[]> tokens = Map.of();
         public Map<Long, Long> reservations = Map.of();
-        public List<JsonObject> rows = List.of();
     }
 
     public static final class Fatal extends Message {

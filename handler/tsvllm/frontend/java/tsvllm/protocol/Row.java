@@ -42,4 +42,9 @@ public final class Row {
         }
         isClosed = true;
     }
+
+    @Override
+    public String toString() {
+        return Message.JSON.toJson(this);
+    }
 }

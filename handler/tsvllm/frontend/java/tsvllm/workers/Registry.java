@@ -103,9 +103,11 @@ public final class Registry {
     private static void report() {
         reportedAt = Jvm.now();
         Object[] models = ours.stream().map(Deployment::report).toArray();
+        KeyUsage usage = KeyUsage.takeNew();
+        Link.sendRows(usage.rows);
         Link.send(Map.of("report",
                 Map.of("healthy", healthy(), "started", table.started, "unsent", Exchange.unsent(),
-                        "models", models, "usage", KeyUsage.takeNew(), "counters", Counters.ALL)));
+                        "models", models, "usage", usage, "counters", Counters.ALL)));
     }
 
     /** One of our models, or null. With no version, this gives the default one. */

@@ -1,5 +1,7 @@
 package tsvllm.workers;
 
+import static java.nio.charset.StandardCharsets.UTF_8;
+
 import com.google.common.collect.Iterables;
 import com.google.gson.JsonObject;
 import io.netty.channel.Channel;
@@ -242,7 +244,10 @@ public final class WorkerChannel extends ChannelDuplexHandler {
         for (Predictions part : parts) {
             boolean last = "false".equals(part.getHeaders().get(RequestInput.TS_STREAM_NEXT));
             Receiver job = last ? jobs.remove(part.getRequestId()) : jobs.get(part.getRequestId());
-            if (job != null) {
+            String key = part.getHeaders().get(Header.ROW);
+            if (key != null) {
+                KeyUsage.addRow(key, part.getStatusCode(), new String(part.getResp(), UTF_8));
+            } else if (job != null) {
                 deliveries.computeIfAbsent(job.executor(), any -> new ArrayList<>())
                         .add(() -> job.receive(part, last));
             }
