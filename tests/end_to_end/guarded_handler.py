@@ -25,5 +25,7 @@ class Handler(OpenAIHandler):
             request.state["events"] = request.state.get("events", 0) + 1
             if request.state["events"] > 1 or not request.get("stream"):
                 raise RequestError("changed my mind", 422)
+        if request.get("user") == "quote":
+            raise RequestError(f"It said {reply['choices'][0]['message']['content']}!", 422)
         if request.get("user") == "stamp":
             reply["stamp"] = request.state["seen"]

@@ -266,6 +266,17 @@ def test_hooks_see_it_and_their_refusals_do_not_fall_back(ann, provider):
     assert len(provider.seen) == 1
 
 
+def test_a_row_quotes_neither_the_prompt_nor_the_providers_reply(ann, provider):
+    def stored(reply):
+        found = ann.get("/ui/api/requests", params={"id": reply.headers["x-request-id"]})
+        return [row["error"] for row in found.json()["rows"]]
+
+    provider.will("reply", {"error": {"message": "Flagged: Hello"}}, 400)
+    assert stored(chat(ann)) == ["Flagged: (hidden)"]
+    provider.will("reply", REPLY | {"choices": [{"message": {"content": "sell the house"}}]})
+    assert stored(chat(ann, "hooked", user="quote")) == ["It said (hidden)!"]
+
+
 def test_fallbacks_are_tried_in_order_and_only_once(server, ann, provider, charged):
     provider.will("reply", {"error": {"message": "down"}}, 503)
     reply = chat(ann, "hooked", ignore_eos=True)

@@ -38,6 +38,8 @@ class Owner:
     sequences: list[Any] = field(default_factory=list)
     # For a remote model, the prompt, cached and output tokens so far of each call to its server.
     remote_tokens: list[list[int]] = field(default_factory=list)
+    # The pieces of that server's replies, so that a hook's error that quotes them is not stored.
+    remote_text: list[str] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0

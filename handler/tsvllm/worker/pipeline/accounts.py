@@ -118,7 +118,9 @@ def _message(call: Call) -> str:
     sent = [call.payload, *(_read(each.value, call) for each in call.job.parameters)]
     keys = [call.headers.get(name, "").split()[-1:] for name in ("authorization", "x-api-key")]
     replies = [each.detokenizer.output_text for each in call.owner.sequences if each.detokenizer]
-    return without_quotes(message_in(str(error)), sent, keys, replies)
+    return without_quotes(
+        message_in(str(error)), sent, keys, replies, "".join(call.owner.remote_text)
+    )
 
 
 def _read(body: bytes, call: Call) -> object:

@@ -21,12 +21,13 @@ _FULL_CONTEXT = (
     "input length and `max_tokens` exceed context limit: ",
 )
 # These fields hold no prose, and messages are of little use without their values.
-_NAMES = frozenset({"model", "role", "type", "tool_choice", "name", "required"})
+_NAMES = frozenset({"model", "role", "type", "tool_choice", "name", "required", "finish_reason"})
 # Pydantic's `input`, unless vLLM has put its size there; and words with escaped bytes.
 _ALWAYS = re.compile(
     r"""(?:(?<=, 'input': )(?!'<\w+ of \d)|(?<=,"input":)|(?<=, "input": )|(?<=input_value=)).+"""
     r"|\w*\\x[0-9a-f]{2}\w*"
 )
+_MEDIA = re.compile(r"data:[^,]*;base64,|[A-Za-z0-9+/]{1000}")  # only its start is searched
 _ESCAPES = re.compile(r"\\*((?:\\u[0-9a-fA-F]{4})+)")
 _WORD = re.compile(r"((?<!\\)[^\W_]+)")  # the n of an escaped newline is no part of a word
 # Such a word may be in both the message and the text by chance.
@@ -41,7 +42,8 @@ def without_quotes(message: str, *sources: object) -> str:
     """
     if message.startswith(_FULL_CONTEXT):
         return message[:_MESSAGE_CHARS]
-    texts = set(_strings(list(sources)))
+    long_enough = (text for text in strings(*sources) if len(text) > 2)
+    texts = {text[:_MESSAGE_CHARS] if _MEDIA.match(text) else text for text in long_enough}
     if sum(map(len, texts)) > _SEARCHED_CHARS:
         return _TOO_LARGE
     message = _ESCAPES.sub(lambda found: json.loads(f'"{found[1]}"'), message[:_MESSAGE_CHARS])
@@ -60,12 +62,12 @@ def without_quotes(message: str, *sources: object) -> str:
     return _MARKED.sub(HIDDEN, "".join(parts))[:_MESSAGE_CHARS]
 
 
-def _strings(values: list[object]) -> Iterator[str]:
+def strings(*nested: object) -> Iterator[str]:
+    values = list(nested)
     while values:
         value = values.pop()
-        if isinstance(value, str) and len(value) > 2:
-            is_media = value.isascii() and " " not in value
-            yield value[:_MESSAGE_CHARS] if is_media else value
+        if isinstance(value, str):
+            yield value
         elif isinstance(value, dict):
             values += [item for name, item in value.items() if name not in _NAMES]
         elif isinstance(value, list):

@@ -13,10 +13,11 @@ from tsvllm.protocol import Order, State, Status
 from tsvllm.worker.pipeline import routes, sse
 from tsvllm.worker.pipeline.call import Call
 from tsvllm.worker.pipeline.model_list import ModelList
+from tsvllm.worker.pipeline.quotes import strings
 from tsvllm.worker.pipeline.reply import dumps
 from tsvllm.worker.pipeline.stored_responses import RemoteResponses
 from tsvllm.worker.remote.server import RemoteServer
-from tsvllm.worker.remote.usage import Count
+from tsvllm.worker.remote.usage import OUTPUT_FIELDS, Count
 from tsvllm.worker.replica import Replica
 
 _PATHS = [CHAT, COMPLETIONS, routes.EMBEDDINGS, "/v1/responses", "/v1/messages"]
@@ -132,6 +133,7 @@ class RemoteReplica(Replica):
         if "model" in inner:
             inner["model"] = name
         count.note(inner)
+        call.owner.remote_text += strings(*map(inner.get, OUTPUT_FIELDS))
         if call.path == "/v1/responses":
             self._responses.note(inner, call.owner)
         return answer

@@ -13,7 +13,7 @@ from tsvllm.reply_usage import ReplyUsage
 _BYTES_PER_TOKEN = 4
 # As one pattern, these would take milliseconds to search a long prompt.
 _INLINE_MEDIA = [re.compile(start + rb"[A-Za-z0-9+/=]*") for start in (b";base64,", b'"data":"')]
-_OUTPUT_FIELDS = ("choices", "delta", "output", "content")
+OUTPUT_FIELDS = ("choices", "delta", "output", "content")
 
 
 class Count:
@@ -29,7 +29,7 @@ class Count:
 
     def note(self, reply: dict[str, Any]) -> None:
         """Takes a whole reply, or the part of an event that has the reply's fields."""
-        text = text_size([reply.get(field) for field in _OUTPUT_FIELDS])
+        text = text_size([reply.get(field) for field in OUTPUT_FIELDS])
         self.tokens[2] += math.ceil(text / _BYTES_PER_TOKEN)
         if isinstance(usage := reply.get("usage"), dict):
             # Anthropic's later counts replace its earlier ones, and leave out those that stand.

@@ -7,6 +7,7 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Set;
 import java.util.concurrent.Executor;
 import java.util.regex.Pattern;
 import org.pytorch.serve.util.messages.Predictions;
@@ -34,8 +35,8 @@ import tsvllm.torchserve.StockMetrics;
 public final class Forwarding implements Receiver {
     private static final double COMMENT_EVERY_S = 10;
     /** The reasons for which a model is refused, and not a request or its key. */
-    private static final String UNAVAILABLE =
-            "not_ready|no_room|max_in_flight|worker_(died|backlog)";
+    private static final Set<String> UNAVAILABLE =
+            Set.of("not_ready", "no_room", "max_in_flight", "worker_died", "worker_backlog");
     private static final String RANK = "x-data-parallel-rank";
     /** Health checks and metrics report the present state, so they are never held. */
     private static final Pattern PROBE = Pattern.compile("(.*/)?(health|live|ready|metrics)");
@@ -139,7 +140,7 @@ public final class Forwarding implements Receiver {
     }
 
     private void refuse(Refusal refusal) {
-        if (!(refusal.reason.matches(UNAVAILABLE) && fallBack())) {
+        if (!(UNAVAILABLE.contains(refusal.reason) && fallBack())) {
             row.end(caller, path, refusal.status, refusal.getMessage());
             end();
             sender.fail(refusal);
