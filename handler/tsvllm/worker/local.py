@@ -9,22 +9,17 @@ from typing import Any
 
 from tsvllm.config import Config
 from tsvllm.engine.exchange import Outgoing
-from tsvllm.engine.hosts.base import Needs
-from tsvllm.engine.hosts.choice import choose_host
 from tsvllm.engine.inside import faults, plugin
 from tsvllm.engine.inside.figures import Figures
-from tsvllm.engine.lifecycle import forking, startup_plan
-from tsvllm.engine.lifecycle.connector import EngineIds
+from tsvllm.engine.lifecycle import forking
 from tsvllm.engine.lifecycle.launcher import Launcher
 from tsvllm.engine.lifecycle.process import off_the_loop
-from tsvllm.engine.lifecycle.sleep import Sleep, choose_sleep_mode
 from tsvllm.engine.lifecycle.supervisor import Supervisor
 from tsvllm.engine.options import build
 from tsvllm.engine.options.releases import installed_vllm
 from tsvllm.engine.service import Service
 from tsvllm.protocol import Order, State, Status
 from tsvllm.redaction import without_secrets
-from tsvllm.system.device_queue import DeviceQueue
 from tsvllm.worker.download import Download
 from tsvllm.worker.pipeline import routes
 from tsvllm.worker.pipeline.backend import Backend
@@ -43,20 +38,13 @@ class LocalReplica(Replica):
             log.info("importing vLLM")
         forking.enable(idle_threads=1)  # the thread that waits for the monitor
         super().__init__(name, version, config)
-        mailbox, lock_folder = faults.Mailbox(), host.lock_folder()
+        mailbox = faults.Mailbox()
         plugin.enable()
         plugin.register()  # vLLM loaded its plugins before the mailbox was there
         args = build.engine_arguments(config)
         self._service = service = Service(config, args)
-        choose_sleep_mode(config, args, service.features)
-        startup_plan.note_options(config, args)
-        self._host = choose_host(config, Needs.of(config, args), mailbox, lock_folder)
-        queue = DeviceQueue(lock_folder)
-        sleep = Sleep(config, args, service.features, queue)
-        self._launcher = Launcher(
-            config, service, self._host, queue, sleep, EngineIds(config, args)
-        )
-        self._supervisor = Supervisor(config, self._launcher, sleep, service)
+        self._launcher = Launcher(config, args, service, mailbox, host.lock_folder())
+        self._supervisor = Supervisor(config, self._launcher, self._launcher.sleep, service)
         self.metrics.follow(self._figures)
         self._rebuilds = 0
         self._previous = self._supervisor.state
@@ -109,7 +97,7 @@ class LocalReplica(Replica):
             waiting=supervisor.gate.waiting,
             **asdict(self._figures()),
             idle_s=round(supervisor.idle_s, 2),
-            shares=self._host.shares(),
+            shares=self._launcher.host.shares(),
             host=engine.placement.host_name if engine else "",
             memory_bytes=engine.memory_bytes(state is State.ASLEEP) if engine else 0,
             standby=supervisor.standby.status if supervisor.standby else "",

@@ -21,7 +21,7 @@ from tsvllm.deploy.check import placement
 from tsvllm.deploy.check.model_source import check_model
 from tsvllm.engine.hosts.check import check_cluster
 from tsvllm.engine.options.description import describe
-from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.errors import ConfigError
 from tsvllm.protocol import WAITS_FOR_ORDER
 from tsvllm.system import machine
 
@@ -69,8 +69,6 @@ class Registrar:
         """Has vLLM check the models' options and hooks, and say what it knows of them."""
         found = await self.in_fork(describe, [model.config for model in models])
         for model, description in zip(models, found, strict=True):
-            if isinstance(description, TsvllmError):
-                raise description
             if model.config.entry and model.package:
                 await self.in_fork(packaging.check_hooks, model.package)
             if not model.has_served:

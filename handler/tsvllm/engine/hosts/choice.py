@@ -2,6 +2,7 @@
 
 import logging
 import os
+from argparse import Namespace
 from pathlib import Path
 
 from tsvllm.config import Config
@@ -18,8 +19,8 @@ _COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 _UNLESS_SET = {"device_ids": None, "nnodes": 1, "data_parallel_size": 1, "numa_bind": False}
 
 
-def choose_host(config: Config, needs: Needs, mailbox: faults.Mailbox, folder: Path) -> Host:
-    address = os.environ.get(ADDRESS_VARIABLE)
+def choose_host(config: Config, args: Namespace, mailbox: faults.Mailbox, folder: Path) -> Host:
+    address, needs = os.environ.get(ADDRESS_VARIABLE), Needs.of(config, args)
     if config.uses_ray:
         # vLLM's own actors then load our plugin, which resumption and fair share need.
         copied = [os.environ.get(_COPIED_TO_RAY), faults.VARIABLE]

@@ -2,15 +2,20 @@
 
 import asyncio
 import logging
+from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tsvllm.config import Config
 from tsvllm.config.schema import ENGINE
-from tsvllm.engine.hosts.base import Cause, Host, Placement
+from tsvllm.engine.hosts.base import Cause, Placement
+from tsvllm.engine.hosts.choice import choose_host
+from tsvllm.engine.inside.faults import Mailbox
+from tsvllm.engine.lifecycle import startup_plan
 from tsvllm.engine.lifecycle.connector import EngineIds
 from tsvllm.engine.lifecycle.process import EngineLost, EngineProcess, summary
-from tsvllm.engine.lifecycle.sleep import Sleep
+from tsvllm.engine.lifecycle.sleep import Sleep, choose_sleep_mode
 from tsvllm.engine.service import NeedsNewWorker, Service
 from tsvllm.errors import ConfigError, TsvllmError
 from tsvllm.system.device_queue import DeviceQueue
@@ -22,21 +27,18 @@ _ENDED_WHILE_LOADING = "Engine core initialization failed"
 
 class Launcher:
     def __init__(
-        self,
-        config: Config,
-        service: Service,
-        host: Host,
-        queue: DeviceQueue,
-        sleep: Sleep,
-        ids: EngineIds,
+        self, config: Config, args: Namespace, service: Service, faults: Mailbox, locks: Path
     ) -> None:
+        """Makes the last changes to `args`. `locks` is a folder that the server's workers share."""
+        choose_sleep_mode(config, args, service.features)
+        startup_plan.note_options(config, args)
         self.step = ""  # what a start is doing now
+        self.host = choose_host(config, args, faults, locks)
+        self._queue = DeviceQueue(locks)
+        self.sleep = Sleep(config, args, service.features, self._queue)
         self._config = config
         self._service = service
-        self._host = host
-        self._queue = queue
-        self._sleep = sleep
-        self._ids = ids
+        self._ids = EngineIds(config, args)
         self._timeout_s = config.torchserve.get("startupTimeout", 1200)
 
     async def start(self) -> EngineProcess:
@@ -53,18 +55,18 @@ class Launcher:
             self._service.drafts.give_up(f"the engine did not start with them: {error}")
             return await self.start()
         await engine.placement.started(engine.processes)
-        if self._config.on_demand and not await self._sleep.first_sleep(engine):
+        if self._config.on_demand and not await self.sleep.first_sleep(engine):
             await engine.stop()
             return await self.start()
         return engine
 
     async def has_memory_for_another(self) -> bool:
-        return await self._host.has_memory_for_another()
+        return await self.host.has_memory_for_another()
 
     async def _find_placement(self) -> Placement:
         self.step = "waiting for a machine with enough free memory"
         try:
-            return await asyncio.wait_for(self._host.find_placement(), self._timeout_s)
+            return await asyncio.wait_for(self.host.find_placement(), self._timeout_s)
         except asyncio.TimeoutError:
             problem = f"no machine had enough free memory for the engine within {self._timeout_s} s"
             raise TsvllmError(f"{problem} (startupTimeout)") from None

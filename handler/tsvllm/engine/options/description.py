@@ -8,7 +8,7 @@ from tsvllm.config import Config
 from tsvllm.engine.options import vllm_args
 from tsvllm.engine.options.model_sizes import model_sizes
 from tsvllm.engine.options.releases import installed_vllm
-from tsvllm.errors import ConfigError, TsvllmError
+from tsvllm.errors import ConfigError
 
 
 def plain_card(config: Config | None = None) -> dict[str, Any]:
@@ -27,15 +27,9 @@ class Description:
     generates_text: bool = True
 
 
-def describe(configs: list[Config]) -> list[Description | TsvllmError]:
-    """An error is for a model that is certain not to load."""
-    found: list[Description | TsvllmError] = []
-    for config in configs:
-        try:
-            found.append(Description(plain_card(config)) if config.remote else _describe(config))
-        except TsvllmError as error:
-            found.append(error)
-    return found
+def describe(configs: list[Config]) -> list[Description]:
+    """Raises TsvllmError for the first model that is certain not to load."""
+    return [Description(plain_card(each)) if each.remote else _describe(each) for each in configs]
 
 
 def _describe(config: Config) -> Description:

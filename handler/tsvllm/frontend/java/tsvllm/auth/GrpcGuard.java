@@ -16,7 +16,6 @@ import org.pytorch.serve.util.TokenAuthorization.TokenType;
 import tsvllm.http.Refusal;
 import tsvllm.protocol.Row;
 import tsvllm.torchserve.Counters;
-import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
 import tsvllm.workers.WorkerChannel;
 
@@ -89,7 +88,7 @@ public final class GrpcGuard<Q, R> extends SimpleForwardingServerCall<Q, R> {
             throw new Refusal(403, "closed", "Register models over HTTP.");
         }
         if (Registry.table.draining && !management) {
-            throw Refusals.draining();
+            throw Refusal.draining();
         }
     }
 

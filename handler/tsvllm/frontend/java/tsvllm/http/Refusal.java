@@ -43,6 +43,22 @@ public final class Refusal extends Exception {
         }
     }
 
+    public static Refusal workerDied() {
+        return new Refusal(503, "worker_died", "The model's worker stopped during this request.");
+    }
+
+    public static Refusal noModels() {
+        return new Refusal(503, "not_ready", "No tsvllm model is loaded yet.");
+    }
+
+    public static Refusal draining() {
+        return new Refusal(503, "draining", "The server is shutting down.");
+    }
+
+    public static Refusal cutByShutdown() {
+        return new Refusal(503, "draining", "The server shut down before this request finished.");
+    }
+
     /** Adds a header to the reply. */
     public Refusal with(String header, Object value) {
         headers.put(header, String.valueOf(value));

@@ -10,7 +10,6 @@ import tsvllm.auth.Caller;
 import tsvllm.http.Refusal;
 import tsvllm.torchserve.Jvm;
 import tsvllm.workers.Deployment;
-import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
 
 /** Chooses among the models for a request to a root route. */
@@ -49,7 +48,7 @@ public final class ModelChoice {
         List<Predicate<Deployment>> preferences = posts
                 ? List.of(hasRoute, routesUnknown, ready, hasWorkers, any -> true)
                 : List.of(hasRoute.and(ready), hasRoute, ready, hasWorkers, any -> true);
-        return first(serving, preferences).orElseThrow(Refusals::noModels);
+        return first(serving, preferences).orElseThrow(Refusal::noModels);
     }
 
     static Refusal unknown(String name, Caller caller) {

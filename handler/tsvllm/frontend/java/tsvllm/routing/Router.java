@@ -26,7 +26,6 @@ import tsvllm.protocol.Header;
 import tsvllm.torchserve.Jvm;
 import tsvllm.workers.Deployment;
 import tsvllm.workers.Forwarding;
-import tsvllm.workers.Refusals;
 import tsvllm.workers.Registry;
 import tsvllm.workers.StoredResponses;
 import tsvllm.workers.WorkerChannel;
@@ -87,7 +86,7 @@ public final class Router {
             return true;
         }
         if (Registry.table.draining) {
-            throw Refusals.draining();
+            throw Refusal.draining();
         }
         stock = StockRoute.parse(uri, sharesManagementPort);
         route = stock == null ? path : "/" + stock.rest;
@@ -138,7 +137,7 @@ public final class Router {
         }
         List<Deployment> serving = ModelChoice.serving(exchange.caller);
         if (serving.isEmpty()) {
-            throw Refusals.noModels();
+            throw Refusal.noModels();
         }
         if (path.startsWith("/v2/models/") && path.split("/").length > 3) {
             serving = List.of(byTritonName(serving, path.split("/")[3]));

@@ -181,10 +181,10 @@ public final class Forwarding implements Receiver {
 
     private void check() throws Refusal {
         if (Registry.table.cutting) {
-            throw Refusals.cutByShutdown();
+            throw Refusal.cutByShutdown();
         }
         if (!deployment.isRegistered) {
-            throw Refusals.removed(deployment);
+            throw new Refusal(503, "removed", "The model " + deployment.name() + " was removed.");
         }
         Access.authorize(caller, path, deployment.listing);
         if (deployment.listing.adminRoutes.matcher(path).matches()) {
@@ -236,7 +236,7 @@ public final class Forwarding implements Receiver {
         Listing model = deployment.listing;
         double now = Jvm.now();
         if (isTimed && model.refuses || PROBE.matcher(path).matches()) {
-            throw Refusals.notReady(model);
+            throw notReady(model);
         }
         if (isTimed && model.isRebuilding && fallBack()) {
             return;
@@ -245,7 +245,9 @@ public final class Forwarding implements Receiver {
             int others = (isBatch ? deployment.open.batch : deployment.open.interactive) - 1;
             // A request that a worker had admitted is never turned away for those that came later.
             if (!wasSent && others >= (long) model.maxInFlight * Math.max(1, model.workers)) {
-                throw Refusals.full(model.maxInFlight);
+                String busy = "The model is busy with " + model.maxInFlight + " requests";
+                throw new Refusal(429, "max_in_flight", busy + " (limits.max_in_flight).")
+                        .with("retry-after", 1);
             }
             deployment.hold(this);
             Counters.add("held", deployment.name());
@@ -259,12 +261,18 @@ public final class Forwarding implements Receiver {
         if (isTimed && !model.holdIsPaused && countedS >= model.holdS) {
             Counters.add("given_up", deployment.name());
             deployment.timedOutAt = isBatch || !needsEngine ? deployment.timedOutAt : now;
-            throw Refusals.notReady(model);
+            throw notReady(model);
         }
         if (now - commentedAt >= COMMENT_EVERY_S) {
             commentedAt = now;
             sender.keepWaiting();
         }
+    }
+
+    private static Refusal notReady(Listing model) {
+        return model.refusalLasts
+                ? new Refusal(503, "no_room", model.whyNotReady).with("x-should-retry", false)
+                : new Refusal(503, "not_ready", model.whyNotReady);
     }
 
     private void stopHolding() {

@@ -133,7 +133,7 @@ public final class Registry {
                 .flatMap(each -> each.workers().stream())
                 .filter(each -> each.id.equals(id) && each.isResponsive())
                 .findAny()
-                .orElseThrow(Refusals::workerDied);
+                .orElseThrow(Refusal::workerDied);
     }
 
     public static void startWorkersOf(String name) {

@@ -150,7 +150,7 @@ public final class WorkerChannel extends ChannelDuplexHandler {
 
     /** This runs on the socket's thread, so that the error follows every part that has come. */
     private void failAll() {
-        Refusal cause = Registry.table.cutting ? Refusals.cutByShutdown() : Refusals.workerDied();
+        Refusal cause = Registry.table.cutting ? Refusal.cutByShutdown() : Refusal.workerDied();
         channel.eventLoop().execute(() -> jobs.forEach((jobId, receiver) -> {
             if (jobs.remove(jobId) != null) {
                 receiver.executor().execute(() -> receiver.fail(cause));
