@@ -9,6 +9,7 @@ import { note } from "../parts/widgets.js";
 import { Reply } from "./reply.js";
 
 const NEAR_THE_END_PX = 30;
+const DOUBLE_CLICK_MS = 500;
 const chats = new WeakMap(); // one for each session
 
 export function showChat(root, session, signal) {
@@ -22,8 +23,15 @@ async function chatModels() {
   return new Map(models.flatMap((m) => [m.name, ...m.other_names].map((name) => [name, m])));
 }
 
-// The second click of a double click would stop the reply that the first has asked for.
-const firstClick = (work) => (event) => event.detail > 1 || work();
+// The second click of a double click would stop the reply that the first has asked for. Not every
+// pointer's clicks are counted in `detail`, so their times are compared too.
+function firstClick(work) {
+  let last = -Infinity;
+  return ({ detail, timeStamp }) => {
+    if (detail < 2 && timeStamp - last > DOUBLE_CLICK_MS) work();
+    last = timeStamp;
+  };
+}
 
 class Chat {
   #models = new Map();
