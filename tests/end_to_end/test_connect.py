@@ -15,7 +15,7 @@ import yaml
 
 from chat_templates import TEMPLATES
 from models import make_adapter, make_thinking_tokenizer, make_tiny_model
-from servers import PATIENCE_S, ROOT, Endpoint, Server, write_config
+from servers import PATIENCE_S, ROOT, Endpoint, Server, free_ports, write_config
 from teams import add_key
 from tsvllm.cli import main
 
@@ -46,6 +46,11 @@ def server(tmp_path_factory, tiny_model):
         write_config(folder / "plain.yaml", tiny_model, "plain", handler=idle | adapters),
         write_config(folder / "coder.yaml", coder, "coder", handler={"presets": presets}, **script),
     ]
+    unused = f"http://127.0.0.1:{free_ports(1)}/v1"
+    for name, length in (("far", {"max_model_len": 9000}), ("vague", {})):
+        handler = idle | {"remote": {"name": name, "url": unused, **length}}
+        configs.append(folder / f"{name}.yaml")
+        configs[-1].write_text(yaml.safe_dump({"handler": handler}))
     keys = folder / "keys.yaml"
     user, narrow = add_key(keys, "ann"), add_key(keys, "bob", "--models", "plain")
     admin = add_key(keys, "boss", "--role", "admin")
@@ -76,7 +81,8 @@ def connect(server, capsys):
         (["deep"], "deep", CONTEXT, True, False),
         (["plain"], "plain", 4096, False, False),
         ([ODD], ODD, 4096, False, False),
-        (["coder", "--max-model-len", "8000"], "coder", 8000, True, True),
+        (["far"], "far", 9000, False, False),
+        (["vague", "--max-model-len", "8000"], "vague", 8000, False, False),
     ],
 )
 def test_a_config_has_the_models_context_and_how_it_reasons(
@@ -100,6 +106,13 @@ def test_an_odd_name_stays_text_in_every_format(server, connect):
     aider = yaml.safe_load(connect("aider", ODD)[1])
     assert (aider["model"], aider["openai-api-base"]) == (f"openai/{ODD}", f"{server.url}/v1")
     assert command_in(connect("pi", ODD)[2]) == ["pi", "--model", f"tsvllm/{ODD}"]
+
+
+@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "pi", "aider"])
+def test_an_unknown_context_length_is_not_guessed(connect, agent):
+    status, config, notes = connect(agent, "vague")
+    assert status == 0 and not re.search("context|token", config, re.IGNORECASE)
+    assert "context length is unknown" in notes
 
 
 def test_a_model_that_no_agent_can_use_is_refused(server, connect):
