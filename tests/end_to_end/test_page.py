@@ -76,7 +76,7 @@ def page(browser, server):
     problems = []
     with browser.new_context(accept_downloads=True) as context:
         page = context.new_page()
-        page.on("pageerror", lambda error: problems.append(error))
+        page.on("pageerror", lambda error: problems.append(error.message))
         page.on("console", lambda said: "Policy" in said.text and problems.append(said.text))
         prefixes = (f"{server.url}/llm/", "blob:")
         page.on("request", lambda sent: sent.url.startswith(prefixes) or problems.append(sent.url))
