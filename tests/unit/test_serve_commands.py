@@ -1,5 +1,7 @@
 """What `serve`, `add` and `status` decide and show."""
 
+from argparse import Namespace
+
 import pytest
 
 from servers import free_ports
@@ -7,7 +9,7 @@ from tsvllm.cli import main
 from tsvllm.commands import status as report
 from tsvllm.config import Config
 from tsvllm.controller.models.status import KeyUsage, ModelStatus, ReplicaStatus, ServerStatus
-from tsvllm.deploy import conflicts
+from tsvllm.deploy import arguments, conflicts
 from tsvllm.errors import ConfigError, RequestError, anthropic_body
 from tsvllm.protocol import State
 
@@ -29,6 +31,14 @@ def test_max_loaded_must_leave_a_slot_for_the_models_on_demand():
     conflicts.check([config("a"), *configs], 2)
     with pytest.raises(ConfigError, match="need at least 2"):
         conflicts.check([config("a"), *configs], 1)
+
+
+def test_a_flag_of_zero_counts_and_follows_the_rules_of_a_servers_file():
+    given = Namespace(batch_quota_gb=0.0, on_demand=False, ray="", extra_files=[])
+    assert arguments.own_flags(given) == {"batch_quota_gb": 0}
+    for name, value in (("max_loaded", 0), ("batch_quota_gb", -1.0)):
+        with pytest.raises(ConfigError, match=f"'{name}' cannot be {value}"):
+            arguments.own_flags(Namespace(**{name: value}))
 
 
 def test_the_table_fits_and_shows_who_waits_all_names_and_no_control_character():

@@ -41,13 +41,11 @@ def add_model_flags(add: Any) -> None:
 def _serve(args: argparse.Namespace) -> int:
     from tsvllm.controller.launch.run import serve  # its imports would slow every command
 
-    if args.max_loaded is not None and args.max_loaded < 1:
-        raise ConfigError(f"--max-loaded must be at least 1, not {args.max_loaded}")
     file = arguments.load_server_file(args)
     configs, from_file = (file.configs, file.server) if file else arguments.load_all(args)
     where = listen.from_arguments(args, from_file)
     state = args.state_dir or from_file.get("state_dir") or state_home() / str(where.port)
-    given = from_file | {name: value for name, value in vars(args).items() if value}
+    given = from_file | arguments.own_flags(args)
     flags = {name: given[name] for name in arguments.SERVER_FLAGS if name in given}
     read_again = partial(_read_again, args) if file else None
     state = Path(state).expanduser().resolve()

@@ -10,7 +10,14 @@ from tsvllm.config import Config, load_target
 from tsvllm.config.document import read_document
 from tsvllm.config.loader import is_config_file, is_vllm_file
 from tsvllm.config.options import parse_command_line
-from tsvllm.config.server_file import ServerFile, is_server_file, read_server_file, with_folder
+from tsvllm.config.server_file import (
+    FLAGS,
+    ServerFile,
+    is_server_file,
+    read_server_file,
+    with_folder,
+)
+from tsvllm.config.values import convert
 from tsvllm.engine.options import probe
 from tsvllm.errors import ConfigError
 
@@ -73,10 +80,18 @@ def _parse(args: argparse.Namespace) -> tuple[list[str], dict[str, Any], dict[st
     """The targets, vLLM's options and our own flags. Their paths count from the current folder."""
     among_options, options = parse_command_line(args.vllm_options, probe.flags)
     but_model = {key: value for key, value in options.items() if key != "model"}
-    given = {name: getattr(args, name, None) for name in (*SERVER_FLAGS, "handler", "extra_files")}
-    own = {name: with_folder(Path.cwd(), name, value) for name, value in given.items() if value}
     targets = args.targets + among_options + args.flagged
-    return targets, options | Config(but_model).with_full_paths().engine, own
+    return targets, options | Config(but_model).with_full_paths().engine, own_flags(args)
+
+
+def own_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given. A switch that is off or an empty value is not, but the number 0 is."""
+    given = {name: getattr(args, name, None) for name in (*SERVER_FLAGS, "handler", "extra_files")}
+    return {
+        name: with_folder(Path.cwd(), name, convert(value, FLAGS[name], (name,)))
+        for name, value in given.items()
+        if value or type(value) in (int, float)
+    }
 
 
 def _print_notes(configs: Iterable[Config]) -> None:
