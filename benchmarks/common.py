@@ -7,6 +7,7 @@ tests' one-layer Llama, and each engine has one thread.
 import argparse
 import inspect
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -36,7 +37,7 @@ class Lab(ExitStack):
 
     def serve(self, *configs, flags=(), env=None, key=None):
         """Starts `tsvllm serve`, and waits until it is ready. A second call finds its state."""
-        folder = self.folder / "-".join(["tsvllm", *map(str, flags)]).replace(":", "-")
+        folder = self.folder / re.sub(r"\W+", "-", " ".join(["tsvllm", *map(str, flags)]))
         files = [write(folder, config) for config in configs or [self.config]]
         command, env = (sys.executable, "-m", "tsvllm", "serve"), self.env | (env or {})
         return self._ready(Server(folder, *files, *flags, command=command, env=env, key=key))
