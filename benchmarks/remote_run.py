@@ -21,7 +21,8 @@ def main(lab, requests=1000):
     def first_token_ms(connection):
         began = time.monotonic()
         connection.request("POST", CHAT, json.dumps(BODY).encode(), headers)
-        assert b"Hi" in (reply := connection.getresponse()).readline()
+        reply = connection.getresponse()
+        assert b"Hi" in reply.readline()
         seconds = time.monotonic() - began
         reply.read()
         return 1000 * seconds
