@@ -146,14 +146,15 @@ def _read_flags(file: ServerFile, section: dict[str, Any], ask: AskVllm | None) 
             if value is None and name in ("keys", "api_key"):
                 raise ConfigError(f"'{name}' has no value, which would leave the server open")
             if value is not None and name in FLAGS:
-                file.server[name] = with_folder(folder, name, convert(value, FLAGS[name], (name,)))
+                file.server[name] = flag_value(folder, name, value)
             elif value is not None:
                 file.options[name] = option_value(name, value)
     file.options = Config(file.options, folder=folder).with_full_paths().engine
 
 
-def with_folder(folder: Path, name: str, value: Any) -> Any:
-    """A flag's value, with any path in it counted from `folder`."""
+def flag_value(folder: Path, name: str, value: Any) -> Any:
+    """A flag's value in its own type, with any path in it counted from `folder`."""
+    value = convert(value, FLAGS[name], (name,))
     if name == "extra_files":
         return [str(folder / Path(p).expanduser()) for listed in value for p in listed.split(",")]
     return str(folder / Path(value).expanduser()) if name in _FILES else value
@@ -170,9 +171,7 @@ def load_entry(file: ServerFile, index: int, entry: Any, ask: AskVllm | None = N
     of_vllm_file: dict[str, Any] = {}
     config = load_target(str(entry), None, of_vllm_file, ask, folder)
     for name, value in of_vllm_file.items():
-        file.server.setdefault(
-            name, with_folder(folder, name, convert(value, FLAGS[name], (name,)))
-        )
+        file.server.setdefault(name, flag_value(folder, name, value))
     if config.source:
         file.watched.append(config.source)
         return config

@@ -10,14 +10,7 @@ from tsvllm.config import Config, load_target
 from tsvllm.config.document import read_document
 from tsvllm.config.loader import is_config_file, is_vllm_file
 from tsvllm.config.options import parse_command_line
-from tsvllm.config.server_file import (
-    FLAGS,
-    ServerFile,
-    is_server_file,
-    read_server_file,
-    with_folder,
-)
-from tsvllm.config.values import convert
+from tsvllm.config.server_file import ServerFile, flag_value, is_server_file, read_server_file
 from tsvllm.engine.options import probe
 from tsvllm.errors import ConfigError
 
@@ -88,7 +81,7 @@ def own_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Those that were given. A switch that is off or an empty value is not, but the number 0 is."""
     given = {name: getattr(args, name, None) for name in (*SERVER_FLAGS, "handler", "extra_files")}
     return {
-        name: with_folder(Path.cwd(), name, convert(value, FLAGS[name], (name,)))
+        name: flag_value(Path.cwd(), name, value)
         for name, value in given.items()
         if value or type(value) in (int, float)
     }

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from tsvllm import keys
-from tsvllm.config.server_file import FLAGS, with_folder
+from tsvllm.config.server_file import FLAGS, flag_value
 from tsvllm.config.values import convert
 from tsvllm.controller.keys.file import read_keys
 from tsvllm.controller.launch import ports
@@ -190,7 +190,7 @@ def _convert(name: str, value: Any) -> Any:
     """A flag has the same type and the same rules as its key in a server's file."""
     if value == "" and name in _OPTIONAL_FILES:
         return None
-    result = with_folder(Path.cwd(), name, convert(value, FLAGS[name], (name,)))
+    result = flag_value(Path.cwd(), name, value)
     if name in _JSON_LISTS and len(result) == 1 and result[0].startswith("["):
         try:  # as `vllm serve` takes them
             result = convert(json.loads(result[0]), FLAGS[name], (name,))
