@@ -13,6 +13,10 @@ from tsvllm.errors import ModelError, RequestError, anthropic_body, openai_body
 _MESSAGES = "/v1/messages"
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", _MESSAGES)
 _MAXIMUM = "This model's maximum context length is"  # some agents know the error only by this
+_PROMPT_ALONE = "prompt is too long:"
+_WITH_OUTPUT = "input length and `max_tokens` exceed context limit:"
+# Each of these errors begins in one of these ways, and holds only counts after that.
+BEGINNINGS = tuple(f"{words} " for words in (_MAXIMUM, _PROMPT_ALONE, _WITH_OUTPUT))
 _TOO_LONG = re.compile(
     rf"{_MAXIMUM} (.*requested (?P<output>\d+) output)?"
     r"(.*contains (at least )?(?P<counted>\d+) input tokens)?"
@@ -38,10 +42,10 @@ def reword(error: bytes, path: str, request: bytes, app: Any) -> bytes:
         return error
     if path == _MESSAGES:
         if prompt < context and output:
-            message = f"input length and `max_tokens` exceed context limit: {prompt} + {output} > "
+            message = f"{_WITH_OUTPUT} {prompt} + {output} > "
             message += f"{context}, decrease input length or `max_tokens` and try again"
         else:
-            message = f"prompt is too long: {prompt} tokens > {min(context, prompt - 1)} maximum"
+            message = f"{_PROMPT_ALONE} {prompt} tokens > {min(context, prompt - 1)} maximum"
         return json.dumps(anthropic_body(RequestError(message))).encode()
     if not message.startswith(_MAXIMUM):
         message = f"{_MAXIMUM} {context} tokens. However, your prompt contains {prompt} input "

@@ -8,18 +8,13 @@ import json
 import re
 from collections.abc import Iterator
 
+from tsvllm.engine import full_context
 from tsvllm.redaction import HIDDEN
 
 _MESSAGE_CHARS = 1000
 # A search of this much text holds up the worker's streams for about a tenth of a second.
 _SEARCHED_CHARS = 1_000_000
 _TOO_LARGE = "(The message is not kept: the request is too large to search for what it may quote.)"
-# The errors for a full context hold only counts, and their requests are the largest of all.
-_FULL_CONTEXT = (
-    "This model's maximum context length is ",
-    "prompt is too long: ",
-    "input length and `max_tokens` exceed context limit: ",
-)
 # These fields hold no prose, and messages are of little use without their values.
 _NAMES = frozenset({"model", "role", "type", "tool_choice", "name", "required", "finish_reason"})
 # Pydantic's `input`, unless vLLM has put its size there; and words with escaped bytes.
@@ -40,7 +35,8 @@ def without_quotes(message: str, *sources: object) -> str:
 
     That is any three words in a row, any shorter string that it has whole, and any unusual word.
     """
-    if message.startswith(_FULL_CONTEXT):
+    # The errors for a full context quote nothing, and their requests are the largest of all.
+    if message.startswith(full_context.BEGINNINGS):
         return message[:_MESSAGE_CHARS]
     long_enough = (text for text in strings(*sources) if len(text) > 2)
     texts = {text[:_MESSAGE_CHARS] if _MEDIA.match(text) else text for text in long_enough}
