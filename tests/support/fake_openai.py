@@ -2,7 +2,9 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from mock_server import MockServer
 
 
 def event(data) -> bytes:
@@ -72,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.behave(self, body, number)
 
 
-class FakeOpenAI(ThreadingHTTPServer):
+class FakeOpenAI(MockServer):
     """`behave(handler, body, number)` answers each request; the first has the number 1."""
 
     request_queue_size = 128
@@ -82,18 +84,9 @@ class FakeOpenAI(ThreadingHTTPServer):
         return {}
 
     def __init__(self, behave=None, key=None, order=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.behave = behave or (lambda handler, body, _: handler.answer(body))
         self.key = key
         self.order = [] if order is None else order
         self.requests = []
         self.lock = threading.Lock()
-        self.url = f"http://127.0.0.1:{self.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()

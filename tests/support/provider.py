@@ -1,9 +1,10 @@
 """A provider of models that notes all it is sent, and replies as the test has scripted."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
+
+from mock_server import MockServer
 
 
 def event(data):
@@ -55,23 +56,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.seen.was_hung_up_on = self.close_connection = self.rfile.read(1) == b""
 
 
-class Provider(ThreadingHTTPServer):
+class Provider(MockServer):
     """`script(handler)` answers each request, and `seen` lists them."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.seen = []
 
     def will(self, action, *arguments, **options):
         """From now on it answers with this method of the handler."""
         self.seen.clear()
         self.script = lambda handler: getattr(handler, action)(*arguments, **options)
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
